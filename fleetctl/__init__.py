@@ -1,0 +1,37 @@
+"""Keep GPU machines busy over SSH.
+
+The names in `__all__` are the public API. Every module inside the package is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fleetctl.errors import FleetError, UsageError
+    from fleetctl.fleet import Fleet
+    from fleetctl.report import Gpu, HostReport, LogLine, Problem, Report, Step, Summary, Worker
+
+__version__ = "0.1.0"
+__all__ = [
+    "Fleet",
+    "FleetError",
+    "Gpu",
+    "HostReport",
+    "LogLine",
+    "Problem",
+    "Report",
+    "Step",
+    "Summary",
+    "UsageError",
+    "Worker",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Import on use, so that `fleetctl --help` pays for none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fleetctl' has no attribute {name!r}")
+    module = {"Fleet": "fleet", "FleetError": "errors", "UsageError": "errors"}.get(name, "report")
+    return getattr(importlib.import_module(f"fleetctl.{module}"), name)

@@ -1,0 +1,21 @@
+"""The code that runs on a host. It is sent over the connection, and nothing is installed.
+
+It must run on Python 3.8 with the standard library and pynvml alone, and it imports nothing from the rest of
+fleetctl. Every import costs time on every host and memory in every keeper, so `typing` is for the checker only.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Dict
+
+    Json = Dict[str, Any]
+
+
+class Refusal(Exception):
+    """A request that cannot be met. It reaches the user as a problem of this host."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.problem = {"code": code, "message": message, "fix": fix}

@@ -1,0 +1,140 @@
+"""Finding workers that someone started without us. Their command lines are read here, and go no further.
+
+Each pool comes as a description made by the controller: `script` or `module` with its `arguments`, or a `pattern`.
+In the arguments and in `name_env`, WORKER stands where the name goes and ANY for another placeholder.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from . import procs
+from .environment import host_path
+from .programs import program
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+
+WORKER, ANY = "\x01", "\x02"
+
+
+class Found:
+    """One adopted launch: its top processes, and the pools that it fits."""
+
+    def __init__(self, process: procs.Process, pools: list[Json], arguments: list[str]) -> None:
+        self.process = process
+        self.roots = [process.identity]
+        self.environ = process.environ()
+        scores = [_agreement(pool["arguments"], arguments) for pool in pools]
+        best = max(scores)
+        self.pools = [pool for place, pool in enumerate(pools) if scores[place] == best]
+        self.name = _name(self.pools[0], arguments, self.environ)
+
+
+def find(table: procs.Table, taken: set[int], pools: list[Json]) -> list[Found]:
+    """Launches of these pools outside the `taken` processes, oldest first."""
+    pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
+    if not pools:
+        return []
+    scripts = {
+        pool["name"]: os.path.realpath(host_path(pool["script"], host_path(pool["folder"], host_path(pool["workdir"]))))
+        for pool in pools
+        if pool.get("script")
+    }
+    skipped, namespace = taken.union(table.lineage(os.getpid())), procs.pid_namespace()
+    matches = {}
+    for process in table.processes.values():
+        if process.pid in skipped or process.name.startswith(b"fleetctl-") or not process.is_mine():
+            continue
+        argv = process.argv()
+        runs = program(argv)
+        fitting = [pool for pool in pools if _fits(pool, scripts.get(pool["name"], ""), process, argv, runs)]
+        # A process in a container below this host belongs to that container.
+        if fitting and procs.pid_namespace(process.pid) in (namespace, None):
+            matches[process.pid] = (process, fitting, runs[2] if runs else argv[1:])
+
+    launches: dict[object, Found] = {}
+    for process, fitting, arguments in sorted(matches.values(), key=lambda match: (match[0].ticks, match[0].pid)):
+        if any(pid in matches for pid in table.lineage(process.parent)) or not procs.alive(process.identity):
+            continue
+        # Forks that have outlived their parent are what remains of one worker, not several workers.
+        key = (process.session, *arguments) if process.forked else process.pid
+        if key in launches:
+            launches[key].roots.append(process.identity)
+        else:
+            launches[key] = Found(process, fitting, arguments)
+    return list(launches.values())
+
+
+def _fits(
+    pool: Json, script: str, process: procs.Process, argv: list[str], runs: tuple[str, str, list[str]] | None
+) -> bool:
+    if pool.get("pattern"):
+        # A shell's `-c` text names its children, which may be several workers or none.
+        wrapper = os.path.basename(argv[0]) in ("bash", "sh", "dash", "zsh") and runs is None
+        return not wrapper and re.search(pool["pattern"], " ".join(argv)) is not None
+    if runs is None:
+        return False
+    kind, target, _ = runs
+    if kind == "module" or not script:
+        return kind == "module" and target == pool.get("module")
+    cwd = (procs.readlink(f"/proc/{process.pid}/cwd") or "/").replace(" (deleted)", "")
+    path = os.path.realpath(os.path.join(cwd, target))
+    if path == script or os.path.isabs(target) or os.path.exists(path):
+        return path == script
+    # The program has changed folder since it began. PWD still says where that was.
+    return os.path.realpath(os.path.join(process.environ().get("PWD", "/"), target)) == script
+
+
+def _split(arguments: list[str]) -> list[str]:
+    """`--id=7` and `--id 7` are the same."""
+    return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
+
+
+def _agreement(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
+    """How well a pool's fixed arguments fit: first none missing, then the most present."""
+    fixed = [word for word in _split(wanted) if WORKER not in word and ANY not in word]
+    given = _split(arguments)
+    present = sum(word in given for word in fixed)
+    return present - len(fixed), present
+
+
+def _read(template: str, value: str) -> str | None:
+    pattern = re.escape(template).replace(WORKER, r"([A-Za-z0-9][A-Za-z0-9._-]{0,99})").replace(ANY, ".*?")
+    match = re.fullmatch(pattern, value)
+    return match[1] if match else None
+
+
+def _name(pool: Json, arguments: list[str], environ: dict[str, str]) -> str | None:
+    wanted, given = _split(pool["arguments"]), _split(arguments)
+    places = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]
+    for place, word in enumerate(wanted):
+        if WORKER not in word:
+            continue
+        flag = wanted[place - 1] if place else ""
+        if flag.startswith("-") and flag in given[:-1]:
+            places.append((word, given[given.index(flag) + 1]))
+        elif not flag.startswith("-") and len(given) == len(wanted):
+            places.append((word, given[place]))
+    places += [(template, environ.get(variable, "")) for variable, template in pool["name_env"].items()]
+    return next(filter(None, (_read(template, value) for template, value in places)), None)
+
+
+def cards_of(found: Found, members: set[int], cards: list[Json]) -> tuple[list[int], bool]:
+    """The cards that a launch is on, and whether that is a guess."""
+    wanted = found.pools[0]["gpu_count"]
+    visible = []
+    for word in found.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(","):
+        if word.isascii() and word.isdigit() and (not cards or int(word) < len(cards)):
+            visible.append(int(word))
+        elif word.startswith("GPU-"):
+            visible += [card["index"] for card in cards if (card.get("uuid") or "").startswith(word)]
+    if not wanted or 0 < len(visible) <= wanted:
+        return visible if wanted else [], False
+    used = [card["index"] for card in cards if any(pid in members for pid, _ in card.get("pids") or ())]
+    if used:
+        return used, False
+    options = visible or [card["index"] for card in cards]
+    return options[:wanted], len(options) != wanted

@@ -1,0 +1,173 @@
+"""Counting the workers on this host, from the records and /proc. It takes no lock and writes nothing."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from . import Refusal, adopt, procs
+from .environment import host_path
+from .gpus import read_cards
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .link import Link
+    from .records import Records
+
+ENDED = ("finished", "failed", "stopped")
+
+
+class Entry:
+    """A worker: what the controller is told, and what is needed here to act on it."""
+
+    def __init__(self, seen: Json, record: Json, members: set[int], keeper: list[int] | None = None) -> None:
+        self.seen = seen
+        self.record = record
+        self.members = members
+        self.keeper = keeper
+        self.secrets: list[str] = []
+
+
+def current(records: Records, name: str) -> tuple[Json, list[int] | None] | None:
+    """A record, and its keeper if that is alive."""
+    record = records.read(name)
+    while record is not None:
+        if record["boot"] != procs.boot_id():
+            return {**record, "roots": [], "keeper": None}, None
+        if procs.alive(record["keeper"]):
+            return record, record["keeper"]
+        # The keeper may have written its last word between our read and our look.
+        again = records.read(name)
+        if again == record:
+            return record, None
+        record = again
+    return None
+
+
+class Census:
+    def __init__(self, link: Link, records: Records, view: Json, gpus: bool) -> None:
+        """`view` holds the host's name and the descriptions of its pools."""
+        self.view = view
+        self.records = records
+        self.cards: list[Json] | None = None
+        self.cards_problem: Json | None = None
+        self.entries: dict[str, Entry] = {}
+        self.table = procs.Table()
+        if gpus:
+            began = time.monotonic()
+            try:
+                self.cards = read_cards(link, self.table)
+            except Refusal as refusal:
+                self.cards_problem = refusal.problem
+            if time.monotonic() - began > 0.5:
+                self.table = procs.Table()
+        for name in records.names():
+            found = current(records, name)
+            if found:
+                self.entries[name] = self._recorded(*found)
+        taken = {pid for entry in self.entries.values() for pid in entry.members}
+        for launch in adopt.find(self.table, taken, view["pools"]):
+            entry = self._adopted(launch)
+            self.entries[entry.seen["name"]] = entry
+        self._measure()
+
+    def snapshot(self) -> Json:
+        cards = self.cards and [
+            {**card, "pids": None, "processes": None if card.get("pids") is None else len(card["pids"])}
+            for card in self.cards
+        ]
+        return {
+            "account": f"{procs.boot_id()} {procs.pid_namespace()} {os.getuid()} {self.records.folder}",
+            "cards": cards,
+            "cards_problem": self.cards_problem,
+            "workers": [entry.seen for entry in self.entries.values()],
+            "drained": os.path.exists(f"{self.records.folder}/drained"),
+            "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
+        }
+
+    def _recorded(self, record: Json, keeper: list[int] | None) -> Entry:
+        state = record["state"]
+        root = next(filter(None, map(procs.alive, record["roots"])), None)
+        roots = [keeper, *record["roots"]]
+        if keeper is None and state not in ENDED and record["keeper"]:
+            roots += self.table.marked(record["launch"])
+        members = set(self.table.tree(roots))
+        if keeper is None and state not in ENDED:
+            state = "running" if root else "stopped" if record.get("intent") == "stop" else "lost"
+        seen = {key: record.get(key) for key in ("name", "pool", "port", "place", "vram_mib", "recipe", "revision")}
+        seen.update(
+            self._locate(record["gpus"]),
+            state=state,
+            pid=root and root.pid,
+            age_s=max(0, time.time() - record["since"]) if state == record["state"] else None,
+            launched_at=record.get("turn"),
+            restarts=record["restarts"],
+            exit_code=None if state == "running" else record.get("exit_code"),
+            adopted=record.get("adopted", False),
+            leftovers=keeper is None and root is None and any(map(procs.find, members)),
+        )
+        return Entry(seen, record, members, keeper)
+
+    def _locate(self, recorded: list[Json]) -> Json:
+        """Where a record's cards are now. Indices shift after a fault or a reboot, and UUIDs do not."""
+        if self.cards is None:
+            return {"gpus": [gpu["index"] for gpu in recorded]}
+        known = {card["uuid"]: card["index"] for card in self.cards if card.get("uuid")}
+        nameless = {card["index"] for card in self.cards if not card.get("uuid")}
+        return {
+            "gpus": [known.get(gpu["uuid"], gpu["index"]) for gpu in recorded],
+            "stranded": any(g["uuid"] and g["uuid"] not in known and g["index"] not in nameless for g in recorded),
+        }
+
+    def _adopted(self, found: adopt.Found) -> Entry:
+        host, process, pool = self.view["host"], found.process, found.pools[0]
+        name = found.name
+        if name == host:
+            name = host + ("a" if host[-1].isdigit() else "-a")
+        holder = self.entries.get(name or "")
+        if name is None or (holder and (holder.members or holder.keeper)):
+            name = f"{host}-pid{process.pid}"
+        members = set(self.table.tree(found.roots))
+        gpus, guessed = adopt.cards_of(found, members, self.cards or [])
+        decided = len(found.pools) == 1
+        seen = {
+            "name": name,
+            "pool": pool["name"] if decided else None,
+            "fits": [] if decided else [other["name"] for other in found.pools],
+            "state": "running",
+            "gpus": gpus,
+            "guessed": guessed,
+            "pid": process.pid,
+            "age_s": process.age_s,
+            "adopted": True,
+        }
+        uuids = {card["index"]: card.get("uuid") for card in self.cards or ()}
+        stdout = f"/proc/{process.pid}/fd/1"
+        record = {
+            "name": name,
+            "pool": seen["pool"],
+            "launch": os.urandom(8).hex(),
+            "adopted": True,
+            "gpus": [{"index": index, "uuid": uuids.get(index)} for index in gpus],
+            "roots": found.roots,
+            "restarts": 0,
+            "log": procs.readlink(stdout) if os.path.isfile(stdout) else None,
+            "unmasked": True,
+        }
+        entry = Entry(seen, record, members)
+        entry.secrets = [found.environ[n] for p in found.pools for n in p["secrets"] if n in found.environ]
+        return entry
+
+    def _measure(self) -> None:
+        """Each worker's memory on a card. In a container the driver's pids are usually not the ones that we see."""
+        owners = {pid: entry for entry in self.entries.values() for pid in entry.members}
+        listed = [pair for card in self.cards or () for pair in card.get("pids") or ()]
+        if not any(pid in owners and mib is not None for pid, mib in listed):
+            return
+        totals = {entry: 0 for entry in self.entries.values() if entry.members}
+        for pid, mib in listed:
+            if pid in owners:
+                totals[owners[pid]] += mib or 0
+        for entry, mib in totals.items():
+            entry.seen["used_mib"] = mib // max(1, len(entry.seen["gpus"]))

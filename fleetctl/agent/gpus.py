@@ -1,0 +1,101 @@
+"""Reading the GPUs in a child that can be abandoned, because driver calls hang and ignore SIGKILL."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+
+from . import Refusal, procs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .link import Link
+
+_TITLE = "fleetctl-gpus"
+
+
+def _hung() -> Refusal:
+    return Refusal("gpu_driver", "the GPU driver is not responding", "reboot the host, or replace the rental")
+
+
+def driver_refusal(said: str) -> Refusal:
+    if "mismatch" in said:
+        fix = "the driver was upgraded: reboot the host"
+    elif "Unknown Error" in said:
+        fix = "restart the container, or reboot the host"
+    else:
+        fix = "run nvidia-smi on the host, and check the driver"
+    return Refusal("gpu_driver", f"the GPUs cannot be read: {said}", fix)
+
+
+def read_cards(link: Link, table: procs.Table) -> list[Json]:
+    """Every card, each with `pids`: the driver's [pid, MiB] pairs, or None. Raises Refusal if nothing can be read."""
+    # A reader that would not die is proof enough. Another would only be stuck beside it, on every pass.
+    for process in table.processes.values():
+        if process.name in (_TITLE.encode(), b"nvidia-smi") and process.dying and process.age_s > link.timeout_s:
+            raise _hung()
+    reader, writer = os.pipe()
+    child = os.fork()
+    if not child:
+        try:
+            procs.detach(_TITLE, [writer])
+            signal.alarm(int(link.timeout_s) + 2)
+            with open(writer, "w") as pipe:
+                pipe.write(json.dumps(_probe(link.timeout_s)) + "\n")
+        finally:
+            os._exit(0)
+    os.close(writer)
+    data, deadline = b"", time.monotonic() + link.timeout_s
+    try:
+        while not data.endswith(b"\n"):
+            if link.pause(deadline - time.monotonic(), reader):
+                chunk = os.read(reader, 1 << 16)
+                if not chunk:
+                    raise driver_refusal("the driver's library crashed")
+                data += chunk
+            elif time.monotonic() >= deadline:
+                raise _hung()
+    finally:
+        os.close(reader)
+        try:
+            os.killpg(child, signal.SIGKILL)  # Not yet reaped, so the id is still our child's.
+        except OSError:
+            pass
+    answer = json.loads(data)
+    if isinstance(answer, str):
+        raise driver_refusal(answer)
+    return list(answer)
+
+
+def _probe(timeout_s: float) -> list[Json] | str:
+    try:
+        from . import nvml
+
+        return _share_memory(nvml.read_cards())
+    except Exception as error:  # Old drivers and WSL raise more than NVMLError.
+        absent = isinstance(error, ImportError) or type(error).__name__.endswith(("LibraryNotFound", "NotLoaded"))
+        complaint = str(error)
+    from . import smi
+
+    program = smi.locate()
+    if program is None:
+        if absent and not os.path.exists("/dev/nvidiactl"):
+            return []
+        return f"{complaint}, and there is no nvidia-smi"
+    cards = smi.read_cards(program, timeout_s)
+    return cards if isinstance(cards, str) else _share_memory(cards)
+
+
+def _share_memory(cards: list[Json]) -> list[Json]:
+    """Integrated GPUs report no memory because they use the CPU's."""
+    for card in cards:
+        name = card.get("name") or ""
+        if card.get("total_mib") is None and any(part in name for part in ("GB10", "nvgpu", "Thor")):
+            rows = (line.split() for line in procs.read("/proc/meminfo").splitlines())
+            mib = {row[0]: int(row[1]) // 1024 for row in rows}
+            total, free = mib[b"MemTotal:"], mib[b"MemAvailable:"]
+            card.update(total_mib=total, free_mib=free, used_mib=total - free)
+    return cards

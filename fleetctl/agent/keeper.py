@@ -1,0 +1,271 @@
+"""The small parent of one worker: it runs the command, writes its log, restarts it, and ends its whole tree.
+
+A keeper is a fork of the agent that outlives the connection. It holds the worker's name lock for life and sleeps
+in one `select`. It is told what to do by signals, which need no disk. Later releases must be able to manage it,
+so these signals are part of the record format.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+
+from . import Refusal, procs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .logfile import LogFile
+    from .records import Records
+
+INTENTS = {
+    "stop": signal.SIGUSR1,  # A person's wish: the record stays, as `stopped`.
+    "retire": signal.SIGUSR2,  # Surplus: the record goes.
+    "vacate": signal.SIGTERM,  # To be replaced, or the machine is going down: the record reads `lost`.
+}
+GIVE_WAY = signal.SIGURG  # Leave, but only if resting between two runs.
+SIGNALS = {*INTENTS.values(), GIVE_WAY, signal.SIGCHLD, signal.SIGINT, signal.SIGHUP}
+
+FIRST_DELAY_S, LONGEST_DELAY_S, GOOD_RUN_S = 1.0, 300.0, 600.0
+_LEFTOVER_GRACE_S = 5.0
+
+
+def backoff_s(failures: int, jitter: float) -> float:
+    """The rest after this many failures in a row. `jitter` is from 0 to 1."""
+    return min(LONGEST_DELAY_S, FIRST_DELAY_S * 2.0 ** min(failures - 1, 20) * (1 + jitter / 4))
+
+
+class Warden:
+    """Ends a process tree and records that. By itself it serves for a worker that has no keeper."""
+
+    def __init__(self, records: Records, record: Json) -> None:
+        self.records = records
+        self.record = record
+        self.intent: str | None = record.get("intent")
+        self.asked_to_give_way = False
+        self.output: int | None = None
+        self._alarms, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in SIGNALS:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def run(self) -> None:
+        self.end_tree(self.record["stop_timeout_s"])
+        self.conclude()
+
+    def sleep(self, seconds: float | None) -> None:
+        """Until a signal comes, the worker writes, or the time is up."""
+        watched = [self._alarms] if self.output is None else [self._alarms, self.output]
+        ready = select.select(watched, [], [], None if seconds is None else max(0, seconds))[0]
+        if self.output in ready:
+            self.copy_output()
+        if self._alarms in ready:
+            numbers = os.read(self._alarms, 512)
+            self.asked_to_give_way |= GIVE_WAY in numbers
+            for intent, number in INTENTS.items():
+                # Nothing overrides a person's stop.
+                if number in numbers and self.intent != "stop":
+                    self.intent = intent
+            self.reap()
+
+    def copy_output(self) -> bool:
+        return False
+
+    def reap(self) -> bool:
+        """Collect the children that have ended, and say whether any are left."""
+        return False
+
+    def save(self, **changes: object) -> bool:
+        """Change the record, unless it is no longer ours."""
+        if changes.get("state", self.record["state"]) != self.record["state"]:
+            changes["since"] = time.time()
+        self.record.update(changes)
+        try:
+            if not self.owns_record():
+                return False
+            self.records.update(self.record)
+        except OSError:
+            return False
+        return True
+
+    def owns_record(self) -> bool:
+        try:
+            stored = self.records.read(self.record["name"])
+        except Refusal:
+            return False
+        return stored is not None and stored["launch"] == self.record["launch"]
+
+    def members(self, known: list[procs.Process]) -> list[procs.Process]:
+        table = procs.Table()
+        roots = [self.record["keeper"], *self.record["roots"], *table.marked(self.record["launch"])]
+        tree = table.tree([*roots, *(process.identity for process in known)])
+        return [process for process in tree.values() if process.pid != os.getpid()]
+
+    def end_tree(self, grace_s: float) -> None:
+        """SIGTERM to every process, since wrappers do not pass it on; then SIGKILL until none is left."""
+        members = self.members([])
+        for process in members:
+            procs.send(process.identity, signal.SIGTERM)
+            procs.send(process.identity, signal.SIGCONT)
+        deadline, interval = time.monotonic() + grace_s, 0.01
+        while members:
+            if time.monotonic() >= deadline:
+                for process in members:
+                    procs.send(process.identity, signal.SIGKILL)
+            look_at = time.monotonic() + interval
+            while time.monotonic() < look_at:
+                self.sleep(look_at - time.monotonic())
+            interval = min(interval * 1.5, 0.25 if time.monotonic() < deadline + 10 else 5)
+            members = self.members(members)
+        self.reap()
+
+    def conclude(self) -> None:
+        self.sleep(0)
+        if self.intent != "retire":
+            self.save(state="stopped" if self.intent == "stop" else "lost", intent=self.intent, roots=[])
+        elif self.owns_record():
+            os.unlink(self.records.path(self.record["name"]))
+
+
+class Keeper(Warden):
+    def __init__(self, records: Records, record: Json, order: Json, log: LogFile) -> None:
+        super().__init__(records, record)
+        self.order = order
+        self.log = log
+        self.child: int | None = None
+        self.exit_code: int | None = None
+        self.heard_at = 0.0
+
+    def run(self) -> None:
+        self.rest(self.record["turn"] - time.time())
+        failures = 0
+        while self.intent is None:
+            began = time.monotonic()
+            succeeded = self.run_once()
+            self.sleep(0)
+            if self.intent is not None or not self.owns_record():
+                break
+            failures = 1 if time.monotonic() - began >= GOOD_RUN_S else failures + 1
+            policy, limit = self.order["restart"], self.order["max_restarts"]
+            if policy == "never" or (succeeded and policy != "always") or (limit is not None and failures > limit):
+                self.save(state="finished" if succeeded else "failed", roots=[])
+                return
+            delay_s = backoff_s(failures, os.urandom(1)[0] / 255)
+            self.log.note(f"restarting in {delay_s:.0f} s")
+            self.asked_to_give_way = False
+            self.save(state="backoff", roots=[])
+            self.rest(delay_s)
+            self.record["restarts"] += self.intent is None
+        self.conclude()
+
+    def rest(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        self.sleep(0)
+        while self.intent is None and time.monotonic() < until:
+            self.sleep(until - time.monotonic())
+            if self.asked_to_give_way and self.record["state"] == "backoff":
+                self.intent = self.intent or "vacate"
+
+    def run_once(self) -> bool:
+        """Run the command until it and all that it started are gone. Says whether it succeeded."""
+        try:
+            self.spawn()
+        except OSError as error:
+            self.log.note(f"cannot start: {error.strerror}")
+            self.record["exit_code"] = 126
+            return False
+        stalled, limit_s = False, self.order["stall_after_s"]
+        while self.child is not None and self.intent is None and not stalled:
+            self.sleep(limit_s and self.heard_at + limit_s - time.monotonic())
+            stalled = bool(limit_s) and time.monotonic() - self.heard_at >= limit_s
+        grace_s = self.record["stop_timeout_s"]
+        if self.child is not None:
+            self.log.note(f"no output for {limit_s:g} s: stopping" if stalled else "stopping")
+            self.save(state="stopping", intent=self.intent)
+            self.end_tree(grace_s)
+        elif self.reap():
+            self.save(state="stopping", exit_code=self.exit_code)
+            self.end_tree(min(grace_s, _LEFTOVER_GRACE_S))
+            if self.exit_code == 0:
+                self.log.note("ended the processes that it left behind: a worker must stay in the foreground")
+        # Bounded, since a process outside the tree may have been handed the pipe.
+        for _ in range(64):
+            if not self.copy_output():
+                break
+        self.close_output()
+        path = f"; PATH was {self.order['env'].get('PATH')}" if self.exit_code == 127 else ""
+        self.log.note(f"exited with status {self.exit_code}{path}")
+        self.record["exit_code"] = self.exit_code
+        return self.exit_code == 0 and not stalled
+
+    def spawn(self) -> None:
+        """Fork the command, and let it run once its pid is on disk."""
+        (output, sink), (gate, opener) = os.pipe(), os.pipe()
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            child = os.fork()
+            if not child:
+                os.close(opener)
+                _become_worker(self.order, gate, sink)
+            self.child, self.output, self.heard_at = child, output, time.monotonic()
+            os.set_blocking(output, False)
+            process = procs.find(child)
+            if process and self.save(state="running", roots=[process.identity], ran_at=time.time()):
+                self.log.note(f"started, pid {child}")
+                os.write(opener, b"1")
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            for descriptor in (sink, gate, opener) if self.output == output else (sink, gate, opener, output):
+                os.close(descriptor)
+
+    def copy_output(self) -> bool:
+        if self.output is None:
+            return False
+        try:
+            chunk = os.read(self.output, 1 << 16)
+        except BlockingIOError:
+            return False
+        if chunk:
+            self.heard_at = time.monotonic()
+            self.log.write(chunk)
+        else:
+            self.close_output()
+        return bool(chunk)
+
+    def close_output(self) -> None:
+        if self.output is not None:
+            os.close(self.output)
+            self.output = None
+
+    def reap(self) -> bool:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self.child:
+                self.child = None
+                self.exit_code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def _become_worker(order: Json, gate: int, sink: int) -> None:
+    try:
+        os.setsid()
+        os.dup2(sink, 1)
+        os.dup2(sink, 2)
+        # An ignored signal would stay ignored in the command.
+        for number in {*SIGNALS, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT}:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if os.read(gate, 1):
+            os.chdir(order["workdir"])
+            os.execve(order["argv"][0], order["argv"], order["env"])
+    except OSError as error:
+        os.write(2, os.fsencode(f"{error.filename}: {error.strerror}\n"))
+    finally:
+        os._exit(126)

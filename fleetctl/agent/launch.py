@@ -1,0 +1,184 @@
+"""Starting and stopping workers, under the host lock, and watching how that went, outside it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from . import Refusal, procs
+from .census import current
+from .environment import host_path, inherited, shell_command
+from .keeper import GIVE_WAY, INTENTS, SIGNALS, Keeper, Warden
+from .logfile import LogFile
+from .records import remove, write_refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from . import Json
+    from .census import Entry
+    from .link import Link
+    from .locks import Locks
+    from .records import Records
+
+FREE_PORT = "\0"
+"""Stands in an order's text for a port that is chosen here."""
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Launcher:
+    def __init__(self, link: Link, records: Records, locks: Locks, entries: dict[str, Entry]) -> None:
+        self.link = link
+        self.records = records
+        self.locks = locks
+        self.entries = entries
+        self._ports = {entry.record.get("port") for entry in entries.values()}
+        self._last_turn = max((entry.record.get("turn", 0) for entry in entries.values() if entry.keeper), default=0)
+
+    def start(self, order: Json) -> Json:
+        """Fork a keeper for the order, and return its record."""
+        import ctypes
+
+        name, previous = order["name"], self.entries.get(order["name"])
+        if previous and previous.keeper:
+            procs.send(previous.keeper, GIVE_WAY)
+        lock = self._take_name(name, 2 if previous else 0)
+        if lock is None:
+            raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
+        try:
+            record, log = self._prepare(order)
+            prctl = ctypes.CDLL(None).prctl
+
+            def keep() -> Warden:
+                prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+                return Keeper(self.records, record, order, log)
+
+            try:
+                self._fork(record, keep, [lock, log.descriptor], must_record=True)
+            finally:
+                os.close(log.descriptor)
+        finally:
+            os.close(lock)
+        if order["replaces"] not in (None, name):
+            remove(self.records.path(order["replaces"]))
+        return record
+
+    def stop(self, order: Json) -> list[int] | None:
+        """Have a worker stopped, and return the process that will be gone once it is."""
+        entry = self.entries[order["name"]]
+        if entry.keeper and procs.alive(entry.keeper):
+            procs.send(entry.keeper, INTENTS[order["intent"]])
+            return entry.keeper
+        record = {**entry.record, "state": "stopping", "intent": order["intent"]}
+        record.setdefault("stop_timeout_s", order["stop_timeout_s"])
+        try:
+            lock = self._take_name(order["name"], 1)
+        except Refusal:
+            lock = None  # Stopping must work on a disk that takes no writes.
+        try:
+            self._fork(record, lambda: Warden(self.records, record), [lock] if lock else [], must_record=False)
+        finally:
+            if lock:
+                os.close(lock)
+        return list(record["keeper"])
+
+    def _take_name(self, name: str, wait_s: float) -> int | None:
+        try:
+            return next(filter(None, (self.locks.take(f"{name}.name") for _ in self.link.polls(wait_s))), None)
+        except OSError as error:
+            raise write_refusal(f"{self.locks.folder}/{name}", error) from None
+
+    def _prepare(self, order: Json) -> tuple[Json, LogFile]:
+        """Complete the order with what only the host knows, and open its log."""
+        name, launch = order["name"], os.urandom(8).hex()
+        port = order["port"] or (self._free_port(order["last_port"]) if order["wants_port"] else None)
+
+        def fill(text: str) -> str:
+            return text.replace(FREE_PORT, str(port))
+
+        workdir, secrets = host_path(order["workdir"]), order.pop("secrets")
+        env = {**inherited(order["container_env"]), **{key: fill(text) for key, text in order["env"].items()}}
+        env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
+        order.update(workdir=workdir, env=env, argv=shell_command(fill(order["script"]), env))
+        path = host_path(fill(order["log"]), workdir) if order["log"] else self.records.log_path(name)
+        try:
+            log = LogFile(path, rotate=not order["log"], secrets=list(secrets.values()))
+        except OSError as error:
+            raise write_refusal(path, error) from None
+        self._last_turn = turn = max(time.time(), self._last_turn + order["stagger_s"] if order["stagger_s"] else 0)
+        copied = ("name", "pool", "gpus", "place", "vram_mib", "recipe", "revision", "stop_timeout_s")
+        record = {key: order[key] for key in copied}
+        record.update(launch=launch, state="starting", roots=[], restarts=0, port=port, turn=turn)
+        record.update(log=path, log_start=log.size)
+        return record, log
+
+    def _free_port(self, preferred: int | None) -> int:
+        """A worker that is replaced keeps its port, unless something else has taken it."""
+        import socket
+
+        while True:
+            with socket.socket() as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                try:
+                    probe.bind(("", preferred or 0))
+                except OSError:
+                    probe.bind(("", 0))
+                port: int = probe.getsockname()[1]
+            if port == preferred or port not in self._ports:
+                self._ports.add(port)
+                return port
+
+    def _fork(self, record: Json, make: Callable[[], Warden], keep: list[int], must_record: bool) -> None:
+        """The child waits until its record is on disk. If we die before that, it leaves and nothing has happened."""
+        record.update(boot=procs.boot_id(), since=time.time())
+        gate, opener = os.pipe()
+        # A signal that comes before the child has its handlers must wait for them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            child = os.fork()
+            if not child:
+                try:
+                    procs.detach(f"fleetctl-keeper {record['name']}", [gate, *keep])
+                    os.chdir("/")
+                    me = procs.find(os.getpid())
+                    if me and os.read(gate, 1):
+                        os.close(gate)
+                        record["keeper"] = me.identity
+                        make().run()
+                finally:
+                    os._exit(0)
+            process = procs.find(child)
+            record["keeper"] = process.identity if process else [child, 0]
+            try:
+                (self.records.write if must_record else self.records.update)(record)
+            except OSError as error:
+                if must_record:
+                    raise write_refusal(self.records.path(record["name"]), error) from None
+            os.write(opener, b"1")
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            os.close(gate)
+            os.close(opener)
+
+
+def verdict(records: Records, launched: Json, settle_s: float) -> Json | None:
+    """How a start went, or None while it is too early to say."""
+    record, keeper = current(records, launched["name"]) or (launched, None)
+    ours = record["launch"] == launched["launch"]
+    if ours and keeper and not record["restarts"]:
+        if record["state"] == "running" and time.time() - record["ran_at"] >= settle_s:
+            return {"ok": True}
+        if record["state"] in ("starting", "running", "stopping"):
+            return None
+    if ours and record["state"] == "finished":
+        return {"ok": True}
+    from .tail import last_words
+
+    return {
+        "ok": False,
+        "exit_code": record.get("exit_code") if ours else None,
+        "log": last_words(launched["log"], launched["log_start"]),
+    }

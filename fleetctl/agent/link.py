@@ -1,0 +1,83 @@
+"""The agent's end of the connection: a line of JSON in, a line that starts with the token out.
+
+Every wait goes through `pause`, which tells the controller that we are alive and ends the agent if it is gone.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from . import Json
+
+# The alarm has no handler, so it ends the agent, and frees the host lock, wherever the agent is stuck.
+SILENCE_S = 60
+
+
+class Link:
+    def __init__(self, token: str, early: bytes, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._token = token
+        self._input = bytearray(early.lstrip(b"\n"))
+        self._sent_at = time.monotonic()
+        signal.alarm(SILENCE_S)
+
+    def send(self, kind: str, body: object) -> None:
+        data = memoryview(f"\n{self._token}{json.dumps({kind: body}, separators=(',', ':'))}\n".encode())
+        try:
+            while data:
+                data = data[os.write(1, data) :]
+        except OSError:
+            raise SystemExit from None
+        self._sent_at = time.monotonic()
+
+    def receive(self) -> Json:
+        while not self.interrupted:
+            self._read()
+        line, _, rest = self._input.partition(b"\n")
+        self._input = rest.lstrip(b"\n")
+        self._sent_at = time.monotonic()
+        request: Json = json.loads(line)
+        return request
+
+    @property
+    def interrupted(self) -> bool:
+        """Another request is waiting."""
+        return b"\n" in self._input
+
+    def pause(self, seconds: float, *watched: int) -> list[int]:
+        """Wait at most this long, and less if a watched descriptor or our input has something to read."""
+        beat_s = self.timeout_s / 4
+        ready = select.select([0, *watched], [], [], max(0, min(seconds, beat_s)))[0]
+        if 0 in ready:
+            ready.remove(0)
+            self._read()
+        if time.monotonic() - self._sent_at >= beat_s:
+            self.send("beat", 1)
+        return ready
+
+    def polls(self, limit_s: float) -> Iterator[None]:
+        """Yield now, and again at growing intervals until the time is up."""
+        deadline, interval = time.monotonic() + limit_s, 0.004
+        while True:
+            yield
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
+            self.pause(min(interval, left))
+            interval = min(interval * 1.5, 0.1)
+
+    def _read(self) -> None:
+        data = os.read(0, 1 << 18)
+        if not data:
+            raise SystemExit
+        # An empty line is the controller's sign of life.
+        self._input += data if self._input else data.lstrip(b"\n")
+        signal.alarm(SILENCE_S)

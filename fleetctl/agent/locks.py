@@ -1,0 +1,47 @@
+"""Kernel locks on local storage. None outlives the processes that hold it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+
+from . import Refusal, procs
+from .records import machine_key
+
+_LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+
+
+def filesystem(path: str) -> str:
+    path, found, depth = os.path.realpath(path) + "/", "", -1
+    for line in os.fsdecode(procs.read("/proc/self/mounts")).splitlines():
+        _, point, kind = line.split(" ")[:3]
+        point = point.replace("\\040", " ").rstrip("/") + "/"
+        if path.startswith(point) and len(point) >= depth:
+            found, depth = kind, len(point)
+    return found
+
+
+class Locks:
+    def __init__(self, state_folder: str) -> None:
+        # Beside the records no cleaner of /tmp can remove a lock, but on NFS locks fail, hang or lie.
+        local = filesystem(state_folder) in _LOCAL
+        self.folder = f"{state_folder}/locks" if local else f"/tmp/fleetctl-{os.getuid()}-{machine_key()}"
+
+    def take(self, name: str) -> int | None:
+        """The descriptor that holds the lock, or None if another process has it."""
+        if not os.path.isdir(self.folder):
+            os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+        info = os.lstat(self.folder)
+        if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
+            raise Refusal("not_writable", f"{self.folder} belongs to another user", "have its owner remove it")
+        descriptor = os.open(f"{self.folder}/{name}", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        return descriptor

@@ -1,0 +1,107 @@
+"""What fleetctl keeps on a host: a record for each worker, in a folder that belongs to this machine alone.
+
+A record is written by the agent before its keeper may begin, and from then on by that keeper only.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import time
+
+from . import Refusal, procs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+
+FORMAT = 1
+
+
+def machine_key() -> str:
+    """Lab servers share a home and cloned containers share a machine id, so it takes the id and the name."""
+    machine_id = procs.read("/etc/machine-id").decode(errors="replace").strip() or "none"
+    return "".join(c if c.isalnum() or c in "._-" else "_" for c in f"{machine_id[:32]}-{os.uname().nodename}")
+
+
+def write_refusal(path: str, error: OSError) -> Refusal:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Refusal("disk_full", f"the disk is full: cannot write in {os.path.dirname(path)}", "free some space")
+    return Refusal(
+        "not_writable", f"cannot write in {os.path.dirname(path)}: {error.strerror}", "make that folder writable"
+    )
+
+
+def write_atomically(path: str, data: bytes) -> None:
+    draft = f"{path}.{os.getpid()}.new"
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except OSError:
+        remove(draft)
+        raise
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        pass
+
+
+class Records:
+    def __init__(self) -> None:
+        # XDG_STATE_HOME is not followed: it differs between a login, sshd and cron, and a second folder would
+        # mean a second set of workers.
+        self.folder = os.path.expanduser(f"~/.local/state/fleetctl/hosts/{machine_key()}")
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/workers/{name}.json"
+
+    def log_path(self, name: str) -> str:
+        return f"{self.folder}/logs/{name}.log"
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(name[:-5] for name in os.listdir(f"{self.folder}/workers") if name.endswith(".json"))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, name: str) -> Json | None:
+        return self.load(self.path(name), "launch")
+
+    def load(self, path: str, required: str) -> Json | None:
+        try:
+            with open(path, "rb") as file:
+                data, written = file.read(), os.fstat(file.fileno()).st_mtime
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            record: Json = json.loads(data)
+            if record["version"] > FORMAT:
+                message = f"a record has format {record['version']}, and this fleetctl reads up to {FORMAT}"
+                raise Refusal("newer_format", message, "upgrade fleetctl")
+            record[required]
+        except (ValueError, KeyError, TypeError):
+            # A power cut can leave an empty file, but it leaves no process either.
+            if written < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
+                return None
+            raise Refusal("bad_record", f"the record {path} is damaged", "delete that file on the host") from None
+        return record
+
+    def save(self, path: str, record: Json) -> None:
+        write_atomically(path, json.dumps({**record, "version": FORMAT}).encode())
+
+    def write(self, record: Json) -> None:
+        self.save(self.path(record["name"]), record)
+
+    def update(self, record: Json) -> None:
+        """Write a record that exists. On a full disk it is overwritten in place, which takes no new block."""
+        try:
+            self.write(record)
+        except OSError:
+            with open(self.path(record["name"]), "r+b", buffering=0) as file:
+                file.write(json.dumps({**record, "version": FORMAT}).encode().ljust(os.fstat(file.fileno()).st_size))

@@ -1,0 +1,181 @@
+"""The agent's requests, one at a time. It lives as long as its connection."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from . import Refusal, procs
+from .census import Census
+from .link import Link
+from .records import Records, write_refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .locks import Locks
+
+_KILL_WAIT_S = 10
+_LINES_PER_FRAME = 200
+
+
+class Server:
+    """Each method `do_NAME` is the request NAME."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.records = Records()
+        self.locks: Locks | None = None
+        self.lock: int | None = None
+        self.lock_refusal: Refusal | None = None
+        self.census: Census | None = None
+
+    def do_observe(self, view: Json, lock: bool = False, gpus: bool = True) -> Json:
+        if lock:
+            self._lock()
+        self.census = Census(self.link, self.records, view, gpus)
+        return self.census.snapshot()
+
+    def do_unlock(self) -> None:
+        if self.lock is not None:
+            os.close(self.lock)
+        self.lock = self.lock_refusal = None
+
+    def _lock(self) -> None:
+        from .locks import Locks
+
+        self.locks = self.locks or Locks(self.records.folder)
+        try:
+            for _ in self.link.polls(self.link.timeout_s):
+                self.lock = self.lock or self.locks.take("host")
+                if self.lock:
+                    return
+        except OSError as error:
+            # Nothing can start here, but workers can still be counted and stopped.
+            self.lock_refusal = write_refusal(f"{self.locks.folder}/host", error)
+            return
+        raise Refusal("busy", "another fleetctl is changing this host", "try again when it has finished")
+
+    def do_apply(self, stops: list[Json], starts: list[Json], awaited: list[str], wait_s: float) -> Json:
+        """Act on the count that was made under the lock; then let go of it, wait for the results, and count again."""
+        from .launch import Launcher, verdict
+
+        if not (self.census and self.locks and (self.lock or self.lock_refusal)):
+            raise Refusal("agent", "asked to act without the host lock", "report this as a bug in fleetctl")
+        entries = self.census.entries
+        launcher = Launcher(self.link, self.records, self.locks, entries)
+        results: dict[str, Json] = {}
+        ending = {order["name"]: launcher.stop(order) for order in stops}
+        launched = {}
+        for order in starts:
+            try:
+                if self.lock_refusal:
+                    raise self.lock_refusal
+                launched[order["name"]] = (launcher.start(order), order["settle_s"])
+            except Refusal as refusal:
+                results[order["name"]] = {"ok": False, "problem": refusal.problem}
+            except OSError as error:
+                problem = {"code": "start_failed", "message": f"cannot start a process: {error.strerror}"}
+                results[order["name"]] = {"ok": False, "problem": problem}
+            self.link.pause(0)
+        self.do_unlock()
+
+        for _ in self.link.polls(wait_s):
+            for name, (record, settle_s) in list(launched.items()):
+                result = verdict(self.records, record, settle_s)
+                if result:
+                    results[name] = result
+                    del launched[name]
+            if not launched:
+                break
+        results.update({name: {"ok": True} for name in launched})
+        longest = max((entries[name].record.get("stop_timeout_s", 0) for name in ending), default=0)
+        for _ in self.link.polls(min(wait_s, max([longest, *(o["stop_timeout_s"] for o in stops)]) + _KILL_WAIT_S)):
+            if not any(map(procs.alive, ending.values())):
+                break
+        results.update({name: {"ok": not procs.alive(keeper)} for name, keeper in ending.items()})
+        for _ in self.link.polls(min(wait_s, 60)):
+            if not any((self.records.read(name) or {}).get("state") == "stopping" for name in awaited):
+                break
+        return {"results": results, "snapshot": self.do_observe(self.census.view)}
+
+    def do_logs(self, names: list[str], lines: int, pattern: str | None, follow: bool) -> None:
+        """Send the logs of workers from the last count, as events."""
+        from .tail import Follower, last_lines, size_of
+
+        assert self.census
+        followers = {}
+
+        def emit(name: str, found: list[str]) -> None:
+            for start in range(0, len(found), _LINES_PER_FRAME):
+                self.link.send("event", {"worker": name, "lines": found[start : start + _LINES_PER_FRAME]})
+                self.link.pause(0)
+
+        for name in names:
+            entry = self.census.entries[name]
+            path = entry.record.get("log")
+            # No keeper masked an adopted worker's log, and once the process is gone we cannot either.
+            if not path or (entry.record.get("unmasked") and not entry.members):
+                self.link.send("event", {"worker": name, "lines": None})
+                continue
+            end = size_of(path)
+            emit(name, last_lines(path, end, lines, pattern, entry.secrets))
+            if follow:
+                followers[name] = Follower(path, end, pattern, entry.secrets)
+        while followers and not self.link.interrupted:
+            fresh = {name: follower.poll() for name, follower in followers.items()}
+            for name, found in fresh.items():
+                emit(name, found)
+            self.link.pause(0.01 if any(fresh.values()) else 0.1)
+        for follower in followers.values():
+            follower.close()
+
+    def do_checkup(self, pools: list[Json]) -> Json:
+        from .checkup import examine
+
+        return examine(self.records.folder, pools)
+
+
+def _reap() -> None:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        pass
+
+
+def serve(token: str, early: bytes, timeout_s: float) -> None:
+    for number in (signal.SIGALRM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    link = Link(token, early, timeout_s)
+    if sys.platform != "linux":
+        link.send("refused", Refusal("not_linux", "a host must run Linux", "take it out of the inventory").problem)
+        return
+    server = Server(link)
+    try:
+        while True:
+            request = link.receive()
+            kind, body = "ok", None
+            try:
+                body = getattr(server, "do_" + request["op"])(**request["args"])
+            except Refusal as refusal:
+                kind, body = "refused", refusal.problem
+            except OSError as error:
+                where = f"{error.filename}: " if error.filename else ""
+                kind, body = "refused", {"code": "host", "message": f"{where}{error.strerror}", "fix": "check the host"}
+            except Exception as error:
+                # Only the type and the place: the text of an exception could quote a secret.
+                trace = error.__traceback__
+                while trace and trace.tb_next:
+                    trace = trace.tb_next
+                place = trace and f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
+                message = f"the agent failed with {type(error).__name__} at {place}"
+                kind, body = "refused", {"code": "agent", "message": message, "fix": "report this as a bug in fleetctl"}
+            if kind == "refused":
+                server.do_unlock()
+            if request.get("reply", True):
+                link.send(kind, body)
+            _reap()
+    except SystemExit:
+        os._exit(0)  # Skips the interpreter's clean-up, which the controller would be waiting for.

@@ -1,0 +1,111 @@
+"""The cards, from nvidia-smi, for hosts where NVML cannot be loaded."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+
+# The name goes last, since it is the one field that could hold a comma.
+_FIELDS = (
+    "index,uuid,memory.total,memory.used,memory.free,utilization.gpu,temperature.gpu,compute_mode,mig.mode.current,name"
+)
+_LOST = re.compile(r"Unable to determine the device handle for GPU ?(?:(\d+): )?\S+ (.*)")
+_SICK = re.compile(r"\[(GPU requires reset|GPU is lost)\]", re.IGNORECASE)
+
+
+def locate() -> str | None:
+    folders = [*os.get_exec_path(), "/usr/bin", "/usr/local/nvidia/bin", "/usr/lib/wsl/lib"]
+    return next((path for path in (f"{folder}/nvidia-smi" for folder in folders) if os.access(path, os.X_OK)), None)
+
+
+def read_cards(program: str, timeout_s: float) -> list[Json] | str:
+    """The cards, or what nvidia-smi said instead."""
+
+    def ask(*query: str) -> str:
+        return _run([program, *query, "--format=csv,noheader,nounits"], timeout_s)
+
+    fields = _FIELDS
+    output = ask(f"--query-gpu={fields}")
+    if "not a valid field" in output:  # A driver from before MIG.
+        fields = fields.replace("mig.mode.current", "pstate")
+        output = ask(f"--query-gpu={fields}")
+    cards = parse_cards(output)
+    if _LOST.search(output) and all("fault" in card for card in cards):
+        # Some drivers print no rows at all once one card is lost.
+        cards = []
+        for index in range(64):
+            found = parse_cards(ask(f"--query-gpu={fields}", "-i", str(index)))
+            if not found:
+                break
+            cards.append({**found[0], "index": index})
+    if not cards:
+        return [] if "No devices were found" in output else " ".join(output.split())[:200] or "nvidia-smi said nothing"
+    users = parse_users(ask("--query-compute-apps=gpu_uuid,pid,used_memory"))
+    for card in cards:
+        card["pids"] = users.get(card.get("uuid", ""), [])
+    return cards
+
+
+def _number(field: str) -> int | None:
+    return int(field) if field.isascii() and field.isdigit() else None
+
+
+def parse_cards(output: str) -> list[Json]:
+    cards: dict[int, Json] = {}
+    unnumbered = []
+    for line in output.splitlines():
+        fields = [field.strip() for field in line.split(",", 9)]
+        index, lost, sick = _number(fields[0]), _LOST.search(line), _SICK.search(line)
+        if lost and lost[1]:
+            cards[int(lost[1])] = {"index": int(lost[1]), "fault": lost[2]}
+        elif lost:
+            unnumbered.append(lost[2])
+        elif index is not None and len(fields) == 10:
+            _, uuid, total, used, free, util, _, mode, mig, name = fields
+            mode = "mig" if mig == "Enabled" else mode.lower().partition("_")[0]
+            cards[index] = {
+                "index": index,
+                "uuid": None if uuid.startswith("[") else uuid,
+                "name": None if name.startswith("[") else name,
+                "total_mib": _number(total),
+                "used_mib": _number(used),
+                "free_mib": _number(free),
+                "util": _number(util),
+                "mode": mode if mode in ("mig", "exclusive", "prohibited") else "default",
+            }
+            if sick or name.startswith("["):
+                cards[index]["fault"] = sick[1] if sick else name.strip("[]")
+    # A lost card that is named by its bus alone fills a gap in the numbering.
+    for fault in unnumbered:
+        gap = next(index for index in range(len(cards) + 1) if index not in cards)
+        cards[gap] = {"index": gap, "fault": fault}
+    return [cards[index] for index in sorted(cards)]
+
+
+def parse_users(output: str) -> dict[str, list[list[int | None]]]:
+    users: dict[str, list[list[int | None]]] = {}
+    for line in output.splitlines():
+        fields = [field.strip() for field in line.split(",")]
+        if len(fields) == 3:
+            users.setdefault(fields[0], []).append([_number(fields[1]), _number(fields[2])])
+    return users
+
+
+def _run(argv: list[str], timeout_s: float) -> str:
+    reader, writer = os.pipe()
+    if not os.fork():
+        try:
+            os.dup2(writer, 1)
+            os.dup2(writer, 2)
+            signal.alarm(int(timeout_s) + 2)  # It survives exec, and ends a hung query even if we are gone.
+            os.execv(argv[0], argv)
+        finally:
+            os._exit(127)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        return pipe.read(1 << 20).decode(errors="replace")

@@ -1,0 +1,59 @@
+"""The command line: it parses, calls Fleet, and draws.
+
+`--help` loads every module that defines a command, so those import nothing but click at the top.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+from fleetctl import __version__
+from fleetctl.cli import looking, secret, setup, workers
+from fleetctl.cli.options import inventory_option
+
+_SECTIONS: dict[str, Sequence[click.Command]] = {
+    "Begin": (setup.demo, setup.init, secret.secret, setup.doctor, setup.completion),
+    "Look": (looking.ps, looking.gpus, looking.hosts, looking.logs),
+    "Run workers": (workers.top_up, workers.stop),
+}
+
+
+class _Fleetctl(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        widest = max(map(len, self.commands))
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:{widest}}", c.get_short_help_str(62)) for c in commands])
+
+
+@click.group(
+    "fleetctl",
+    cls=_Fleetctl,
+    commands=[command for commands in _SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="fleetctl")
+@inventory_option
+def fleetctl() -> None:
+    """Keep GPU machines busy over SSH, with nothing to install on them."""
+
+
+def main() -> None:
+    try:
+        status = fleetctl.main(prog_name="fleetctl", standalone_mode=False, windows_expand_args=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except (KeyboardInterrupt, click.Abort):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except Exception as error:
+        from fleetctl.cli.running import explain
+
+        status = explain(error)
+    sys.exit(status or 0)

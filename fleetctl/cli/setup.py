@@ -1,0 +1,75 @@
+"""The commands for getting started: demo, init, doctor and completion."""
+
+import click
+
+from fleetctl.cli import options
+
+
+@click.command()
+@click.option("--shell", is_flag=True, help="Open a shell in which fleetctl's commands go to the simulated fleet.")
+def demo(shell: bool) -> int:
+    """Tour a simulated fleet on this machine.
+
+    The SSH servers, the agent, the keepers and the worker processes are real, and listen on loopback only. The GPUs
+    and the provider are simulated. Your keys and keyring are not touched, and nothing is left running.
+    """
+    from fleetctl.demo import run
+
+    return run(shell)
+
+
+@click.command()
+@click.option("--hosts", multiple=True, metavar="HOST,...", help="Hosts, in any spelling: gpu1,me@gpu2,node[01-08].")
+@click.argument("more_hosts", nargs=-1, metavar="")
+@click.option("--vast", is_flag=False, flag_value="*", metavar="[LABEL]", help="Your Vast.ai rentals, by label glob.")
+@click.option("--command", metavar="CMD", help="The worker's command, with {worker} where its name goes.")
+@click.option("--force", is_flag=True, help="Replace the file if there is one.")
+@options.dry_run_option
+@options.inventory_option
+def init(
+    hosts: tuple[str, ...],
+    more_hosts: tuple[str, ...],
+    vast: str | None,
+    command: str | None,
+    force: bool,
+    dry_run: bool,
+) -> None:
+    """Write a commented inventory.yaml to start from."""
+    from fleetctl.cli.starter import write_starter
+
+    write_starter(options.given.get("inventory"), hosts + more_hosts, vast, command, force, dry_run)
+
+
+@click.command()
+@options.hosts_argument
+@options.inventory_option
+@options.json_option
+def doctor(selectors: tuple[str, ...], as_json: bool) -> int:
+    """Check the inventory, the secrets and every host."""
+    from fleetctl.cli.draw import views
+    from fleetctl.cli.running import finish, print_json, with_fleet
+    from fleetctl.fleet.doctor import examine
+    from fleetctl.fleet.selection import Selection
+
+    checks, report = with_fleet(lambda fleet: examine(fleet._engine, Selection(selectors)), "Checking")
+    if as_json:
+        print_json({**report.to_dict(), "checks": checks})
+        return 0 if report.ok else 1
+    return finish(report, lambda _, width: views.checks(checks, width), not selectors)
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a script that completes commands and names.
+
+    \b
+    bash, in ~/.bashrc:  eval "$(fleetctl completion bash)"
+    zsh, in ~/.zshrc:    eval "$(fleetctl completion zsh)"
+    fish:                fleetctl completion fish > ~/.config/fish/completions/fleetctl.fish
+    """
+    from click.shell_completion import shell_complete
+
+    shell_complete(
+        click.get_current_context().find_root().command, {}, "fleetctl", "_FLEETCTL_COMPLETE", f"{shell}_source"
+    )

@@ -1,0 +1,81 @@
+"""The inventory that `init` writes."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import click
+
+from fleetctl import files
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.inventory.document import parse
+from fleetctl.inventory.hosts import parse_hosts
+from fleetctl.inventory.schema import read_inventory
+
+_SSH = """\
+# ssh:                        # optional: your ssh config, agent and default keys work as they are
+#   user: root
+#   key: ~/.ssh/id_ed25519
+"""
+_VAST = """\
+sources:
+  - type: vast                # the key comes from VAST_API_KEY, the Vast CLI, or `fleetctl secret set VAST_API_KEY`
+    {label}
+    # name_from: 'nc-\\d+'     # the part of the label that names the host
+"""
+_POOLS = """\
+pools:
+  work:
+    command: {command}
+    # workdir: /app           # default: the home folder
+    # activate: source ~/venv/bin/activate
+    per_gpu: 1                # or by model: {{RTX 4090: 4, RTX 3090: 3, default: 2}}
+    # vram: 3 GiB             # what one worker needs; none starts without room for it
+    # env: {{BUCKET: my-data}}
+    # secrets: [DATABASE_URL] # store it with `fleetctl secret set DATABASE_URL`
+"""
+
+
+def _scalar(text: str) -> str:
+    harmless = re.fullmatch(r"[\w./][\w ./@{}\[\]=:-]*[\w}\]]", text) and ": " not in text and text.lower() != "null"
+    return text if harmless else json.dumps(text, ensure_ascii=False)
+
+
+def write_starter(
+    given: str | None, hosts: tuple[str, ...], vast: str | None, command: str | None, force: bool, dry_run: bool
+) -> None:
+    path = Path(given or "inventory.yaml")
+    # A comma inside brackets belongs to a range, and one in an ssh command to its options.
+    pieces = ([text] if text.startswith("ssh ") else re.split(r"[,\s]+(?![^\[]*\])", text) for text in hosts)
+    entries = [entry for piece in pieces for entry in piece if entry] or ([] if vast else ["local"])
+    for entry in entries:
+        try:
+            parse_hosts(entry, ".")
+        except FleetError as error:
+            raise UsageError("usage", error.message, error.fix) from None
+    parts = ["# What fleetctl keeps running, and where. `fleetctl doctor` checks it.\n", _SSH]
+    if entries:
+        lines = "".join(f"  - {_scalar(entry)}\n" for entry in entries)
+        parts.append(
+            f"hosts:                        # gpu1, me@gpu2:2222, node[01-08], a pasted ssh command, local\n{lines}"
+        )
+    if vast:
+        label = (
+            '# label: "*my-job*"       # a glob; default: every rental' if vast == "*" else f"label: {_scalar(vast)}"
+        )
+        parts.append(_VAST.format(label=label))
+    parts.append(_POOLS.format(command=_scalar(command or "python3 worker.py --worker-id {worker}")))
+    text = "\n".join(parts)
+    read_inventory(parse(text, str(path)), path)
+    if dry_run:
+        click.echo(text, nl=False)
+        return
+    if os.path.lexists(path) and not force:
+        raise UsageError("usage", f"{path} exists already", "edit it, name another file with -i, or add --force")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise files.cannot_write(path, error) from None
+    click.echo(f"Wrote {path}. Put in your command and targets, then:\n  fleetctl doctor\n  fleetctl top-up --dry-run")

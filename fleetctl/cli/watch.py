@@ -1,0 +1,61 @@
+"""`ps --watch`: the same view, redrawn in place over connections that stay open."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+
+from fleetctl.cli.draw import problems, views
+from fleetctl.cli.draw.screen import Line, Screen
+from fleetctl.fleet import Fleet
+from fleetctl.report import Report
+
+LISTING_TTL_S = 60.0
+HISTORY = 12
+Names = tuple[str, ...]
+
+
+@contextlib.contextmanager
+def _display(screen: Screen) -> Iterator[Callable[[list[Line]], None]]:
+    if not screen.is_terminal:
+        yield lambda lines: screen.show([*lines, []])
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(Text("Connecting...", "dim"), screen=True, auto_refresh=False) as live:
+        yield lambda lines: live.update(Text("\n").join(Text.assemble(*line) for line in lines), refresh=True)
+
+
+def _frame(report: Report, screen: Screen, long: bool | None, history: views.History) -> list[Line]:
+    title: Line = [(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends the watch, and leaves the workers running", "dim")]
+    foot = [*views.summary(report, screen.width), *problems.grouped(report.errors, screen.width)]
+    rows = views.workers(report, screen.width, long, history)
+    space = max(6, screen.height - len(foot) - 2)
+    if screen.is_terminal and len(rows) > space:
+        rows = views.workers(report, screen.width, long or False, history, worst_first=True)
+    if screen.is_terminal and len(rows) > space:
+        more = f"... and {len(rows) - space + 1} more rows; those that need attention come first"
+        rows = [*rows[: space - 1], [(more, "dim")]]
+    return [title, *rows, [], *foot]
+
+
+async def watch_ps(
+    fleet: Fleet, selectors: Names, pool: Names, gpu: Names, long: bool | None, every_s: float, as_json: bool
+) -> int:
+    fleet._engine.listing_ttl_s = LISTING_TTL_S
+    history = collections.defaultdict[str, collections.deque[int | None]](lambda: collections.deque(maxlen=HISTORY))
+    screen = Screen()
+    with contextlib.nullcontext(print) if as_json else _display(screen) as show:
+        while True:
+            began = time.monotonic()
+            report = await fleet.ps(*selectors, pool=pool, gpu=gpu)
+            for host in report.hosts:
+                history[host.name].append(views.mean_util(host))
+            if as_json:
+                print(json.dumps(report.to_dict()), flush=True)
+            else:
+                show(_frame(report, screen, long, history))
+            await asyncio.sleep(every_s - (time.monotonic() - began))

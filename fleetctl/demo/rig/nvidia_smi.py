@@ -1,0 +1,69 @@
+"""A stand-in for nvidia-smi's CSV queries."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import time
+
+FOLDER = os.environ.get("SIMULATED_GPUS", "/run/lab")
+MODES = {"exclusive": "Exclusive_Process", "prohibited": "Prohibited"}
+
+
+def claims() -> list[list[int]]:
+    """Each as card, MiB and pid."""
+    held = []
+    shift = 3_000_000 if os.path.exists(f"{FOLDER}/container") else 0
+    for name in os.listdir(f"{FOLDER}/claims"):
+        with open(f"{FOLDER}/claims/{name}") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError:
+                fields = [int(field) for field in file.read().split()]
+                held += [[fields[0], fields[1], fields[2] + shift]] if fields else []
+    return held
+
+
+def main() -> int:
+    words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
+    options = {word: words[place + 1] for place, word in enumerate(words[:-1])}
+    with open(f"{FOLDER}/gpus") as file:
+        cards = [line.strip().split("|") for line in file if line.strip()]
+    if cards and cards[0][6] == "mismatch":
+        print("Failed to initialize NVML: Driver/library version mismatch")
+        return 18
+    chosen = [index for index in range(len(cards)) if options.get("-i", str(index)) == str(index)]
+    if not chosen:
+        print("No devices were found")
+        return 6
+    held, status = claims(), 0
+    for index in chosen:
+        name, uuid, total, others, util, mode, health = cards[index]
+        if health == "hang":
+            time.sleep(1e6)
+        if health == "lost":
+            print(f"Unable to determine the device handle for GPU{index}: 0000:{index + 1:02X}:00.0: Unknown Error")
+            status = 15
+            continue
+        mine = [claim for claim in held if claim[0] == index]
+        used = int(others) + sum(claim[1] for claim in mine)
+        memory = {"memory.total": total, "memory.used": used, "memory.free": int(total) - used}
+        card = {
+            "index": index,
+            "name": name,
+            "uuid": uuid,
+            "utilization.gpu": min(100, int(util) + 24 * len(mine)),
+            "compute_mode": MODES.get(mode, "Default"),
+            "mig.mode.current": "Enabled" if mode == "mig" else "[N/A]",
+            **(memory if int(total) else {}),
+        }
+        apps: list[dict[str, object]] = [{"gpu_uuid": uuid, "used_memory": mib, "pid": pid} for _, mib, pid in mine]
+        query = options.get("--query-gpu") or options.get("--query-compute-apps") or "index,name,memory.used"
+        for row in apps if "--query-compute-apps" in options else [card]:
+            print(", ".join(str(row.get(field, "[N/A]")) for field in query.split(",")))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,89 @@
+"""A stand-in GPU worker: it takes simulated memory on its visible cards, and logs its progress."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import time
+
+FOLDER = os.environ.get("SIMULATED_GPUS", "/run/lab")
+DEFAULTS = {
+    "--worker-id": "?",
+    "--vram": "2800",  # MiB on each card,
+    "--load": "0",  # taken after this many seconds.
+    "--seconds": "inf",  # How long it runs,
+    "--exit": "0",  # and its exit status.
+    "--every": "5",  # Seconds between lines of progress.
+    "--children": "0",  # Forks that share its command line and hold its memory, as data loaders do.
+    "--touch": "",  # A file to write at the end.
+    "--say": "",  # A variable to print.
+}
+
+
+def cards() -> list[list[str]]:
+    with open(f"{FOLDER}/gpus") as file:
+        return [line.strip().split("|") for line in file if line.strip()]
+
+
+def visible() -> list[int]:
+    """As CUDA does: indices or UUID prefixes. A program that is given no list takes the first card."""
+    return [
+        index
+        for name in os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+        for index, card in enumerate(cards())
+        if name == str(index) or (name.startswith("GPU-") and card[1].startswith(name))
+    ]
+
+
+def held(index: int) -> list[int]:
+    sizes = []
+    for name in os.listdir(f"{FOLDER}/claims"):
+        with open(f"{FOLDER}/claims/{name}") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError:
+                fields = file.read().split()
+                sizes += [int(fields[1])] if fields and int(fields[0]) == index else []
+    return sizes
+
+
+def allocate(index: int, mib: int) -> None:
+    _, _, total, used, _, mode, health = cards()[index]
+    with open(f"{FOLDER}/gpus") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        others = held(index)
+        if health != "ok" or mode in ("prohibited", "mig") or (mode == "exclusive" and others):
+            sys.exit("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        if int(total) and int(used) + sum(others) + mib > int(total):
+            sys.exit(f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {mib} MiB on GPU {index}")
+        claim = os.open(f"{FOLDER}/claims/{os.getpid()}-{index}-{time.time_ns()}", os.O_WRONLY | os.O_CREAT, 0o644)
+        fcntl.flock(claim, fcntl.LOCK_EX)
+        os.write(claim, f"{index} {mib} {os.getpid()}\n".encode())
+
+
+def main() -> int:
+    options = {**DEFAULTS, **{word: sys.argv[place + 1] for place, word in enumerate(sys.argv[:-1])}}
+    print(f"worker {options['--worker-id']} starting on GPUs {visible()}")
+    if options["--say"]:
+        print(f"{options['--say']}={os.environ.get(options['--say'])}")
+    time.sleep(float(options["--load"]))
+    for index in visible():
+        allocate(index, int(options["--vram"]))
+    for _ in range(int(options["--children"])):
+        if not os.fork():
+            time.sleep(1e9)
+    end, done = time.monotonic() + float(options["--seconds"]), 0
+    while not done or time.monotonic() < end:
+        time.sleep(max(0, min(float(options["--every"]), end - time.monotonic())))
+        done += 1
+        print(f"processed {done} shards")
+    if options["--touch"]:
+        os.makedirs(os.path.dirname(options["--touch"]) or ".", exist_ok=True)
+        with open(options["--touch"], "w") as output:
+            print("done", file=output)
+    return int(options["--exit"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

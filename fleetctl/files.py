@@ -1,0 +1,103 @@
+"""The controller's own folders, and careful reading and writing of files."""
+
+import codecs
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from fleetctl.errors import FleetError
+
+MAX_FILE_BYTES = 64 << 20
+
+
+def _folder(variable: str, default: Path) -> Path:
+    """platformdirs follows the XDG variables on Linux; this follows them on macOS too."""
+    base = os.environ.get(variable, "")
+    return Path(base, "fleetctl") if os.path.isabs(base) else default
+
+
+def config_folder() -> Path:
+    return _folder("XDG_CONFIG_HOME", platformdirs.user_config_path("fleetctl"))
+
+
+def state_folder() -> Path:
+    return _folder("XDG_STATE_HOME", platformdirs.user_state_path("fleetctl"))
+
+
+def cache_folder() -> Path:
+    return _folder("XDG_CACHE_HOME", platformdirs.user_cache_path("fleetctl"))
+
+
+def decode(data: bytes, origin: str) -> str:
+    """Text as editors and shells save it: UTF-8 or UTF-16, with any line ends."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FleetError("file", f"{origin}:{line}: this is not UTF-8 text", "save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise FleetError("file", f"cannot read {path}: {error.strerror}", "check the path and its mode") from None
+    if len(data) > limit:
+        raise FleetError("file", f"{path} is larger than {limit >> 20} MiB", "check that this is the file you meant")
+    return decode(data, str(path))
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file atomically, readable by its owner alone."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise cannot_write(path, error) from None
+
+
+def cannot_write(path: Path, error: OSError) -> FleetError:
+    return FleetError("file", f"cannot write {path}: {error.strerror}", "check the folder's mode and the free space")
+
+
+@contextlib.contextmanager
+def editing(path: Path) -> Iterator[None]:
+    """Keep other fleetctl processes from changing a file between our read and our write."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    try:
+        # NFS refuses to lock a folder. The write is atomic all the same.
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def newer_format(path: Path, found: object, known: int) -> FleetError:
+    return FleetError(
+        "newer_format", f"{path} has format {found}, and this fleetctl reads up to {known}", "upgrade fleetctl"
+    )

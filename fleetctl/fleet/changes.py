@@ -1,0 +1,160 @@
+"""Changing one host: count under its lock, plan, apply, and say how each step went."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetctl.errors import FleetError
+from fleetctl.fleet.engine import Pass, Visit
+from fleetctl.fleet.orders import start_order
+from fleetctl.inventory.pool import Pool
+from fleetctl.model import Snapshot
+from fleetctl.plan.pools import Goal, Move, Plan, plan
+from fleetctl.plan.stops import plan_stop
+from fleetctl.report import Problem, Step
+from fleetctl.transport.agent import Agent
+
+_ROUNDS = 3
+"""A round that waited for workers to end is followed by one that fills their places."""
+_SECRET_WAIT_S = 0.5
+"""How long the host lock is held for a secret store. After that it is let go, and the count is made again."""
+_DEFAULT_STOP_TIMEOUT_S = 30.0
+_FIXES = {
+    126: "check that the script is executable",
+    127: "check the command's spelling; if it needs conda or a venv, add `activate:` to the pool",
+    137: "it was killed, perhaps at the container's RAM limit",
+}
+
+
+class _Result(Struct, frozen=True):
+    ok: bool
+    exit_code: int | None = None
+    log: tuple[str, ...] = ()
+    problem: Problem | None = None
+
+
+class _Applied(Struct, frozen=True):
+    results: dict[str, _Result]
+    snapshot: Snapshot
+
+
+def _step(move: Move, ok: bool | None) -> Step:
+    return Step(action=move.action, pool=move.pool, worker=move.worker, gpus=move.gpus, reason=move.reason, ok=ok)
+
+
+def note(run: Pass, visit: Visit, moves: Iterable[Move]) -> None:
+    """Report moves that are not carried out: holds, and everything in a dry run."""
+    for move in moves:
+        visit.steps.append(_step(move, None if run.dry_run else move.shortfall is None))
+        if move.shortfall:
+            visit.complain(move.shortfall)
+
+
+def _failure(move: Move, result: _Result) -> Problem:
+    if result.problem:
+        return replace(result.problem, worker=move.worker)
+    if move.action == "stop":
+        fix = "it may be stuck in the GPU driver: see `fleetctl ps`, and reboot the host if it stays"
+        return Problem("stop_failed", "a worker has not ended, even after SIGKILL", fix=fix, worker=move.worker)
+    how = "ended" if result.exit_code is None else f"exited with status {result.exit_code}"
+    return Problem(
+        "start_failed",
+        f"a worker of the pool {move.pool} {how} as soon as it started",
+        fix=_FIXES.get(result.exit_code or 0, "correct the pool or the program") + ", then run `fleetctl top-up`",
+        worker=move.worker,
+        log=result.log[-8:],
+    )
+
+
+async def apply(run: Pass, visit: Visit, agent: Agent, moves: Sequence[Move], awaited: Sequence[str] = ()) -> None:
+    """Carry out starts and stops that were planned under the host lock, and let go of it."""
+    assert visit.snapshot
+    if not moves and not awaited:
+        agent.tell("unlock")
+        return
+    starts, stops, wait_s = [], [], 60.0
+    for move in moves:
+        pool = run.pools.get(move.pool or "")
+        if move.action == "start" and pool:
+            secrets = await run.secrets.get(pool.secrets)
+            starts.append(start_order(move, pool, visit.host, visit.snapshot, secrets, run.revisions[pool.name]))
+        else:
+            timeout_s = pool.stop_timeout_s if pool else _DEFAULT_STOP_TIMEOUT_S
+            stops.append({"name": move.worker, "intent": move.intent, "stop_timeout_s": timeout_s})
+    pools = [run.pools[name] for name in {move.pool for move in moves} if name in run.pools]
+    wait_s += max((p.settle_s + p.stagger_s * len(starts) + p.stop_timeout_s for p in pools), default=0)
+    try:
+        applied = await agent.call(
+            "apply", _Applied, 3 * wait_s, stops=stops, starts=starts, awaited=awaited, wait_s=wait_s
+        )
+    except FleetError:
+        # They may have happened. The next count will tell.
+        visit.steps += [_step(replace(move, reason=f"{move.reason}; the reply was lost"), False) for move in moves]
+        raise
+    visit.snapshot = applied.snapshot
+    for move in moves:
+        result = applied.results.get(move.worker or "", _Result(False))
+        if result.problem and result.problem.code == "name_taken":
+            visit.steps.append(_step(replace(move, action="hold", reason=result.problem.message), True))
+            continue
+        visit.steps.append(_step(move, result.ok))
+        if not result.ok:
+            visit.complain(_failure(move, result))
+
+
+async def missing_secrets(run: Pass, pools: Iterable[Pool]) -> dict[str, Problem]:
+    blocked = {}
+    for pool in pools:
+        try:
+            await run.secrets.get(pool.secrets)
+        except FleetError as error:
+            blocked[pool.name] = error.problem()
+    return blocked
+
+
+async def _plan(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> Plan:
+    """Count and plan, with the lock held on return. Secrets are read only for pools that have something to start."""
+    snapshot = await run.observe(visit, agent, lock=not run.dry_run)
+    while True:
+        planned = plan(run.inventory.pools, visit.host, snapshot, goal)
+        pools = [run.pools[name] for name in {move.pool for move in planned.moves if move.action == "start"} if name]
+        names = [name for pool in pools for name in pool.secrets]
+        if not await run.secrets.ready(names, None if run.dry_run else _SECRET_WAIT_S):
+            agent.tell("unlock")
+            await run.secrets.ready(names, None)
+            snapshot = await run.observe(visit, agent, lock=True)
+        elif blocked := await missing_secrets(run, pools):
+            goal = replace(goal, blocked={**goal.blocked, **blocked})
+        else:
+            return planned
+
+
+async def fill(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> None:
+    """top-up and rebalance."""
+    for _ in range(_ROUNDS):
+        planned = await _plan(run, visit, agent, goal)
+        if run.dry_run:
+            note(run, visit, planned.moves)
+            return
+        acts = [move for move in planned.moves if move.action != "hold"]
+        await apply(run, visit, agent, acts, planned.awaited)
+        assert visit.snapshot
+        states = {worker.name: worker.state for worker in visit.snapshot.workers}
+        freed = [name for name in planned.awaited if states.get(name) != "stopping"]
+        if not freed and not any(move.action == "stop" for move in acts):
+            break
+        # A vacated worker is there to be replaced. Anything else gets one try in a pass.
+        tried = {move.worker for move in acts if move.worker and move.intent not in ("vacate", "stop")}
+        goal = replace(goal, tried=goal.tried | tried)
+    note(run, visit, [move for move in planned.moves if move.action == "hold" and move.worker not in freed])
+
+
+async def stop(run: Pass, visit: Visit, agent: Agent, adopted: bool) -> None:
+    snapshot = await run.observe(visit, agent, lock=not run.dry_run)
+    # With --gpu, a worker whose card cannot be read may or may not be meant.
+    chosen = [] if snapshot.cards is None and run.selection.models else run.selection.workers(visit.host, snapshot)
+    moves = plan_stop(chosen, run.pools, run.selection.selectors, adopted)
+    if not run.dry_run:
+        await apply(run, visit, agent, [move for move in moves if move.action == "stop"])
+    note(run, visit, [move for move in moves if run.dry_run or move.action == "hold"])

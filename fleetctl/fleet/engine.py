@@ -1,0 +1,185 @@
+"""One pass over the fleet: list the hosts, visit them all at once, and let each fail by itself."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from fleetctl.errors import FleetError
+from fleetctl.fleet.adoption import describe
+from fleetctl.fleet.selection import Selection
+from fleetctl.inventory.schema import Inventory
+from fleetctl.model import Host, Snapshot
+from fleetctl.plan.pools import Goal
+from fleetctl.report import Problem, Step
+from fleetctl.secrets import Secrets
+from fleetctl.sources import Listing, list_hosts
+from fleetctl.transport.agent import Agent
+from fleetctl.transport.connections import Connections
+
+OnProgress = Callable[[int, int], None]
+
+
+class Engine:
+    """What lasts from pass to pass."""
+
+    def __init__(self, inventory: Inventory, on_progress: OnProgress | None) -> None:
+        self.inventory = inventory
+        self.on_progress = on_progress
+        self.connections = Connections()
+        self.listing_ttl_s = 0.0
+        """A watch sets this, so as not to ask a provider at every refresh."""
+        self._listing: tuple[float, Listing] | None = None
+
+    async def _list(self, secrets: Secrets) -> Listing:
+        if self._listing is None or time.monotonic() - self._listing[0] >= self.listing_ttl_s:
+            listing = await list_hosts(self.inventory, secrets)
+            self._listing = time.monotonic(), listing
+        return self._listing[1]
+
+    @asynccontextmanager
+    async def begin(self, selection: Selection, dry_run: bool = False, workers: bool = True) -> AsyncIterator["Pass"]:
+        """`workers` says whether selectors may name workers as well as hosts."""
+        secrets = Secrets(self.inventory.secret_stores, self.inventory.path.parent)
+        try:
+            listing = await self._list(secrets)
+            self.connections.begin_pass(listing.hosts, forget=not listing.problems)
+            yield Pass(self, listing, secrets, selection, dry_run, workers)
+        finally:
+            secrets.close()
+
+
+class Visit:
+    """What became of one host in a pass."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.state = "skipped" if host.skipped else "listed"
+        self.reason = host.skipped
+        self.snapshot: Snapshot | None = None
+        self.steps: list[Step] = []
+        self.problems: list[Problem] = []
+        self.whereabouts: tuple[str | None, int | None, str | None] = (None, None, None)
+
+    def complain(self, problem: Problem) -> None:
+        problem = replace(problem, host=self.host.name)
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def fail(self, error: FleetError) -> None:
+        """What we last saw may be out of date by now, so it is not reported."""
+        self.state = error.code if error.code in ("unreachable", "busy") else "error"
+        self.reason, self.snapshot = error.message, None
+        self.complain(error.problem())
+
+
+Work = Callable[[Visit, Agent], Awaitable[None]]
+
+
+class Pass:
+    def __init__(
+        self, engine: Engine, listing: Listing, secrets: Secrets, selection: Selection, dry_run: bool, workers: bool
+    ) -> None:
+        self.engine = engine
+        self.inventory = engine.inventory
+        self.listing = listing
+        self.secrets = secrets
+        self.selection = selection
+        self.dry_run = dry_run
+        self.problems = list(listing.problems)
+        self.pools = {pool.name: pool for pool in self.inventory.pools}
+        self.revisions = {pool.name: pool.revision for pool in self.inventory.pools}
+        self.visits = [Visit(host) for host in selection.choose(listing.hosts, self.pools, workers)]
+        self._accounts: dict[str, Host] = {}
+        for visit in self.visits:
+            if visit.host.name in listing.clashes and not visit.host.skipped:
+                fix = "give each its own name or label; nothing is done on either until then"
+                visit.fail(FleetError("duplicate_name", f"more than one host is called {visit.host.name}", fix))
+
+    def goal(self, host: Host, rebalance: bool = False) -> Goal:
+        return Goal(
+            rebalance=rebalance,
+            may_stop=not self.listing.problems,
+            pools=self.selection.pools,
+            models=self.selection.models,
+            only=None if self.selection.whole(host) else self.selection.names,
+            revisions=self.revisions,
+        )
+
+    def view(self, host: Host) -> dict[str, Any]:
+        return {"host": host.name, "pools": [describe(pool, host) for pool in self.inventory.pools_on(host)]}
+
+    async def observe(self, visit: Visit, agent: Agent, lock: bool = False, gpus: bool = True) -> Snapshot:
+        """Count. With `lock`, the host is ours until the next `apply` or `unlock`."""
+        snapshot = await agent.call("observe", Snapshot, view=self.view(visit.host), lock=lock, gpus=gpus)
+        first = self._accounts.setdefault(snapshot.account, visit.host)
+        if first is not visit.host:
+            message = f"this is the same account on the same machine as {first.name}"
+            raise FleetError("duplicate_host", message, "take one of the two out of the inventory")
+        self.selection.note(snapshot)
+        visit.state, visit.snapshot = "up", snapshot
+        return snapshot
+
+    async def on(self, visit: Visit, work: Work) -> None:
+        """Do some work on a host, unless it has failed already."""
+        connections = self.engine.connections
+        if visit.state not in ("listed", "up"):
+            return
+        try:
+            async with connections.visit(visit.host) as agent:
+                try:
+                    await work(visit, agent)
+                finally:
+                    visit.whereabouts = await connections.whereabouts(visit.host, agent)
+        except FleetError as error:
+            visit.fail(error)
+
+    async def each(self, work: Work | None, changes: bool = False) -> None:
+        """Do some work on every chosen host. With `changes`, none of it begins while a selector may yet be wrong."""
+        reachable = [visit for visit in self.visits if visit.state == "listed"] if work else []
+        checked = asyncio.Event()
+        unchecked, done = len(reachable), 0
+        careful = changes and len(self.selection.selectors) > 1 and bool(self.selection.unmatched)
+
+        async def look(visit: Visit, agent: Agent) -> None:
+            await self.observe(visit, agent)
+
+        async def one(visit: Visit) -> None:
+            nonlocal unchecked, done
+            if careful:
+                await self.on(visit, look)
+                unchecked -= 1
+                if not unchecked or not self.selection.unmatched:
+                    checked.set()
+                await checked.wait()
+            if work and not (careful and self.selection.unmatched):
+                await self.on(visit, work)
+            done += 1
+            self.progress(done, len(reachable))
+
+        self.progress(0, len(reachable))
+        async with asyncio.TaskGroup() as group:
+            for visit in reachable:
+                group.create_task(one(visit))
+        for visit in self.visits:
+            if visit.whereabouts[0] is None:
+                visit.whereabouts = await self.engine.connections.whereabouts(visit.host)
+        self.check_selectors()
+
+    def progress(self, done: int, total: int) -> None:
+        if self.engine.on_progress:
+            self.engine.on_progress(done, total)
+
+    def check_selectors(self) -> None:
+        """A selector that matches nothing is the user's mistake, unless what it means may be out of our sight."""
+        if error := self.selection.mismatch():
+            blind = self.listing.problems or any(
+                visit.state in ("unreachable", "error", "busy") for visit in self.visits
+            )
+            if not blind:
+                raise error
+            if error.problem() not in self.problems:
+                self.problems.append(error.problem())

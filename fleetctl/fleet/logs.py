@@ -1,0 +1,84 @@
+"""Workers' logs from many hosts, as one stream."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+
+from msgspec import Struct
+
+from fleetctl.errors import UsageError
+from fleetctl.fleet.engine import Pass, Visit
+from fleetctl.plan.names import name_order
+from fleetctl.report import LogLine, Problem
+from fleetctl.transport.agent import Agent
+
+
+class _Lines(Struct, frozen=True):
+    worker: str
+    lines: tuple[str, ...] | None
+
+
+def check_pattern(grep: str | None) -> None:
+    try:
+        re.compile(grep or "")
+    except re.error as error:
+        raise UsageError("usage", f"{grep!r} is not a regular expression: {error}", "correct it") from None
+
+
+async def stream(run: Pass, lines: int, follow: bool, grep: str | None) -> AsyncGenerator[LogLine | Problem]:
+    # Bounded, so that a slow reader slows the hosts instead of filling our memory.
+    queue: asyncio.Queue[list[LogLine] | list[Problem] | None] = asyncio.Queue(16)
+    found = 0
+
+    async def read(visit: Visit, agent: Agent) -> None:
+        nonlocal found
+        snapshot = await run.observe(visit, agent, gpus=bool(run.selection.models))
+        names = sorted((worker.name for worker in run.selection.workers(visit.host, snapshot)), key=name_order)
+        found += len(names)
+        host = visit.host.name
+        async for batch in agent.events("logs", _Lines, names=names, lines=lines, pattern=grep, follow=follow):
+            if batch.lines is not None:
+                await queue.put([LogLine(host, batch.worker, text) for text in batch.lines])
+                continue
+            message = "an adopted worker's log can be read only while it runs, and only if its output is a file"
+            fix = f"let fleetctl run it: `fleetctl stop {batch.worker}`, then `fleetctl top-up`"
+            await queue.put([Problem("no_log", message, host, fix, batch.worker)])
+
+    async def one(visit: Visit) -> None:
+        await run.on(visit, read)
+        if visit.host.skipped and run.selection.selectors and visit.host.name not in usable:
+            visit.complain(Problem("skipped", visit.host.skipped, fix="see `fleetctl hosts`"))
+        await queue.put(visit.problems)
+
+    usable = {visit.host.name for visit in run.visits if not visit.host.skipped}
+    if any(re.search(r"[*?\[:]", selector) for selector in run.selection.selectors):
+        run.visits = [visit for visit in run.visits if not visit.host.skipped]
+    for problem in run.problems:
+        yield problem
+    told = len(run.problems)
+
+    async def read_all() -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for visit in run.visits:
+                    group.create_task(one(visit))
+        finally:
+            if not readers.cancelling():
+                await queue.put(None)
+
+    readers = asyncio.create_task(read_all())
+    try:
+        while (batch := await queue.get()) is not None:
+            for item in batch:
+                yield item
+        await readers
+    finally:
+        readers.cancel()
+        await asyncio.wait([readers])
+    failed = any(visit.problems for visit in run.visits)
+    if not failed:
+        run.check_selectors()
+    for problem in run.problems[told:]:
+        yield problem
+    if not found and not failed and not run.problems:
+        yield Problem("no_log", "there are no workers there", fix="start some with `fleetctl top-up`")

@@ -1,0 +1,144 @@
+"""A finished pass as a Report."""
+
+import collections
+
+from fleetctl.fleet.engine import Pass, Visit
+from fleetctl.inventory.gpu_names import short_name
+from fleetctl.model import Card, Seen, Snapshot
+from fleetctl.plan.names import name_order
+from fleetctl.plan.pools import is_outdated, on_model, plan
+from fleetctl.plan.room import Room, unusable
+from fleetctl.plan.slots import Slot
+from fleetctl.report import Gpu, HostReport, Problem, Report, Summary, Worker
+
+Slots = dict[str, list[Slot]]
+
+
+def build(run: Pass, gpus_read: bool = True) -> Report:
+    hosts, problems = [], list(run.problems)
+    tallies: dict[tuple[str, str | None], list[tuple[Visit, Slot]]] = collections.defaultdict(list)
+    for visit in run.visits:
+        snapshot, slots = visit.snapshot, Slots()
+        if snapshot and not run.selection.shows(visit.host, snapshot) and not visit.steps:
+            continue
+        if snapshot and gpus_read:
+            for problem in _card_problems(visit, snapshot):
+                visit.complain(problem)
+            slots = plan(run.inventory.pools, visit.host, snapshot, run.goal(visit.host)).slots
+        for pool, slot in ((pool, slot) for pool, found in slots.items() for slot in found):
+            if slot.model or slot.wanted or slot.present:
+                tallies[pool, slot.model].append((visit, slot))
+        hosts.append(_host(run, visit, slots))
+        problems += visit.problems
+    order = list(run.pools)
+    keys = sorted(tallies, key=lambda key: (order.index(key[0]), key[1] or ""))
+    return Report(
+        ok=not problems,
+        dry_run=run.dry_run,
+        errors=tuple(problems),
+        hosts=tuple(hosts),
+        summary=tuple(_summary(*key, tallies[key]) for key in keys),
+    )
+
+
+def _card_problems(visit: Visit, snapshot: Snapshot) -> list[Problem]:
+    if snapshot.cards is None:
+        return [snapshot.cards_problem or Problem("gpu_driver", "the GPUs cannot be read")]
+    fix = "reset the card or reboot the host; `fleetctl gpus` shows which card it is"
+    ours = (card for card in snapshot.cards if visit.host.gpus is None or card.index in visit.host.gpus)
+    return [Problem("gpu_fault", f"a card is faulty: {card.fault}", fix=fix) for card in ours if card.fault]
+
+
+def _host(run: Pass, visit: Visit, slots: Slots) -> HostReport:
+    host, snapshot = visit.host, visit.snapshot
+    gpus = workers = None
+    reason = visit.reason
+    if snapshot:
+        chosen = sorted(run.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
+        workers = tuple(_worker(run, worker) for worker in chosen)
+        reason = snapshot.cards_problem.message if snapshot.cards_problem else None
+    if snapshot and snapshot.cards is not None:
+        room = Room(snapshot, {pool.name: pool.vram_mib for pool in run.inventory.pools})
+        cards = (card for card in snapshot.cards if on_model([card.index], snapshot, run.selection.models))
+        gpus = tuple(_gpu(card, room, slots) for card in cards)
+    address, port, user = visit.whereabouts
+    return HostReport(
+        name=host.name,
+        address=address,
+        port=port,
+        user=user,
+        tags=host.tags,
+        usd_per_hour=host.usd_per_hour,
+        state=visit.state,
+        reason=reason,
+        drained=snapshot.drained if snapshot else None,
+        gpus=gpus,
+        workers=workers,
+        tasks=() if snapshot else None,
+        steps=tuple(visit.steps),
+        source=host.source,
+        listed_gpus=host.listed_gpus,
+    )
+
+
+def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
+    wanted = [slot.wanted for found in slots.values() for slot in found if card.index in slot.gpus]
+    return Gpu(
+        index=card.index,
+        uuid=card.uuid,
+        model=card.name and short_name(card.name),
+        total_mib=card.total_mib,
+        used_mib=card.used_mib,
+        util=card.util,
+        problem=unusable(card),
+        others_mib=room.others_mib(card.index),
+        target=None if None in wanted else sum(filter(None, wanted)),
+    )
+
+
+def _worker(run: Pass, worker: Seen) -> Worker:
+    return Worker(
+        name=worker.name,
+        pool=worker.pool,
+        gpus=worker.gpus,
+        state=worker.state,
+        pid=worker.pid,
+        port=worker.port,
+        adopted=worker.adopted,
+        outdated=is_outdated(worker, run.revisions),
+        restarts=worker.restarts,
+        exit_code=worker.exit_code,
+        age_s=worker.age_s and round(worker.age_s, 1),
+        used_mib=worker.used_mib,
+    )
+
+
+def _summary(pool: str, model: str | None, slots: list[tuple[Visit, Slot]]) -> Summary:
+    running = {(visit.host.name, w.name) for visit, slot in slots for w in slot.workers if w.running}
+    started = [
+        step
+        for visit, slot in slots
+        for step in visit.steps
+        if step.action == "start" and step.ok and (step.pool, step.gpus) == (pool, slot.gpus)
+    ]
+    prices = [_price(visit, slot) for visit, slot in slots]
+    targets = [slot.wanted for _, slot in slots if slot.wanted is not None]
+    return Summary(
+        pool=pool,
+        model=model,
+        hosts=len({visit.host.name for visit, _ in slots}),
+        gpus=sum(len(slot.gpus) for _, slot in slots),
+        running=len(running),
+        target=sum(targets) if targets else None,
+        started=len(started),
+        # A sum over only the hosts that have a price would pass for the whole cost.
+        usd_per_hour=None if None in prices else round(sum(filter(None, prices)), 4),
+    )
+
+
+def _price(visit: Visit, slot: Slot) -> float | None:
+    """A host's price is shared equally among its cards."""
+    price, cards = visit.host.usd_per_hour, visit.snapshot and visit.snapshot.cards
+    if price is None:
+        return None
+    return price * len(slot.gpus) / len(cards) if cards and slot.model else price

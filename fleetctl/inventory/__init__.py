@@ -1,0 +1,35 @@
+"""The inventory: finding it, reading it, and refusing it with a file and a line."""
+
+import os
+from pathlib import Path
+
+from fleetctl import files
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.inventory.document import parse
+from fleetctl.inventory.schema import Inventory, read_inventory
+
+MAX_INVENTORY_BYTES = 8 << 20
+
+
+def locate(given: str | os.PathLike[str] | None) -> Path | None:
+    """The inventory that is meant, or None if there is none in the usual places."""
+    named = given or os.environ.get("FLEETCTL_INVENTORY")
+    if named:
+        return Path(named).expanduser()
+    usual = (Path("inventory.yaml"), files.config_folder() / "inventory.yaml")
+    return next((path for path in usual if os.path.exists(path)), None)
+
+
+def load(given: str | os.PathLike[str] | None = None) -> Inventory:
+    path = locate(given)
+    if path is None:
+        raise UsageError(
+            "inventory",
+            f"there is no inventory.yaml here or in {files.config_folder()}",
+            "write one with `fleetctl init`, or name one with -i",
+        )
+    try:
+        text = files.read_text(path, MAX_INVENTORY_BYTES)
+    except FleetError as error:
+        raise UsageError("inventory", error.message, error.fix) from None
+    return read_inventory(parse(text, str(path)), path.absolute())

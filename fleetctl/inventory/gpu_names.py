@@ -1,0 +1,57 @@
+"""Matching a card's name to a key of `per_gpu`. Names match whole: L40 is not L40S, nor 3090 a 3090 Ti."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_VENDOR_WORDS = re.compile(r"\b(?:nvidia|geforce|tesla|quadro|generation|edition|blackwell|gpu|q(?= rtx))\b|\b[rg]tx")
+_FAMILY = re.compile(r"([ah]100|v100|[ah]800)((?: (?:sxm\d?|pcie|nvl|hbm\d?e?|\d+ ?gb?))*)")
+_ALIASES = {
+    "pro6000": "pro6000server",
+    "pro6000s": "pro6000server",
+    "pro6000ws": "pro6000workstation",
+    "pro6000wk": "pro6000workstation",
+    "pro6000maxqworkstation": "pro6000maxq",
+    "h200sxm": "h200",
+    "b200sxm": "b200",
+}
+
+
+class Model(NamedTuple):
+    """Memory and form are set only for the families whose plain name covers several cards."""
+
+    base: str
+    memory_gb: int | None = None
+    form: str | None = None
+
+
+@functools.lru_cache(maxsize=1024)
+def identify(name: str) -> Model:
+    lowered = re.sub(r"[-_\s]+", " ", name.lower())
+
+    def bare(text: str) -> str:
+        return " ".join(_VENDOR_WORDS.sub(" ", text).split())
+
+    if family := _FAMILY.fullmatch(bare(re.sub(r"[()]", " ", lowered))):
+        memory, form = re.search(r"(\d+) ?g", family[2]), re.search(r"sxm|pcie|nvl|hbm3", family[2])
+        # NVML calls the SXM H100 "H100 80GB HBM3", and leaves the memory out of the PCIe one's name.
+        return Model(family[1], int(memory[1]) if memory else None, form[0].replace("hbm3", "sxm") if form else None)
+    base = re.sub(r"[^a-z0-9]", "", bare(re.sub(r"\(.*?\)", " ", lowered)))
+    return Model(_ALIASES.get(base, base))
+
+
+def covers(key: str, name: str, total_mib: int | None = None) -> bool:
+    wanted, card = identify(key), identify(name)
+    memory_gb = card.memory_gb or (round(total_mib / 1024) if total_mib else None)
+    return wanted.base == card.base and wanted.form in (None, card.form) and wanted.memory_gb in (None, memory_gb)
+
+
+def best_key(keys: Iterable[str], name: str, total_mib: int | None = None) -> str | None:
+    """The most specific key that covers a card. Between a memory size and a form, the size decides."""
+    fitting = (key for key in keys if covers(key, name, total_mib))
+    return max(fitting, key=lambda key: (bool(identify(key).memory_gb), bool(identify(key).form)), default=None)
+
+
+def short_name(name: str) -> str:
+    return re.sub(r"^(?:NVIDIA |GeForce )+", "", name).strip() or name

@@ -1,0 +1,178 @@
+"""The inventory's top level, and its hosts, sources and secret stores. Each field carries its reader."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetctl.errors import FleetError
+from fleetctl.inventory import values
+from fleetctl.inventory.document import Node
+from fleetctl.inventory.hosts import check_jump, default_name, is_user, parse_hosts, safe_name
+from fleetctl.inventory.pool import Pool, check_placeholders, read_pool
+from fleetctl.model import DEFAULT_STORES, Host, Login, Route, Store
+
+T = TypeVar("T")
+
+
+def _at(node: Node, parse: Callable[[str], T]) -> T:
+    text = values.words(node)
+    try:
+        return parse(text)
+    except FleetError as error:
+        raise node.error(error.message, error.fix) from None
+
+
+def _user(node: Node) -> str:
+    if not is_user(node.text()):
+        raise node.mismatch("a user name")
+    return node.text()
+
+
+def _url(node: Node) -> str:
+    try:
+        parts = urlsplit(node.text())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return node.text().rstrip("/")
+    except ValueError:
+        pass
+    raise node.mismatch("an address that begins with https://")
+
+
+LOGIN_KEYS: dict[str, values.Reader[object]] = {
+    "user": _user,
+    "key": values.local_path,
+    "config": values.local_path,
+    "known_hosts": values.local_path,
+    "host_keys": values.one_of("accept-new", "strict"),
+    "jump": lambda node: _at(node, check_jump),
+    "via": values.one_of("asyncssh"),
+    "timeout": values.positive(values.duration),
+    "python": values.words,
+}
+
+
+def _login(node: Node) -> Login:
+    given = ((key, value) for key, value in node.mapping().items() if key in LOGIN_KEYS and value.value is not None)
+    return Login(**{key: LOGIN_KEYS[key](value) for key, value in given})  # type: ignore[arg-type]
+
+
+def _ssh(node: Node) -> Login:
+    values.check_keys(node, LOGIN_KEYS)
+    return _login(node)
+
+
+class HostEntry(Struct, frozen=True, kw_only=True):
+    name: Annotated[str | None, values.words] = None
+    address: Annotated[str | None, values.words] = None
+    port: Annotated[int | None, values.whole(1, 65535)] = None
+    tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
+    gpus: Annotated[tuple[int, ...] | None, lambda node: _gpus(node)] = None
+    usd_per_hour: Annotated[float | None, values.price] = None
+
+
+def _gpus(node: Node) -> tuple[int, ...]:
+    if not isinstance(node.value, list):
+        # `gpus: 2` could be a count or an index.
+        raise node.mismatch("a list of the cards' indices", "write them in brackets: `gpus: [0, 1]`")
+    return values.list_of(values.whole(0, 255))(node)
+
+
+def _host(node: Node) -> list[Host]:
+    folder = os.path.dirname(os.path.abspath(node.file))
+    if not isinstance(node.value, dict):
+        return _at(node, lambda text: parse_hosts(text, folder))
+    entry = values.read_struct(HostEntry, node, also=LOGIN_KEYS)
+    if entry.address is None and entry.name is None:
+        raise node.error("this host has no address", "add `address: ...`")
+    hosts = _at(node.value["address" if entry.address else "name"], lambda text: parse_hosts(text, folder))
+    name = safe_name(entry.name) if entry.name and entry.address else None
+    if name == "":
+        raise node.value["name"].mismatch("a name with letters or digits")
+    if name and len(hosts) > 1:
+        raise node.value["name"].error(f"one name cannot serve {len(hosts)} hosts", "leave it out")
+    if entry.port:
+        routes = [Route(host.routes[0].address, entry.port) for host in hosts if not host.local]
+        hosts = [
+            replace(host, name=default_name(route.address, entry.port) if entry.address else host.name, routes=(route,))
+            for host, route in zip(hosts, routes, strict=False)
+        ] or hosts
+    shared = {"tags": entry.tags, "gpus": entry.gpus, "usd_per_hour": entry.usd_per_hour}
+    return [replace(host, name=name or host.name, login=_login(node).over(host.login), **shared) for host in hosts]
+
+
+class Source(Struct, frozen=True, kw_only=True):
+    type: str
+    login: Login = Login()
+    label: Annotated[str | None, values.words] = None
+    name_from: Annotated[str | None, values.pattern] = None
+    tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
+
+
+class ProviderSource(Source, frozen=True, kw_only=True):
+    url: Annotated[str | None, _url] = None
+
+
+class FileSource(Source, frozen=True, kw_only=True):
+    path: Annotated[str, values.local_path]
+
+
+class CommandSource(Source, frozen=True, kw_only=True):
+    command: Annotated[str, values.words]
+
+
+SOURCE_TYPES: dict[str, type[Source]] = {"vast": ProviderSource, "file": FileSource, "command": CommandSource}
+
+
+def _source(node: Node) -> Source:
+    if isinstance(node.value, str):
+        raise node.mismatch("a mapping", "write it as `- type: vast`")
+    if "type" not in node.mapping():
+        raise node.error("this source has no `type`", f"add one of {', '.join(SOURCE_TYPES)}")
+    kind = values.one_of(*SOURCE_TYPES)(node.mapping()["type"])
+    return values.read_struct(SOURCE_TYPES[kind], node, also=["type", *LOGIN_KEYS], type=kind, login=_login(node))
+
+
+def _store(node: Node) -> Store:
+    if not isinstance(node.value, dict):
+        return Store(values.one_of("keyring", "file", "env")(node))
+    keys = values.check_keys(node, ("file", "command"))
+    if len(keys) != 1:
+        raise node.error("a store is {file: PATH} or {command: ...}", "give each store its own entry")
+    if "file" in keys:
+        return Store("file", values.local_path(keys["file"]))
+    check_placeholders(keys["command"], ("name",))
+    if "{name}" not in values.words(keys["command"]):
+        raise keys["command"].error("this would give every secret the same value", "put {name} in the command")
+    return Store("command", keys["command"].text())
+
+
+def _hosts(node: Node) -> tuple[Host, ...]:
+    return tuple(host for item in node.items() for host in _host(item))
+
+
+def _pools(node: Node) -> tuple[Pool, ...]:
+    return tuple(read_pool(name, pool) for name, pool in node.mapping().items())
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    path: Path
+    ssh: Annotated[Login, _ssh] = Login()
+    hosts: Annotated[tuple[Host, ...], _hosts] = ()
+    sources: Annotated[tuple[Source, ...], values.list_of(_source)] = ()
+    secret_stores: Annotated[tuple[Store, ...], values.list_of(_store)] = DEFAULT_STORES
+    pools: Annotated[tuple[Pool, ...], _pools] = ()
+
+    def pools_on(self, host: Host) -> list[Pool]:
+        return [pool for pool in self.pools if pool.runs_on(host)]
+
+
+def read_inventory(root: Node, path: Path) -> Inventory:
+    inventory = values.read_struct(Inventory, root, path=path)
+    if not inventory.hosts and not inventory.sources:
+        raise root.error("the inventory names no hosts", "add `hosts: [gpu1, gpu2]`, or a `sources:` entry")
+    return inventory

@@ -1,0 +1,290 @@
+"""The steps that bring a host's pools to their targets."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from fleetctl.inventory.gpu_names import covers
+from fleetctl.inventory.pool import Pool
+from fleetctl.model import Host, Seen, Snapshot
+from fleetctl.plan.names import free_names, is_lettered, name_order
+from fleetctl.plan.room import Room
+from fleetctl.plan.slots import Slot, slots_of
+from fleetctl.report import Problem
+from fleetctl.text import some
+
+
+class Move(Struct, frozen=True, kw_only=True):
+    """A step that has not been taken yet."""
+
+    action: Literal["start", "stop", "hold"]
+    pool: str | None
+    reason: str
+    worker: str | None = None
+    gpus: tuple[int, ...] = ()
+    shortfall: Problem | None = None
+    """Set on a hold that leaves the target unmet."""
+    replaces: str | None = None
+    place: int | None = None
+    intent: Literal["stop", "retire", "vacate"] | None = None
+
+
+class Goal(Struct, frozen=True, kw_only=True):
+    """What the pass is for."""
+
+    rebalance: bool = False
+    may_stop: bool = True
+    """False while a listing is missing: a host's tags, and so its targets, could be incomplete."""
+    pools: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    only: Callable[[str], bool] | None = None
+    """Replace these workers, and start no others."""
+    tried: frozenset[str] = frozenset()
+    """Workers that this pass has started or stopped already. It does not do so twice."""
+    blocked: Mapping[str, Problem] = {}
+    """Pools that cannot start anything now, and why."""
+    revisions: Mapping[str, str] = {}
+
+
+class Plan(Struct, frozen=True):
+    moves: list[Move]
+    slots: dict[str, list[Slot]]
+    awaited: list[str]
+    """Workers that are stopping, in places that will need filling."""
+
+
+def is_outdated(worker: Seen, revisions: Mapping[str, str]) -> bool:
+    return worker.revision is not None and revisions.get(worker.pool or "", worker.revision) != worker.revision
+
+
+def on_model(gpus: Sequence[int], snapshot: Snapshot, models: Sequence[str]) -> bool:
+    cards = [card for card in snapshot.cards or () if card.index in gpus and card.name]
+    return not models or any(covers(model, card.name or "", card.total_mib) for card in cards for model in models)
+
+
+def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> Plan:
+    room = Room(snapshot, {pool.name: pool.vram_mib for pool in pools})
+    taken = {worker.name for worker in snapshot.workers}
+    result = Plan([], {}, [])
+    for pool in pools:
+        if goal.pools and pool.name not in goal.pools:
+            continue
+        slots = slots_of(pool, host, snapshot, room)
+        chosen = result.slots[pool.name] = [slot for slot in slots if on_model(slot.gpus, snapshot, goal.models)]
+        planner = _PoolPlanner(pool, host, snapshot, goal, room, taken, result)
+        if pool.runs_on(host) and pool.per_gpu and not goal.models and not any(slot.gpus for slot in slots):
+            planner.explain_no_cards()
+        planner.run(slots, chosen, _blocker(pool, pools, snapshot, goal))
+    return result
+
+
+def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) -> Problem | None:
+    """What keeps the whole pool from starting anything here."""
+    named = {other.name for other in pools}
+    for worker in snapshot.workers:
+        if pool.name in worker.fits:
+            message = f"a running process fits the pools {some(worker.fits)}, so neither can be counted"
+            return Problem("ambiguous", message, fix="give each pool an `adopt:` pattern that tells them apart")
+        if worker.present and worker.pool not in named and worker.recipe == pool.recipe:
+            message = f"the pool {worker.pool}, which the inventory does not name, runs the same command as {pool.name}"
+            fix = f"call the pool {worker.pool} again, or end its workers with `fleetctl stop --pool {worker.pool}`"
+            return Problem("renamed_pool", message, fix=fix)
+    if pool.name in snapshot.no_workdir and pool.name not in goal.blocked:
+        return Problem("no_workdir", f"the folder {pool.workdir} does not exist", fix="create it, or correct `workdir`")
+    return goal.blocked.get(pool.name)
+
+
+class _PoolPlanner:
+    def __init__(
+        self, pool: Pool, host: Host, snapshot: Snapshot, goal: Goal, room: Room, taken: set[str], result: Plan
+    ) -> None:
+        self.pool = pool
+        self.host = host
+        self.snapshot = snapshot
+        self.goal = goal
+        self.room = room
+        self.taken = taken
+        self.result = result
+        self.workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
+        self.handled: set[str] = set()
+        self.places = {worker.place for worker in self.workers}
+        # Nothing records an adopted worker's place, and it is likely to hold one of the first ports.
+        for worker in self.workers:
+            if worker.adopted and worker.present:
+                self._next_place()
+
+    def run(self, slots: list[Slot], chosen: list[Slot], blocker: Problem | None) -> None:
+        # An ended worker that its own slot has no place for lends its name to one that has.
+        spares = [worker for slot in slots for worker in self._vacant(slot)[self._missing(slot) :]]
+        for slot in chosen:
+            if slot.limited and self.goal.only is None:
+                self._add("hold", slot, slot.note or "")
+            if slot.wanted is not None:
+                self._fill(slot, spares, blocker)
+        for slot in chosen if self.goal.rebalance else ():
+            self._trim(slot)
+
+    def explain_no_cards(self) -> None:
+        if self.snapshot.cards is not None:
+            message = "the host has none of the cards that its `gpus` lists" if self.snapshot.cards else None
+            message = message or "the host has no NVIDIA GPU"
+            fix = "check nvidia-smi there, or leave the host out of the pool with `hosts:`"
+            self._add("hold", Slot(wanted=0), message, shortfall=Problem("no_gpu", message, fix=fix))
+
+    def _replaceable(self, worker: Seen) -> bool:
+        """The state table: top-up replaces whatever does not run, and rebalance never undoes a person's wish."""
+        if worker.running or worker.state == "stopping" or worker.name in self.goal.tried:
+            return False
+        if self.goal.only and not self.goal.only(worker.name):
+            return False
+        if not self.goal.rebalance or worker.state == "lost":
+            return True
+        return worker.state != "stopped" and is_outdated(worker, self.goal.revisions)
+
+    def _vacant(self, slot: Slot) -> list[Seen]:
+        ended = (w for w in slot.workers if not w.present and not w.leftovers and self._replaceable(w))
+        return sorted(ended, key=lambda worker: name_order(worker.name))
+
+    def _missing(self, slot: Slot) -> int:
+        return max(0, (slot.wanted or 0) - len(slot.workers) + len(self._vacant(slot)))
+
+    def _fill(self, slot: Slot, spares: list[Seen], blocker: Problem | None) -> None:
+        running = sum(worker.running for worker in slot.workers)
+        status = f"{running} of {slot.wanted} running" + (f" ({slot.note})" if slot.note and not slot.limited else "")
+        resting = [worker for worker in slot.workers if worker.state == "backoff" and self._replaceable(worker)]
+        resting = resting[: max(0, (slot.wanted or 0) - slot.present + len(resting))]
+        ended = [*self._vacant(slot), *spares]
+        missing = self._missing(slot) if self.goal.only is None else min(self._missing(slot), len(ended))
+        if self.snapshot.drained:
+            if missing or resting:
+                self._add("hold", slot, f"{status}; the host is drained")
+            return
+        self._attend(slot, resting)
+        if blocker and (missing or resting):
+            self._add("hold", slot, f"{status}; {blocker.message}", shortfall=blocker)
+            return
+        for worker in resting:
+            self._start(slot, worker, status)
+        for number in range(missing):
+            checks = (self.room.obstacle(index, self.pool.vram_mib, self.pool.free_below_mib) for index in slot.gpus)
+            if obstacle := next(filter(None, checks), None):
+                self._hold_for_room(slot, f"{status}; {missing - number} cannot start: {obstacle}", obstacle)
+                return
+            for index in slot.gpus:
+                self.room.take(index, self.pool.vram_mib)
+            previous = ended.pop(0) if ended else None
+            if previous in spares:
+                spares.remove(previous)
+            self._start(slot, previous, status)
+
+    def _hold_for_room(self, slot: Slot, reason: str, obstacle: str) -> None:
+        if obstacle.startswith("others hold"):
+            # Leaving a colleague's card alone is what the pool asked for.
+            slot.wanted, slot.firm = slot.present, False
+            self._add("hold", slot, reason)
+            return
+        message = f"the pool {self.pool.name} is short of its target: its cards have no room for more workers"
+        fix = "see what holds them with `fleetctl gpus`, or lower `per_gpu` or `vram`"
+        self._add("hold", slot, reason, shortfall=Problem("no_room", message, fix=fix))
+
+    def _attend(self, slot: Slot, replaced: list[Seen]) -> None:
+        """The workers that hold a place without running."""
+        for worker in slot.workers:
+            if worker.name in self.goal.tried or (self.goal.only and not self.goal.only(worker.name)):
+                continue
+            if worker.leftovers:
+                reason = "it is dead, and its children must end before it is replaced"
+                self._add("stop", slot, reason, worker, intent="stop" if worker.state == "stopped" else "vacate")
+            elif worker.state == "stopping" and sum(other.running for other in slot.workers) < (slot.wanted or 0):
+                self.result.awaited.append(worker.name)
+                problem = Problem("stopping", "a worker is still stopping", fix="try again soon", worker=worker.name)
+                self._add("hold", slot, "it is still stopping, and keeps its place", worker, shortfall=problem)
+            elif worker.state in ("backoff", "failed") and worker not in replaced and not self._replaceable(worker):
+                self._crashing(slot, worker)
+
+    def _crashing(self, slot: Slot, worker: Seen) -> None:
+        if len(slot.workers) > (slot.wanted or 0) and worker in self._surplus(slot):
+            return
+        what = "keeps exiting" if worker.state == "backoff" else "has failed, and is out of restarts"
+        problem = Problem(
+            "crash_loop",
+            f"a worker of the pool {self.pool.name} {what} (status {worker.exit_code})",
+            fix=f"read `fleetctl logs {worker.name}`; `fleetctl top-up` tries again at once",
+            worker=worker.name,
+        )
+        self._add("hold", slot, f"it {what}", worker, shortfall=problem)
+
+    def _start(self, slot: Slot, previous: Seen | None, status: str) -> None:
+        if previous and (not previous.adopted or is_lettered(previous.name, self.host.name)):
+            name = previous.name
+        else:
+            name = next(free_names(self.host.name, self.taken))
+        self.taken.add(name)
+        self.handled.update([previous.name] if previous else [])
+        was = previous and {"backoff": "in backoff"}.get(previous.state, previous.state)
+        self.result.moves.append(
+            Move(
+                action="start",
+                pool=self.pool.name,
+                worker=name,
+                gpus=slot.gpus,
+                reason=f"{status}; {previous.name} was {was}" if previous else status,
+                replaces=previous.name if previous else None,
+                place=previous.place if previous and previous.place is not None else self._next_place(),
+            )
+        )
+
+    def _next_place(self) -> int:
+        place = next(number for number in itertools.count() if number not in self.places)
+        self.places.add(place)
+        return place
+
+    def _surplus(self, slot: Slot) -> list[Seen]:
+        """Those that go when there are too many: the ended, then the crashing, then the youngest."""
+        if slot.wanted is None or not slot.firm:
+            return []
+        vacant = self._vacant(slot)
+        staying = [worker for worker in slot.workers if worker.state != "stopping" and worker not in vacant]
+        ours = [worker for worker in staying if not (worker.adopted and worker.present)]
+        ours.sort(key=lambda worker: (worker.running, worker.present, -(worker.launched_at or 0)))
+        return ours[: max(0, len(staying) - slot.wanted)]
+
+    def _trim(self, slot: Slot) -> None:
+        status = f"{slot.present} of {slot.wanted} wanted" + (f" ({slot.note})" if slot.note else "")
+        # An ended worker beyond the target has no place to come back to.
+        for worker in [*self._surplus(slot), *(self._vacant(slot)[self._missing(slot) :] if slot.firm else ())]:
+            if worker.name in self.handled or worker.name in self.goal.tried or slot.wanted is None:
+                continue
+            if self.goal.may_stop:
+                reason = status if worker.present else f"it is {worker.state}, and beyond the target"
+                self._add("stop", slot, reason, worker, intent="retire")
+            else:
+                self._add("hold", slot, f"{status}; nothing is stopped while a listing is missing", worker)
+        adopted = sum(worker.adopted and worker.present for worker in slot.workers)
+        if slot.firm and slot.wanted is not None and adopted > slot.wanted:
+            self._add("hold", slot, f"{status}; adopted workers are stopped only by name")
+
+    def _add(
+        self,
+        action: Literal["stop", "hold"],
+        slot: Slot,
+        reason: str,
+        worker: Seen | None = None,
+        shortfall: Problem | None = None,
+        intent: Literal["stop", "retire", "vacate"] | None = None,
+    ) -> None:
+        name, gpus = (worker.name, worker.gpus) if worker else (None, slot.gpus)
+        self.handled.update([name] if name and action == "stop" else [])
+        self.result.moves.append(
+            Move(
+                action=action,
+                pool=self.pool.name,
+                worker=name,
+                gpus=gpus,
+                reason=reason,
+                shortfall=shortfall,
+                intent=intent,
+            )
+        )

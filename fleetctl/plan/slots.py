@@ -1,0 +1,135 @@
+"""A pool's slots on a host: each card or group of cards, the workers on it, and how many it should have."""
+
+import itertools
+
+from msgspec import Struct
+
+from fleetctl.inventory.gpu_names import short_name
+from fleetctl.inventory.pool import Pool
+from fleetctl.model import Card, Host, Seen, Snapshot
+from fleetctl.plan.room import Room, unusable
+
+UNKNOWN = "unknown"
+
+
+class Slot(Struct, kw_only=True):
+    gpus: tuple[int, ...] = ()
+    model: str | None = None
+    wanted: int | None
+    """None where it cannot be known. Nothing is started or stopped there."""
+    note: str | None = None
+    """Why the number is what it is, where that is not simply the pool's."""
+    limited: bool = False
+    """The note is worth a step of its own."""
+    firm: bool = True
+    """Workers beyond the number are surplus. Memory and a card's mode only ever limit starts."""
+    workers: list[Seen] = []
+
+    @property
+    def present(self) -> int:
+        return sum(worker.present for worker in self.workers)
+
+
+def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slot]:
+    workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
+    if not pool.runs_on(host):
+        return [Slot(wanted=0, note="the pool is not for this host", workers=workers)] if workers else []
+    if pool.per_host is not None:
+        slots = [Slot(wanted=pool.per_host, workers=workers)]
+    elif snapshot.cards is None:
+        return [Slot(model=UNKNOWN, wanted=None, note="the GPUs cannot be read", limited=True, workers=workers)]
+    else:
+        slots = [_slot(pool, cards, workers, room) for cards in _groups(pool, host, snapshot.cards)]
+        slots += _outside(workers, slots, snapshot.cards)
+    _cap(slots, pool.max_per_host)
+    _spread_guesses(slots)
+    return slots
+
+
+def _groups(pool: Pool, host: Host, cards: tuple[Card, ...]) -> list[tuple[Card, ...]]:
+    """Runs of one model, cut into groups. A sick card stays in its group, so that the groups never shift."""
+    runs: list[list[Card]] = []
+    for card in cards:
+        if host.gpus is not None and card.index not in host.gpus:
+            continue
+        if not runs or len({other.name for other in (*runs[-1], card) if other.name}) > 1:
+            runs.append([])
+        runs[-1].append(card)
+    size = pool.gpu_count
+    return [tuple(run[start : start + size]) for run in runs for start in range(0, len(run), size)]
+
+
+def _slot(pool: Pool, cards: tuple[Card, ...], workers: list[Seen], room: Room) -> Slot:
+    gpus, name = tuple(card.index for card in cards), next(filter(None, (card.name for card in cards)), None)
+    here = [worker for worker in workers if not worker.stranded and set(worker.gpus) & set(gpus)]
+    slot = Slot(gpus=gpus, model=short_name(name) if name else UNKNOWN, wanted=0, workers=here)
+    key = pool.key_for(name, cards[0].total_mib) if name else None
+    target = (pool.per_gpu or {}).get(key or "", 0)
+    slot.note = next(filter(None, map(unusable, cards)), None)
+    if slot.note:
+        slot.wanted, slot.firm = None if any(card.fault or not card.name for card in cards) else 0, False
+    elif len(cards) < pool.gpu_count:
+        slot.note = f"a worker needs {pool.gpu_count} cards of one model"
+    elif key is None:
+        slot.note = f"per_gpu has no key for {slot.model}, and no default"
+    elif target != 0 and any(card.mode == "exclusive" for card in cards):
+        slot.wanted, slot.firm = 1, False
+        slot.note = None if target == 1 else "the card is in exclusive mode, and admits one process"
+    elif isinstance(target, int):
+        slot.wanted = target
+        slot.note = "default" if key == "default" and len(pool.per_gpu or ()) > 1 else None
+        return slot
+    else:
+        spare = min(room.spare_mib(index) or 0 for index in gpus)
+        slot.wanted, slot.firm = slot.present + spare // (pool.vram_mib or 1), False
+        if slot.wanted:
+            slot.note = "auto"
+            return slot
+        slot.note = next(filter(None, (room.obstacle(index, pool.vram_mib, None) for index in gpus)), None)
+    slot.limited = slot.note is not None
+    return slot
+
+
+def _outside(workers: list[Seen], slots: list[Slot], cards: tuple[Card, ...]) -> list[Slot]:
+    """Slots for the workers that are on none of the pool's cards."""
+    placed = {worker.name for slot in slots for worker in slot.workers}
+    sick = {card.index for card in cards if card.fault}
+    rest = [worker for worker in workers if worker.name not in placed]
+    unsure = [worker for worker in rest if worker.stranded or sick & set(worker.gpus)]
+    barred = [worker for worker in rest if worker not in unsure]
+    extra = [
+        Slot(model=UNKNOWN, wanted=None, workers=unsure),
+        Slot(wanted=0, note="not on one of the pool's cards", workers=barred),
+    ]
+    return [slot for slot in extra if slot.workers]
+
+
+def _cap(slots: list[Slot], most: int) -> None:
+    """Share `max_per_host` out evenly: first among the workers that there are, then among those still wanted."""
+    open_slots = [slot for slot in slots if slot.wanted]
+    # Workers that we will not stop use up the host's allowance too.
+    left = most - sum(
+        max(0, sum(w.present for w in slot.workers if w.adopted or not slot.firm or slot.wanted is None) - wanted)
+        for slot in slots
+        for wanted in [slot.wanted or 0]
+    )
+    if sum(slot.wanted or 0 for slot in open_slots) <= left:
+        return
+    turns = sorted(
+        (number >= slot.present, number >= sum(worker.adopted for worker in slot.workers), number, place)
+        for place, slot in enumerate(open_slots)
+        for number in range(min(slot.wanted or 0, most))
+    )
+    granted = [place for *_, place in turns[: max(0, left)]]
+    for place, slot in enumerate(open_slots):
+        if granted.count(place) != slot.wanted:
+            slot.wanted, slot.note = granted.count(place), f"max_per_host is {most}"
+
+
+def _spread_guesses(slots: list[Slot]) -> None:
+    """Adopted workers whose card is unknown sit on the first. Those beyond its target count against other cards."""
+    for crowded, other in itertools.permutations(slots, 2):
+        guesses = [worker for worker in crowded.workers if worker.guessed]
+        while guesses and crowded.present > (crowded.wanted or 0) and other.present < (other.wanted or 0):
+            crowded.workers.remove(guesses[-1])
+            other.workers.append(guesses.pop())

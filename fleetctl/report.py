@@ -1,0 +1,112 @@
+"""What a command found and did. These are the public types, and their fields are the JSON's.
+
+What was not read is None, never 0 or empty. Fields may be added, never renamed.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+
+class Problem(Struct, frozen=True):
+    """A failure, with its cure. The message leaves the host out, so that equal causes group together."""
+
+    code: str
+    message: str
+    host: str | None = None
+    fix: str | None = None
+    worker: str | None = None
+    log: tuple[str, ...] = ()
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    index: int
+    uuid: str | None
+    model: str | None
+    total_mib: int | None
+    used_mib: int | None
+    util: int | None
+    problem: str | None
+    others_mib: int | None
+    """Memory held by anything that is not a worker."""
+    target: int | None
+    """Workers wanted here, over all pools."""
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    name: str
+    pool: str | None
+    """None for an adopted process that fits two pools."""
+    gpus: tuple[int, ...]
+    state: str
+    pid: int | None
+    port: int | None
+    adopted: bool
+    outdated: bool
+    restarts: int
+    exit_code: int | None
+    age_s: float | None
+    """How long it has been in this state."""
+    used_mib: int | None
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    action: str
+    pool: str | None
+    worker: str | None
+    gpus: tuple[int, ...]
+    reason: str
+    ok: bool | None
+
+
+class HostReport(Struct, frozen=True, kw_only=True):
+    name: str
+    address: str | None
+    port: int | None
+    user: str | None
+    tags: tuple[str, ...]
+    usd_per_hour: float | None
+    state: str
+    reason: str | None = None
+    drained: bool | None = None
+    gpus: tuple[Gpu, ...] | None = None
+    workers: tuple[Worker, ...] | None = None
+    tasks: tuple[Worker, ...] | None = None
+    steps: tuple[Step, ...] = ()
+    source: str | None = None
+    listed_gpus: str | None = None
+    """What the provider says the host has, such as `2 x RTX 4090`."""
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """One pool on one GPU model. The model is None for a `per_host` pool, and `unknown` for unreadable cards."""
+
+    pool: str
+    model: str | None
+    hosts: int
+    gpus: int
+    running: int
+    target: int | None
+    started: int
+    usd_per_hour: float | None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: int = 1
+    ok: bool
+    dry_run: bool = False
+    errors: tuple[Problem, ...] = ()
+    hosts: tuple[HostReport, ...] = ()
+    summary: tuple[Summary, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return document
+
+
+class LogLine(Struct, frozen=True):
+    host: str
+    worker: str
+    text: str

@@ -1,0 +1,92 @@
+"""Finding secrets in their stores. A value leaves here only to be sent to a worker or a provider."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from fleetctl.errors import FleetError
+from fleetctl.model import Store
+from fleetctl.secrets.stores import Backend, backend
+
+MAX_SECRET_BYTES = 100_000
+"""Linux takes no more than 128 KiB in one variable."""
+
+
+class Lookup(Struct, frozen=True):
+    """Where a secret was found, or what each store answered. It is safe to print."""
+
+    name: str
+    store: str | None
+    answers: tuple[str, ...]
+
+    def error(self) -> FleetError:
+        usable = any(answer == "keyring: not set" for answer in self.answers)
+        has_file = any(answer.startswith("file") for answer in self.answers)
+        if usable or has_file:
+            fix = f"store it with `fleetctl secret set {self.name}{'' if usable else ' --store file'}`"
+        else:
+            fix = "put it in one of those stores, or add `file` to `secret_stores`"
+        return FleetError("secret_missing", f"the secret {self.name} was not found ({'; '.join(self.answers)})", fix)
+
+
+def flaw(value: str) -> str | None:
+    """Why a value cannot be an environment variable."""
+    if not value:
+        return "is empty"
+    if "\0" in value:
+        return "holds a NUL character"
+    return "is longer than 100 KB" if len(value.encode(errors="replace")) > MAX_SECRET_BYTES else None
+
+
+class Secrets:
+    """One run's view of the stores: each secret is read at most once, when it is first needed."""
+
+    def __init__(self, stores: Sequence[Store], folder: Path) -> None:
+        self.backends: list[Backend] = [backend(store, folder) for store in stores]
+        self._lookups: dict[str, asyncio.Task[Lookup]] = {}
+        self._values: dict[str, str] = {}
+        # One question at a time: a store may ask for a passphrase.
+        self._turn = asyncio.Lock()
+
+    def _task(self, name: str) -> asyncio.Task[Lookup]:
+        if name not in self._lookups:
+            self._lookups[name] = asyncio.create_task(self._find(name))
+        return self._lookups[name]
+
+    async def _find(self, name: str) -> Lookup:
+        answers = []
+        async with self._turn:
+            for store in self.backends:
+                try:
+                    value = await store.get(name)
+                except FleetError as error:
+                    answers.append(f"{store.label}: {error.message}")
+                    continue
+                if value is not None and not flaw(value):
+                    self._values[name] = value
+                    return Lookup(name, store.label, ())
+                answers.append(f"{store.label}: {'not set' if value is None else f'the value {flaw(value)}'}")
+        return Lookup(name, None, tuple(answers) or ("secret_stores is empty",))
+
+    async def look_up(self, name: str) -> Lookup:
+        return await asyncio.shield(self._task(name))
+
+    async def ready(self, names: Iterable[str], wait_s: float | None) -> bool:
+        """Begin to read these, and say whether that was over in time."""
+        pending = [task for task in map(self._task, names) if not task.done()]
+        return not pending or not (await asyncio.wait(pending, timeout=wait_s))[1]
+
+    async def get(self, names: Iterable[str]) -> dict[str, str]:
+        found = {}
+        for name in names:
+            lookup = await self.look_up(name)
+            if lookup.store is None:
+                raise lookup.error()
+            found[name] = self._values[name]
+        return found
+
+    def close(self) -> None:
+        for task in self._lookups.values():
+            task.cancel()

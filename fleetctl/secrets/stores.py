@@ -1,0 +1,202 @@
+"""The four kinds of secret store. No error from here quotes a value, or anything that could hold one."""
+
+import asyncio
+import concurrent.futures
+import io
+import json
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from fleetctl import files, shell
+from fleetctl.errors import FleetError
+from fleetctl.model import Store
+
+if TYPE_CHECKING:
+    from keyring.backend import KeyringBackend
+
+T = TypeVar("T")
+
+SERVICE = "fleetctl"
+FILE_FORMAT = 1
+KEYRING_TIMEOUT_S = 10.0
+COMMAND_TIMEOUT_S = 30.0
+# A keyring cannot be listed, so the names that we stored are kept in one more entry.
+_INDEX = ("fleetctl-index", "names")
+_KEYRING_FIX = "unlock the keyring, or use `--store file`"
+
+
+class Backend:
+    kind: str
+    label: str
+
+    @property
+    def place(self) -> str:
+        return f"the {self.label}"
+
+    async def get(self, name: str) -> str | None:
+        """The value, or None if it is not set. Raises FleetError if the store cannot answer."""
+        return os.environ.get(name)
+
+    async def names(self) -> list[str]:
+        return []
+
+    async def put(self, name: str, value: str | None) -> None:
+        """Store a value, or remove it."""
+        raise FleetError("secret_store", f"fleetctl cannot change the store `{self.label}`", "change it yourself")
+
+
+class Environment(Backend):
+    kind = label = "env"
+
+
+class Keyring(Backend):
+    kind = label = "keyring"
+
+    def __init__(self) -> None:
+        self._silent: FleetError | None = None
+
+    async def _ask(self, question: "Callable[[KeyringBackend], T]", timeout_s: float) -> T:
+        """A locked keyring can wait for ever on a dialog that nobody sees, so it gets a thread that we can abandon."""
+        if self._silent:
+            raise self._silent
+        answer: concurrent.futures.Future[T] = concurrent.futures.Future()
+        answer.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                answer.set_result(question(_backend()))
+            except Exception as error:  # Backends raise D-Bus errors, RuntimeError and more.
+                locked = "locked" in type(error).__name__.lower() or "dismissed" in str(error)
+                reason = "locked" if locked else f"not available ({type(error).__name__})"
+                answer.set_exception(
+                    error if isinstance(error, FleetError) else FleetError("secret_store", reason, _KEYRING_FIX)
+                )
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s)
+        except TimeoutError:
+            self._silent = FleetError("secret_store", f"locked, or no answer in {timeout_s:g} s", _KEYRING_FIX)
+            raise self._silent from None
+
+    async def get(self, name: str) -> str | None:
+        return await self._ask(lambda ring: ring.get_password(SERVICE, name), KEYRING_TIMEOUT_S)
+
+    async def names(self) -> list[str]:
+        return (await self._ask(lambda ring: ring.get_password(*_INDEX), KEYRING_TIMEOUT_S) or "").split()
+
+    async def put(self, name: str, value: str | None) -> None:
+        def change(ring: "KeyringBackend") -> None:
+            names = set((ring.get_password(*_INDEX) or "").split())
+            if value is None:
+                ring.delete_password(SERVICE, name)
+            else:
+                ring.set_password(SERVICE, name, value)
+            if ring.get_password(SERVICE, name) != value:
+                raise FleetError("secret_store", "it did not keep the value", "use `--store file`")
+            ring.set_password(*_INDEX, " ".join(sorted(names - {name} if value is None else names | {name})))
+
+        # Long enough to type a password into the keyring's dialog.
+        await self._ask(change, 6 * KEYRING_TIMEOUT_S)
+
+
+def _backend() -> "KeyringBackend":
+    import keyring
+
+    ring = keyring.get_keyring()
+    if type(ring).__module__ in ("keyring.backends.fail", "keyring.backends.null"):
+        raise FleetError("secret_store", "none is available here", "use `--store file`")
+    return ring
+
+
+def parse_dotenv(text: str, origin: str) -> dict[str, str]:
+    """NAME=value lines. Nothing is expanded: a `$` in a password is a `$`."""
+    from dotenv.parser import parse_stream
+
+    found = {}
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.error or (binding.key and binding.value is None):
+            source = binding.original.string
+            line = binding.original.line + source.count("\n", 0, len(source) - len(source.lstrip()))
+            raise FleetError("secret_store", f"{origin}:{line} is not NAME=value", "correct that line and its quotes")
+        if binding.key and binding.value is not None:
+            found[binding.key] = binding.value
+    return found
+
+
+class File(Backend):
+    """Our own JSON, which we write, or a `.env` file, which we only read."""
+
+    kind = "file"
+
+    def __init__(self, path: str | None) -> None:
+        self.path = Path(path) if path else files.config_folder() / "secrets.json"
+        self.label = f"file {path}" if path else "file"
+
+    @property
+    def place(self) -> str:
+        return str(self.path)
+
+    def _read(self) -> tuple[dict[str, str], bool]:
+        """The secrets, and whether the file is ours to write."""
+        text = files.read_text(self.path) if os.path.exists(self.path) else ""
+        if not text.lstrip().startswith("{"):
+            return parse_dotenv(text, str(self.path)), not text.strip()
+        if self.path.stat().st_mode & 0o077:
+            fix = f"chmod 600 {self.path}"
+            raise FleetError("secret_store", f"other users can read it, until you run `{fix}`", fix)
+        try:
+            document = json.loads(text)
+            if document["version"] > FILE_FORMAT:
+                raise files.newer_format(self.path, document["version"], FILE_FORMAT)
+            if all(isinstance(value, str) for value in document["secrets"].values()):
+                return document["secrets"], True
+        except (ValueError, KeyError, TypeError, AttributeError):
+            pass
+        raise FleetError("secret_store", f"{self.path} is damaged", "repair it, or delete it and store them again")
+
+    async def get(self, name: str) -> str | None:
+        return self._read()[0].get(name)
+
+    async def names(self) -> list[str]:
+        return list(self._read()[0])
+
+    async def put(self, name: str, value: str | None) -> None:
+        with files.editing(self.path):
+            secrets, ours = self._read()
+            if not ours:
+                raise FleetError("secret_store", "fleetctl does not rewrite a .env file", f"edit {self.path}")
+            secrets.pop(name, None)
+            secrets.update({} if value is None else {name: value})
+            files.write_private(self.path, json.dumps({"version": FILE_FORMAT, "secrets": secrets}, indent=1) + "\n")
+
+
+class Command(Backend):
+    kind = label = "command"
+
+    def __init__(self, template: str, folder: Path) -> None:
+        self._template = template
+        self._folder = folder
+
+    async def get(self, name: str) -> str | None:
+        # A secret's name is a variable's name, which needs no quoting.
+        command = self._template.replace("{name}", name)
+        outcome = await shell.run("sh", "-c", command, timeout_s=COMMAND_TIMEOUT_S, cwd=self._folder)
+        if outcome.status:
+            raise FleetError("secret_store", f"`{command}` exited with status {outcome.status}", "run it by hand")
+        return without_line_end(os.fsdecode(outcome.stdout)) or None
+
+
+def without_line_end(text: str) -> str:
+    return text[:-2] if text.endswith("\r\n") else text.removesuffix("\n")
+
+
+def backend(store: Store, folder: Path) -> Backend:
+    if store.kind == "command":
+        return Command(store.argument or "", folder)
+    if store.kind == "file":
+        return File(store.argument)
+    return Keyring() if store.kind == "keyring" else Environment()

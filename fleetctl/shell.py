@@ -1,0 +1,62 @@
+"""Running a command on the controller, within limits of time and output."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetctl.errors import FleetError
+from fleetctl.files import MAX_FILE_BYTES
+
+
+class Outcome(NamedTuple):
+    status: int
+    stdout: bytes
+    stderr: bytes
+
+
+async def run(
+    *argv: str, timeout_s: float, cwd: Path | None = None, stdin: bytes = b"", env: Mapping[str, str] | None = None
+) -> Outcome:
+    """Run a program to its end. If it is cut short, its children go with it."""
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=env, start_new_session=True
+        )
+    except OSError as error:
+        raise FleetError("command", f"cannot run {argv[0]}: {error.strerror}", f"install {argv[0]}") from None
+    assert process.stdin and process.stdout and process.stderr
+    process.stdin.write(stdin)
+    process.stdin.close()
+    readers = [asyncio.create_task(_read(stream)) for stream in (process.stdout, process.stderr)]
+    try:
+        async with asyncio.timeout(timeout_s):
+            stdout, stderr = await asyncio.gather(*readers)
+            return Outcome(await process.wait(), stdout, stderr)
+    except TimeoutError:
+        raise FleetError("command", f"it did not finish in {timeout_s:g} s", "run it by hand to see why") from None
+    finally:
+        for reader in readers:
+            reader.cancel()
+        if process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        release(process)
+
+
+def release(process: asyncio.subprocess.Process) -> None:
+    """Close a child's pipes, and kill it if it still runs. asyncio has no public call for this."""
+    process._transport.close()  # type: ignore[attr-defined]
+
+
+async def _read(stream: asyncio.StreamReader) -> bytes:
+    data = bytearray()
+    while chunk := await stream.read(1 << 16):
+        data += chunk
+        if len(data) > MAX_FILE_BYTES:
+            raise FleetError("command", f"it printed more than {MAX_FILE_BYTES >> 20} MiB", "check the command")
+    return bytes(data)

@@ -1,0 +1,96 @@
+"""Where hosts come from. A listing is whole or it has failed: it is never quietly shorter."""
+
+import asyncio
+import collections
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetctl import files, shell
+from fleetctl.errors import FleetError
+from fleetctl.inventory.schema import CommandSource, FileSource, Inventory, ProviderSource, Source
+from fleetctl.model import Host
+from fleetctl.report import Problem
+from fleetctl.secrets import Secrets
+from fleetctl.sources.formats import read_listing
+from fleetctl.sources.rentals import Rental, to_host
+from fleetctl.text import excerpt
+
+COMMAND_TIMEOUT_S = 300.0
+
+
+class Listing(Struct, frozen=True):
+    hosts: tuple[Host, ...]
+    excluded: tuple[Host, ...]
+    """Rentals that a source's `label` leaves out."""
+    problems: tuple[Problem, ...]
+    clashes: frozenset[str]
+    """Names that more than one usable host has."""
+
+
+def describe(source: Source) -> str:
+    return f"file {Path(source.path).name}" if isinstance(source, FileSource) else source.type
+
+
+async def _read(source: Source, folder: Path, secrets: Secrets) -> list[Host] | list[Rental]:
+    if isinstance(source, FileSource):
+        path = Path(source.path)
+        return read_listing(files.read_text(path), str(path), str(path.parent))
+    if isinstance(source, CommandSource):
+        return await _run(source.command, folder)
+    assert isinstance(source, ProviderSource)
+    from fleetctl.sources import api
+
+    return await api.fetch(source, secrets)
+
+
+async def _run(command: str, folder: Path) -> list[Host] | list[Rental]:
+    outcome = await shell.run("sh", "-c", command, timeout_s=COMMAND_TIMEOUT_S, cwd=folder)
+    # The Vast CLI exits 0 after an error, so a command that prints nothing has failed as well.
+    if outcome.status or not outcome.stdout.strip():
+        from fleetctl.sources.api import redact
+
+        how = f"exited with status {outcome.status}" if outcome.status else "printed nothing"
+        said = excerpt(redact(outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
+        raise FleetError("source", f"the command {how}" + (f": {said}" if said else ""), "run the command by hand")
+    return read_listing(files.decode(outcome.stdout, "its output"), "its output", str(folder))
+
+
+async def _list(source: Source, inventory: Inventory, secrets: Secrets) -> list[tuple[Host, bool]] | Problem:
+    try:
+        entries = await _read(source, inventory.path.parent, secrets)
+    except FleetError as error:
+        return Problem("source", f"source {describe(source)}: {error.message}", fix=error.fix)
+    listed = []
+    for entry in entries:
+        host, wanted = to_host(entry, source)
+        # A provider's user name is only a default. What a host's own entry says beats everything.
+        provided = isinstance(entry, Rental)
+        login = source.login.over(inventory.ssh)
+        login = login.over(host.login) if provided else host.login.over(login)
+        tags = tuple(dict.fromkeys(host.tags + source.tags))
+        listed.append((replace(host, login=login, tags=tags, source=describe(source)), wanted))
+    return listed
+
+
+async def list_hosts(inventory: Inventory, secrets: Secrets) -> Listing:
+    entries = [(replace(host, login=host.login.over(inventory.ssh)), True) for host in inventory.hosts]
+    problems = []
+    for result in await asyncio.gather(*(_list(source, inventory, secrets) for source in inventory.sources)):
+        if isinstance(result, Problem):
+            problems.append(result)
+        else:
+            entries += result
+    # The same entry in two places, say under two labels' globs, is one host with the tags of both.
+    merged: dict[object, Host] = {}
+    for host in (host for host, wanted in entries if wanted):
+        key = (host.name, host.instance, host.routes, host.login, host.gpus)
+        twin = merged.get(key, host)
+        merged[key] = replace(twin, tags=tuple(dict.fromkeys(twin.tags + host.tags)))
+    hosts = tuple(merged.values())
+    kept = {host.instance or host.name for host in hosts}
+    excluded = {h.instance or h.name: h for h, wanted in entries if not wanted and (h.instance or h.name) not in kept}
+    names = collections.Counter(host.name for host in hosts if not host.skipped)
+    clashes = frozenset(name for name, times in names.items() if times > 1)
+    return Listing(hosts, tuple(excluded.values()), tuple(problems), clashes)

@@ -1,0 +1,157 @@
+"""Asking a provider's API for its listing: the key, the pages, the retries and the errors."""
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fleetctl import __version__
+from fleetctl.errors import FleetError
+from fleetctl.files import MAX_FILE_BYTES
+from fleetctl.inventory.schema import ProviderSource
+from fleetctl.secrets import Secrets
+from fleetctl.sources.providers import PROVIDERS
+from fleetctl.sources.rentals import Json, Rental, instance_id, malformed
+from fleetctl.text import excerpt
+
+if TYPE_CHECKING:
+    import httpx
+
+MAX_PAGES = 400
+ATTEMPTS = 4
+REQUEST_TIMEOUT_S = 20.0
+PACE_S = 1.0
+"""Providers allow about one request a second. It is also the first wait before a retry."""
+_LONGEST_RETRY_AFTER_S = 60.0
+
+
+def redact(text: str, *known: str) -> str:
+    """Take keys out of what a provider, or its CLI, said."""
+    for secret in filter(None, known):
+        text = text.replace(secret, "***")
+    return re.sub(r"(?i)(api[_-]?key=|token=|bearer )[^\s&'\"]+", r"\1***", text)
+
+
+class _StaleCursor(Exception):
+    pass
+
+
+class Client:
+    def __init__(self, http: "httpx.AsyncClient", base: str, key: str, key_fix: str) -> None:
+        self._http = http
+        self._base = base
+        self._key = key
+        self._key_fix = key_fix
+
+    async def pages(
+        self, path: str, query: dict[str, str], cursor_name: str, read: Callable[[Json], tuple[list[Json], object]]
+    ) -> tuple[list[Json], Json]:
+        """Every row, once, and the last reply."""
+        rows: dict[str, Json] = {}
+        cursors: list[str] = []
+        restarted = False
+        for _ in range(MAX_PAGES):
+            try:
+                document = await self.get(path, {**query, cursor_name: cursors[-1]} if cursors else query)
+            except _StaleCursor:
+                if restarted:
+                    raise malformed("the provider keeps refusing its own cursor") from None
+                rows, cursors, restarted = {}, [], True
+            else:
+                found, cursor = read(document)
+                rows.update({instance_id(row): row for row in found})
+                if not cursor:
+                    return list(rows.values()), document
+                if not isinstance(cursor, str) or cursor in cursors:
+                    raise malformed("its pages go round in a circle")
+                cursors.append(cursor)
+            await asyncio.sleep(PACE_S)
+        raise malformed(f"it has more than {MAX_PAGES} pages")
+
+    async def get(self, path: str, query: dict[str, str]) -> Json:
+        import httpx
+
+        for attempt in range(1, ATTEMPTS + 1):
+            wait_s = PACE_S * 2 ** (attempt - 1)
+            try:
+                response, body = await self._request(path, query)
+            except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+                said = excerpt(redact(str(error), self._key)) or "no answer in time"
+                failure = FleetError("source", f"cannot reach the provider: {said}", "check the network and the `url`")
+            else:
+                if response.status_code == 200:
+                    return _document(body)
+                failure = self._failure(response.status_code, body)
+                if response.status_code != 429 and response.status_code < 500:
+                    raise failure
+                if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked := response.headers.get("Retry-After", "")):
+                    wait_s = min(float(asked), _LONGEST_RETRY_AFTER_S)
+            if attempt < ATTEMPTS:
+                await asyncio.sleep(wait_s)
+        raise failure
+
+    async def _request(self, path: str, query: dict[str, str]) -> "tuple[httpx.Response, bytes]":
+        body = bytearray()
+        async with (
+            asyncio.timeout(REQUEST_TIMEOUT_S),
+            self._http.stream("GET", self._base + path, params=query) as reply,
+        ):
+            async for chunk in reply.aiter_bytes():
+                body += chunk
+                if len(body) > MAX_FILE_BYTES:
+                    raise malformed(f"a page is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return reply, bytes(body)
+
+    def _failure(self, status: int, body: bytes) -> FleetError:
+        try:
+            details = _document(body)
+            details = details["error"] if isinstance(details.get("error"), dict) else details
+            said = str(next(filter(None, map(details.get, ("msg", "message", "detail", "error"))), ""))
+        except FleetError:
+            details, said = {}, re.sub(r"<[^>]*>", " ", body[:2000].decode(errors="replace"))
+        if status == 400 and details.get("error") == "invalid_token":
+            raise _StaleCursor
+        said = excerpt(redact(said, self._key))
+        answer = f"HTTP {status}" + (f": {said}" if said else "")
+        # Vast answers a bad key with 404. A 403 that is not JSON comes from a firewall, not from the API.
+        if status == 401 or details.get("error") == "auth_error" or (status == 403 and details):
+            return FleetError("source", f"the API key was refused ({answer})", self._key_fix)
+        transient = status == 429 or status >= 500
+        fix = "try again in a minute" if transient else "check the source's `url`, and that fleetctl is up to date"
+        return FleetError("source", f"the provider answered {answer}", fix)
+
+
+def _document(body: bytes) -> Json:
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise malformed("the reply is not the JSON of a listing")
+    return document
+
+
+async def fetch(source: ProviderSource, secrets: Secrets) -> list[Rental]:
+    import httpx
+
+    provider = PROVIDERS[source.type]
+    name = provider.KEY_NAME
+    if key := os.environ.get(name, "").strip():
+        fix = f"correct the variable {name}"
+    elif key := provider.saved_key() or "":
+        fix = f"correct the key that the provider's own tool saved, or set {name}"
+    else:
+        key, fix = (await secrets.get([name]))[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
+    if not re.fullmatch(r"[!-~]+", key):
+        raise FleetError("source", "the API key holds spaces or other characters that no key has", fix)
+    base = (source.url or provider.base_url()).rstrip("/")
+    headers = {"Authorization": f"Bearer {key}", "User-Agent": f"fleetctl/{__version__}"}
+    try:
+        # Redirects are not followed, so the key goes to no other origin.
+        http = httpx.AsyncClient(headers=headers, timeout=REQUEST_TIMEOUT_S)
+    except (ImportError, OSError, ValueError) as error:
+        raise FleetError("source", f"HTTP cannot be set up: {error}", "check the proxy and SSL variables") from None
+    async with http:
+        return await provider.fetch(Client(http, base, key, fix))

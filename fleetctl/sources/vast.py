@@ -1,0 +1,69 @@
+"""Vast.ai: its v1 listing, and the same rows as `vastai show instances --raw` prints them."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetctl import files
+from fleetctl.sources.rentals import Json, Rental, instance_id, malformed, number, route, rows_of, text
+
+if TYPE_CHECKING:
+    from fleetctl.sources.api import Client
+
+KEY_NAME = "VAST_API_KEY"
+
+
+def base_url() -> str:
+    return os.environ.get("VAST_URL") or "https://console.vast.ai"
+
+
+def saved_key() -> str | None:
+    """The key that `vastai set api-key` left."""
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
+    paths = (config / "vastai/vast_api_key", Path("~/.vast_api_key").expanduser())
+    return next(filter(None, (files.read_text(path).strip() for path in paths if os.path.isfile(path))), None)
+
+
+def recognises(document: object) -> bool:
+    if isinstance(document, list):
+        return all(isinstance(row, dict) and "actual_status" in row for row in document)
+    return isinstance(document, dict) and "instances" in document
+
+
+def page(document: Json | list[Json]) -> tuple[list[Json], object]:
+    """A reply's rows, and its cursor if more follow."""
+    if isinstance(document, list):
+        return rows_of(document), None
+    if document.get("success") is False:
+        raise malformed("Vast says that the request failed")
+    empty = document.get("instances") is None and document.get("total_instances") == 0
+    return [] if empty else rows_of(document.get("instances")), document.get("next_token")
+
+
+async def fetch(client: "Client") -> list[Rental]:
+    query = {"limit": "25", "order_by": '[{"col":"id","dir":"asc"}]'}
+    rows, last = await client.pages("/api/v1/instances/", query, "after_token", page)
+    total = last.get("total_instances")
+    if isinstance(total, int) and len(rows) < total:
+        raise malformed(f"it has {len(rows)} of {total} instances")
+    return [rental(row) for row in rows]
+
+
+def rental(row: Json) -> Rental:
+    status = text(row.get("actual_status")) or "provisioning"
+    ports = row.get("ports")
+    mapped = ports.get("22/tcp") if isinstance(ports, dict) else None
+    first = mapped[0] if isinstance(mapped, list) and mapped and isinstance(mapped[0], dict) else {}
+    direct = route(row.get("public_ipaddr"), first.get("HostPort"))
+    # In a Jupyter image the listed proxy port is Jupyter's, and sshd has the next one.
+    proxy = route(row.get("ssh_host"), row.get("ssh_port"), offset=int("jupyter" in str(row.get("image_runtype"))))
+    return Rental(
+        instance=f"vast-{instance_id(row)}",
+        label=text(row.get("label")),
+        user="root",
+        routes=direct + proxy,
+        unusable=None if status == "running" else f"Vast lists it as {status}",
+        gpu_model=text(row.get("gpu_name")),
+        gpu_count=number(row.get("num_gpus")),
+        usd_per_hour=number(row.get("dph_total")),
+    )

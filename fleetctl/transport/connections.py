@@ -1,0 +1,150 @@
+"""One agent for each host, opened under a bound and kept for the next pass while there is room."""
+
+import asyncio
+import contextlib
+import getpass
+import resource
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
+
+from fleetctl.errors import FleetError
+from fleetctl.model import Host
+from fleetctl.transport import bootstrap
+from fleetctl.transport.agent import Agent
+from fleetctl.transport.pipes import Pipes, Unreachable, local_fault, spawn
+from fleetctl.transport.ssh_config import Resolver
+
+if TYPE_CHECKING:
+    from fleetctl.transport.library import Library
+
+MAX_OPEN = 4096
+HANDSHAKES = 64
+"""More at once would only queue for our one core, and run into their timeouts there."""
+_HANDSHAKE_TURN_S = 1.0
+_FIRST_ROUTE_S = 5.0
+_DESCRIPTORS_PER_HOST = 3
+
+
+def _capacity() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if sys.platform == "darwin" else MAX_OPEN * _DESCRIPTORS_PER_HOST + 64
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    return MAX_OPEN if soft < 0 else max(1, min(MAX_OPEN, (soft - 64) // _DESCRIPTORS_PER_HOST))
+
+
+class Connections:
+    def __init__(self) -> None:
+        self.resolver = Resolver()
+        self.ask_passphrase: Callable[[str], str | None] | None = None
+        self._library: Library | None = None
+        self._idle: dict[object, Agent] = {}
+        self._capacity = _capacity()
+        self._visiting = 0
+        self._places = asyncio.Semaphore(self._capacity)
+        self._handshakes = asyncio.Semaphore(HANDSHAKES)
+
+    def begin_pass(self, hosts: tuple[Host, ...], forget: bool) -> None:
+        """With `forget`, let go of hosts that are no longer listed."""
+        for key in self._idle.keys() - {_key(host) for host in hosts} if forget else ():
+            self._idle.pop(key).close()
+        if self._library:
+            self._library.begin_pass()
+
+    async def whereabouts(self, host: Host, agent: Agent | None = None) -> tuple[str | None, int | None, str | None]:
+        """The address, port and user that were dialled, or would be."""
+        if host.local:
+            return "local", None, getpass.getuser()
+        if not host.routes:
+            return None, None, None
+        route = agent.route if agent and agent.route else host.routes[0]
+        try:
+            endpoint = await self.resolver.resolve(route, host.login)
+        except FleetError:
+            return route.address, route.port, host.login.user
+        return endpoint.address, endpoint.port, endpoint.user
+
+    @contextlib.asynccontextmanager
+    async def visit(self, host: Host) -> AsyncIterator[Agent]:
+        """The host's agent, for the caller alone. The first request must be one that only reads."""
+        async with self._places:
+            agent = self._idle.pop(_key(host), None)
+            self._visiting += 1
+            try:
+                while self._idle and self._visiting + len(self._idle) > self._capacity:
+                    self._idle.pop(next(iter(self._idle))).close()
+                if agent:
+                    agent.redial = lambda: self._dial(host)
+                else:
+                    agent = Agent(await self._dial(host), host.login.timeout_s)
+                yield agent
+            except BaseException:
+                if agent:
+                    agent.close()  # It may hold the host lock.
+                raise
+            finally:
+                self._visiting -= 1
+            if agent.closed or _key(host) in self._idle:
+                agent.close()
+            else:
+                self._idle[_key(host)] = agent
+
+    async def _dial(self, host: Host) -> Pipes:
+        await self._handshakes.acquire()
+        dialling = asyncio.create_task(self._open(host))
+        try:
+            try:
+                # A host that does not answer gives up its turn long before its timeout, and holds nobody up.
+                await asyncio.wait([dialling], timeout=_HANDSHAKE_TURN_S)
+            finally:
+                self._handshakes.release()
+            return await dialling
+        except OSError as error:
+            raise local_fault(error) or FleetError(
+                "controller", f"cannot connect: {error}", "check this machine"
+            ) from None
+        finally:
+            dialling.cancel()
+
+    async def _open(self, host: Host) -> Pipes:
+        if host.local:
+            if sys.platform != "linux":
+                raise FleetError("not_linux", "`local` needs Linux, and this machine is not", "list Linux hosts")
+            return await spawn("sh", "-c", bootstrap.script(host.login.python or sys.executable))
+        command, timeout_s = bootstrap.command(host.login.python), host.login.timeout_s
+        for route in host.routes:
+            last = route is host.routes[-1]
+            endpoint = await self.resolver.resolve(route, host.login)
+            try:
+                limit_s = timeout_s if last else min(timeout_s, _FIRST_ROUTE_S)
+                pipes = await self._transport().start(host, endpoint, command, limit_s)
+            except Unreachable:
+                if last:
+                    raise
+            else:
+                pipes.route = route
+                return pipes
+        raise Unreachable("it has no SSH address")
+
+    def _transport(self) -> "Library":
+        if self._library is None:
+            from fleetctl.transport.library import Library
+
+            self._library = Library(self.resolver, self.ask_passphrase)
+        return self._library
+
+    async def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].close()
+        if self._library:
+            self._library.close()
+        # Let the transports finish closing before the loop does.
+        await asyncio.sleep(0.005)
+
+
+def _key(host: Host) -> object:
+    return host.name, host.instance, host.routes, host.login

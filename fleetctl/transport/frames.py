@@ -1,0 +1,67 @@
+"""Picking the agent's frames out of a stream that may also carry banners and rc-file noise. No I/O here."""
+
+import json
+from typing import Any
+
+from fleetctl.errors import FleetError
+from fleetctl.text import plain
+
+MAX_FRAME_BYTES = 32 << 20
+MAX_NOISE_BYTES = 4 << 20
+_KEPT_NOISE_BYTES = 2000
+
+
+def garbled(what: str) -> FleetError:
+    return FleetError("bad_reply", f"the host's reply {what}", "run `fleetctl doctor`, and distrust this host")
+
+
+def _cleaned(value: Any) -> Any:
+    """A host is someone else's machine, so none of its text reaches a terminal as it came."""
+    if isinstance(value, str):
+        return plain(value)
+    if isinstance(value, list):
+        return [_cleaned(item) for item in value]
+    if isinstance(value, dict):
+        return {plain(key): _cleaned(item) for key, item in value.items()}
+    return value
+
+
+class Frames:
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+        self._line = bytearray()
+        self._noise_bytes = 0
+        self._noise = b""
+
+    @property
+    def noise(self) -> bytes:
+        """The first and the last of what was not a frame."""
+        return self._noise + self._line[:_KEPT_NOISE_BYTES]
+
+    def feed(self, data: bytes) -> list[tuple[str, Any]]:
+        """The frames that this data completes, each as its kind and its body."""
+        frames = []
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            line = self._line + end
+            self._line.clear()
+            noise, token, body = line.partition(self._token)
+            if noise:
+                self._noise_bytes += len(noise)
+                self._noise = self._noise[:_KEPT_NOISE_BYTES] + noise[-_KEPT_NOISE_BYTES:] + b"\n"
+            if token:
+                frames.append(self._decode(body))
+        self._line += rest
+        if len(self._line) > MAX_FRAME_BYTES:
+            raise garbled(f"is larger than {MAX_FRAME_BYTES >> 20} MiB")
+        if self._noise_bytes > MAX_NOISE_BYTES:
+            raise garbled(f"is drowned in more than {MAX_NOISE_BYTES >> 20} MiB of other output")
+        return frames
+
+    @staticmethod
+    def _decode(body: bytearray) -> tuple[str, Any]:
+        try:
+            ((kind, value),) = json.loads(body).items()
+            return kind, _cleaned(value)
+        except (ValueError, AttributeError, RecursionError):
+            raise garbled("is damaged") from None

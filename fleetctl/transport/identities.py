@@ -1,0 +1,112 @@
+"""The keys to offer a host. Each file and each SSH agent is read once, however many hosts there are."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+
+import asyncssh
+
+from fleetctl.errors import FleetError
+from fleetctl.transport.ssh_config import Endpoint
+
+AskPassphrase = Callable[[str], str | None]
+_AGENT_TIMEOUT_S = 5
+
+
+class Identities:
+    def __init__(self, ask: AskPassphrase | None) -> None:
+        self._ask = ask
+        self._agents: list[asyncssh.SSHAgentClient] = []
+        self._agent_keys: dict[str, list[asyncssh.SSHKeyPair]] = {}
+        self._offers: dict[object, list[asyncssh.SSHKeyPair] | FleetError] = {}
+        self._files: dict[str, asyncssh.SSHKey | str] = {}
+        self._turn = asyncio.Lock()
+
+    async def offer(self, endpoint: Endpoint) -> list[asyncssh.SSHKeyPair]:
+        """Named keys come first and alone where asked, since sshd hangs up after six wrong ones."""
+        paths = (endpoint.key,) if endpoint.key else endpoint.identity_files
+        only = bool(endpoint.key) or endpoint.identities_only
+        case = (paths, only, endpoint.agent_socket, endpoint.certificate_files)
+        async with self._turn:
+            if case not in self._offers:
+                held = await self._held_by(endpoint.agent_socket)
+                self._offers[case] = self._choose(paths, only, held, endpoint)
+        offer = self._offers[case]
+        if isinstance(offer, FleetError):
+            raise FleetError(offer.code, offer.message, offer.fix)
+        return offer
+
+    def _choose(
+        self, paths: tuple[str, ...], only: bool, held: list[asyncssh.SSHKeyPair], endpoint: Endpoint
+    ) -> list[asyncssh.SSHKeyPair] | FleetError:
+        keys: list[asyncssh.SSHKeyPair] = []
+        for path in paths:
+            public = _public_data(path) if held else None
+            through_agent = [key for key in held if key.key_public_data == public]
+            loaded = None if through_agent and path.endswith(".pub") else self._load(path)
+            keys += _pairs(loaded, path, endpoint) if isinstance(loaded, asyncssh.SSHKey) else through_agent
+        offered = {key.public_data for key in keys}
+        keys += [] if only else [key for key in held if key.public_data not in offered]
+        locked = [path for path in paths if self._files.get(path) == "is encrypted"]
+        if not keys and locked and self._ask and (passphrase := self._ask(locked[0])):
+            self._files[locked[0]] = loaded = _read_key(locked[0], passphrase)
+            keys = _pairs(loaded, locked[0], endpoint) if isinstance(loaded, asyncssh.SSHKey) else []
+        if keys:
+            return keys
+        if locked:
+            fix = f"run `ssh-add {locked[0]}`; cron has no SSH agent, and needs a key without a passphrase"
+            return FleetError(
+                "ssh_key", f"the key {locked[0]} {self._files[locked[0]]}, and no SSH agent holds it", fix
+            )
+        if len(paths) == 1:
+            return FleetError("ssh_key", f"the key {paths[0]} {self._files[paths[0]]}", "set `key:` to a private key")
+        return FleetError("ssh_key", "there is no SSH key to log in with", "set `key:` under `ssh`, or run `ssh-add`")
+
+    def passed_over(self, endpoint: Endpoint) -> list[str]:
+        """Encrypted keys that might have been the right ones."""
+        return [path for path in endpoint.identity_files if self._files.get(path) == "is encrypted"]
+
+    def _load(self, path: str) -> asyncssh.SSHKey | str:
+        if path not in self._files:
+            self._files[path] = _read_key(path, None)
+        return self._files[path]
+
+    async def _held_by(self, socket: str | None) -> list[asyncssh.SSHKeyPair]:
+        if socket and socket not in self._agent_keys:
+            self._agent_keys[socket] = []
+            self._agents.append(agent := asyncssh.SSHAgentClient(socket))
+            with contextlib.suppress(OSError, ValueError, asyncssh.Error):  # A stale socket is common under tmux.
+                self._agent_keys[socket] = list(await asyncio.wait_for(agent.get_keys(), _AGENT_TIMEOUT_S))
+        return self._agent_keys.get(socket or "", [])
+
+    def close(self) -> None:
+        for agent in self._agents:
+            agent.close()
+
+
+def _read_key(path: str, passphrase: str | None) -> asyncssh.SSHKey | str:
+    """The key, or why there is none."""
+    try:
+        return asyncssh.read_private_key(path, passphrase)
+    except OSError as error:
+        return "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
+    except (asyncssh.KeyImportError, asyncssh.KeyEncryptionError) as error:
+        if passphrase:
+            return "did not open with that passphrase"
+        return "is encrypted" if "Passphrase" in str(error) else "is not a private key that asyncssh can use"
+
+
+def _public_data(path: str) -> bytes | None:
+    for candidate in (path + ".pub", path):
+        with contextlib.suppress(OSError, asyncssh.KeyImportError):
+            return asyncssh.read_public_key(candidate).public_data
+    return None
+
+
+def _pairs(key: asyncssh.SSHKey, path: str, endpoint: Endpoint) -> list[asyncssh.SSHKeyPair]:
+    certificates = []
+    for file in filter(os.path.isfile, (*endpoint.certificate_files, f"{path}-cert.pub")):
+        with contextlib.suppress(OSError, asyncssh.KeyImportError):
+            certificates.append(asyncssh.read_certificate(file))
+    return list(asyncssh.load_keypairs([key], certlist=certificates))

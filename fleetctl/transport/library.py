@@ -1,0 +1,165 @@
+"""The default transport: SSH inside our own process, through asyncssh."""
+
+import asyncio
+import os
+import random
+import socket
+
+import asyncssh
+from msgspec.structs import replace
+
+from fleetctl.errors import FleetError
+from fleetctl.inventory.hosts import parse_target
+from fleetctl.model import Host, Login, Route
+from fleetctl.text import excerpt
+from fleetctl.transport.identities import AskPassphrase, Identities
+from fleetctl.transport.pipes import Pipes, Unreachable, local_fault
+from fleetctl.transport.ssh_config import Endpoint, Resolver
+from fleetctl.transport.trust import Trust
+
+Connection = asyncssh.SSHClientConnection
+# sshd drops some connections at random while more than ten are logging in.
+_ATTEMPTS = 5
+_MAX_HOPS = 8
+
+
+class Library:
+    def __init__(self, resolver: Resolver, ask: AskPassphrase | None) -> None:
+        self._resolver = resolver
+        self._ask = ask
+        self._trust = Trust()
+        self._identities = Identities(ask)
+        self._jumps: dict[tuple[str, Login], asyncio.Task[Connection]] = {}
+
+    def begin_pass(self) -> None:
+        """Give jump hosts that failed another chance."""
+        self._jumps = {key: task for key, task in self._jumps.items() if not task.done() or _usable(task)}
+
+    async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
+        connection = await self._connect(endpoint, host.login, host.instance, host.name, timeout_s, 0)
+        try:
+            async with asyncio.timeout(host.login.timeout_s):
+                process = await connection.create_process(command, encoding=None, request_pty=False)
+        except BaseException as error:
+            connection.abort()
+            if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
+                message = f"the server refuses to run a command: {excerpt(error.reason)}"
+                raise FleetError("login", message, "check that `ssh HOST true` works") from None
+            if isinstance(error, asyncssh.Error | OSError):
+                raise Unreachable("the connection was lost after the login") from None
+            raise
+        return Pipes(process.stdin, process.stdout, process.stderr, connection.close)
+
+    async def _connect(
+        self, endpoint: Endpoint, login: Login, instance: str | None, name: str, timeout_s: float, hops: int
+    ) -> Connection:
+        tunnel = await self._jump(endpoint.jump, login, hops) if endpoint.jump else None
+        return await self._log_in(endpoint, tunnel, instance, name, timeout_s)
+
+    async def _jump(self, chain: str, login: Login, hops: int) -> Connection:
+        """One connection to each jump host, shared by all that are behind it."""
+        if hops > _MAX_HOPS:
+            raise FleetError("ssh_config", "the jump hosts go round in a circle", "check ProxyJump in ssh's config")
+        key = (chain, replace(login, user=None, jump=None, python=None))
+        task = self._jumps.get(key)
+        if task is None or (task.done() and not task.cancelled() and not task.exception() and not _usable(task)):
+            task = self._jumps[key] = asyncio.create_task(self._open_jump(*key, hops))
+        try:
+            return await asyncio.shield(task)
+        except Unreachable as error:
+            raise Unreachable(f"the jump host {chain}: {error.message}", "check the jump host") from None
+        except FleetError as error:
+            raise FleetError(error.code, f"the jump host {chain}: {error.message}", error.fix) from None
+
+    async def _open_jump(self, chain: str, login: Login, hops: int) -> Connection:
+        earlier, _, last = chain.rpartition(",")
+        target = parse_target(last.strip())
+        hop = replace(login, user=target.user, jump=earlier or None, key=None)
+        endpoint = await self._resolver.resolve(Route(target.address, target.port), hop)
+        # The fleet's key is likely to open the gate as well, but the gate may have one of its own.
+        extra = (login.key,) if login.key else ()
+        endpoint = replace(endpoint, identity_files=tuple(dict.fromkeys(extra + endpoint.identity_files)))
+        if endpoint.jump == chain:  # `Host *` with ProxyJump, and no exception for the gate itself.
+            endpoint = replace(endpoint, jump=None)
+        return await self._connect(endpoint, login, None, last.strip(), login.timeout_s, hops + 1)
+
+    async def _log_in(
+        self, endpoint: Endpoint, tunnel: Connection | None, instance: str | None, name: str, timeout_s: float
+    ) -> Connection:
+        keys = await self._identities.offer(endpoint)
+        expected = self._trust.expect(endpoint, instance, name)
+
+        async def attempt() -> Connection:
+            return await asyncssh.connect(
+                endpoint.address,
+                endpoint.port,
+                username=endpoint.user,
+                config=None,
+                tunnel=tunnel,
+                # The shell stays, to hold stderr open: asyncssh hangs up when a proxy closes any of its pipes.
+                proxy_command=endpoint.proxy_command and ["sh", "-c", f"{endpoint.proxy_command}\nexit"],
+                client_keys=keys,
+                client_factory=lambda: expected,
+                known_hosts=(expected.keys, expected.authorities, expected.revoked),
+                server_host_key_algs=expected.algorithms(),
+                # AES-GCM runs in one call to OpenSSL, where asyncssh's ChaCha20 takes several a packet.
+                encryption_algs="^aes256-gcm@openssh.com",
+                compression_algs=["none"],
+                preferred_auth=["publickey"],
+                agent_path=None,
+                gss_host=None,
+                x509_trusted_certs=None,
+                keepalive_interval=30,
+            )
+
+        try:
+            async with asyncio.timeout(timeout_s):
+                for tries in range(1, _ATTEMPTS + 1):
+                    try:
+                        connection = await attempt()
+                        break
+                    except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
+                        if tries == _ATTEMPTS:
+                            raise
+                    await asyncio.sleep(random.uniform(0.05, 0.15) * 2**tries)
+        except asyncssh.HostKeyNotVerifiable as error:
+            raise expected.refusal(error) from None
+        except (asyncssh.Error, OSError, ValueError) as error:
+            raise self._explain(error, endpoint, timeout_s) from None
+        try:
+            expected.confirm()
+        except FleetError:
+            connection.abort()
+            raise
+        return connection
+
+    def _explain(self, error: Exception, endpoint: Endpoint, timeout_s: float) -> FleetError:
+        if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
+            locked = self._identities.passed_over(endpoint)
+            fix = f"run `ssh-add {locked[0]}`, or " if locked else ""
+            fix += "set `user:` and `key:` under `ssh`, and add that key to the host's authorized_keys"
+            return FleetError("auth", f"the host refused our SSH key for the user {endpoint.user}", fix)
+        if isinstance(error, TimeoutError):
+            return Unreachable(f"no answer in {timeout_s:g} s")
+        if isinstance(error, socket.gaierror | UnicodeError):
+            return Unreachable("the name does not resolve", "check its spelling, DNS, and ssh's config")
+        if isinstance(error, asyncssh.ChannelOpenError):
+            return Unreachable(f"the jump host cannot reach it: {excerpt(error.reason)}")
+        if isinstance(error, asyncssh.ConnectionLost | ConnectionResetError | BrokenPipeError):
+            return Unreachable("the connection was dropped before the login", "check that sshd runs on that port")
+        if isinstance(error, OSError):
+            # With several addresses for one name, asyncio joins their errors into text and keeps no number.
+            reason = os.strerror(error.errno).lower() if error.errno else "connection refused, or no route"
+            return local_fault(error) or Unreachable(reason)
+        return FleetError("ssh", f"SSH failed: {excerpt(str(error))}", "check that `ssh HOST true` works")
+
+    def close(self) -> None:
+        self._identities.close()
+        for task in self._jumps.values():
+            if task.done() and _usable(task):
+                task.result().close()
+            task.cancel()
+
+
+def _usable(task: asyncio.Task[Connection]) -> bool:
+    return not task.cancelled() and not task.exception() and not task.result().is_closed()

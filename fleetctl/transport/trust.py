@@ -1,0 +1,96 @@
+"""Which host keys a login accepts: those of the user's known_hosts, else the pinned one, else the first seen."""
+
+import contextlib
+import shlex
+from pathlib import Path
+
+import asyncssh
+
+from fleetctl.errors import FleetError
+from fleetctl.transport.pins import Pins, changed_key, unknown_key
+from fleetctl.transport.ssh_config import Endpoint
+
+Keys = list[asyncssh.SSHKey]
+
+
+class Expectation(asyncssh.SSHClient):
+    """The keys expected of one host. asyncssh asks it about any other key, unknown and changed alike."""
+
+    def __init__(self, pins: Pins, pin_name: str, strict: bool, cure: str) -> None:
+        self.keys: Keys = []
+        self.authorities: Keys = []
+        self.revoked: Keys = []
+        self.cure = cure
+        self._pins = pins
+        self._pin_name = pin_name
+        self._strict = strict
+        self._first_key: asyncssh.SSHKey | None = None
+
+    @property
+    def known(self) -> bool:
+        return bool(self.keys or self.authorities)
+
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        if self.known or self._strict:
+            return False
+        # The key is pinned later: the server has yet to prove that it holds it.
+        self._first_key = self._first_key or key
+        return key == self._first_key
+
+    def algorithms(self) -> list[str]:
+        """Those of the known keys first. The rest follow, so that a key of another kind shows as a changed key."""
+        usual = [
+            "ssh-ed25519",
+            *(f"ecdsa-sha2-nistp{bits}" for bits in (256, 384, 521)),
+            "rsa-sha2-512",
+            "rsa-sha2-256",
+        ]
+        known = {name.decode() for key in self.keys for name in key.sig_algorithms}
+        certified = [f"{name}-cert-v01@openssh.com" for name in usual] if self.authorities else []
+        return certified + sorted(usual, key=lambda name: name not in known)
+
+    def refusal(self, error: asyncssh.HostKeyNotVerifiable) -> FleetError:
+        if "revoked" in str(error):
+            return FleetError("host_key_changed", "the host key is marked as revoked", "give the host a new key")
+        return changed_key(self.cure) if self.known else unknown_key()
+
+    def confirm(self) -> None:
+        if self._first_key:
+            key = " ".join(self._first_key.export_public_key().decode().split()[:2])
+            if not self._pins.add(self._pin_name, key):
+                raise changed_key(self.cure)
+
+
+class Trust:
+    def __init__(self) -> None:
+        self._pins = Pins()
+        self._files: dict[str, asyncssh.SSHKnownHosts] = {}
+
+    def _file(self, path: str) -> asyncssh.SSHKnownHosts:
+        if path not in self._files:
+            self._files[path] = known = asyncssh.SSHKnownHosts()
+            with contextlib.suppress(OSError):
+                for line in Path(path).read_text(errors="replace").splitlines():
+                    with contextlib.suppress(ValueError):  # ssh passes over a bad line too.
+                        known.load(line)
+        return self._files[path]
+
+    def expect(self, endpoint: Endpoint, instance: str | None, name: str) -> Expectation:
+        pin_name = instance or endpoint.known_as
+        expected = Expectation(self._pins, pin_name, endpoint.strict, f"fleetctl hosts --forget-key {name}")
+        pinned = self._pins.keys(pin_name)
+        for path in endpoint.known_hosts:
+            # The name holds the port already. Given a port, asyncssh would fall back to the key of port 22.
+            keys, authorities, revoked = self._file(path).match(endpoint.known_as, "", None)[:3]
+            expected.revoked += revoked
+            # A rental's address was another rental's last week, so what known_hosts says of it proves nothing.
+            if (keys or authorities) and (not instance or (endpoint.strict and not pinned)):
+                expected.keys += keys
+                expected.authorities += authorities
+                expected.cure = shlex.join(["ssh-keygen", "-f", path, "-R", endpoint.known_as])
+        if not expected.known:
+            try:
+                expected.keys = [asyncssh.import_public_key(key) for key in pinned]
+            except asyncssh.KeyImportError:
+                raise FleetError("host_key_changed", "the pinned key is damaged", f"run `{expected.cure}`") from None
+        return expected

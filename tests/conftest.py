@@ -1,0 +1,77 @@
+"""Every test gets a home of its own, so that none can reach this machine's keys, keyring or inventory."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests import lab as labs
+from tests.driver import Driver, require
+from tests.lab.provider import Provider
+from tests.lab.relay import Relay
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    outside = r"(FLEETCTL|XDG|SSH|VAST|RUNPOD|LAMBDA|DBUS|CUDA)_.*|.*_proxy|(WAYLAND_)?DISPLAY|COLUMNS|(NO|FORCE)_COLOR"
+    for name in [name for name in os.environ if re.fullmatch(outside, name, re.IGNORECASE)]:
+        monkeypatch.delenv(name)
+    for folder in ("home", "work"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
+    monkeypatch.chdir(tmp_path / "work")
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def lab_tools(tmp_path_factory):
+    require(not labs.unavailable(), labs.unavailable())
+    return labs.build_tools(tmp_path_factory.mktemp("tools"))
+
+
+@pytest.fixture
+def lab(tmp_path, lab_tools):
+    with contextlib.closing(labs.Lab(tmp_path / "lab", lab_tools)) as raised:
+        yield raised
+
+
+@pytest.fixture
+def ctl(tmp_path):
+    with contextlib.closing(Driver(tmp_path / "work", tmp_path / "lab/id_ed25519")) as driver:
+        yield driver
+
+
+@pytest.fixture
+def provider():
+    with contextlib.closing(Provider()) as server:
+        yield server
+
+
+@pytest.fixture
+def relay():
+    with contextlib.ExitStack() as stack:
+        yield lambda *hosts, rtt_s=0.0: stack.enter_context(contextlib.closing(Relay([h.port for h in hosts], rtt_s)))
+
+
+@pytest.fixture
+def dead_port():
+    with labs.reserve_port() as held:
+        yield held.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def python38():
+    """The folder of a real Python 3.8."""
+    path = os.environ.get("TEST_PYTHON38") or "python3.8"
+    ask = "import sys; assert sys.version_info[:2] == (3, 8); print(sys.base_prefix)"
+    found = subprocess.run(["sh", "-c", '"$0" -c "$1"', path, ask], capture_output=True, text=True)
+    require(found.returncode == 0 and sys.platform == "linux", "set TEST_PYTHON38 to a Python 3.8")
+    return found.stdout.strip()

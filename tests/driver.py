@@ -1,0 +1,116 @@
+"""Running the real `fleetctl` command as a user would."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parent.parent
+FLEETCTL = str(Path(sys.executable).with_name("fleetctl"))
+WORKER = "python3 worker.py --worker-id {worker}"
+
+
+def require(condition, reason):
+    """A contributor may lack root or a tool. CI may not."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_programs(*names):
+    for name in names:
+        require(shutil.which(name), f"this test needs {name}")
+
+
+def pool(arguments="", **keys):
+    target = {} if "per_host" in keys else {"per_gpu": 2}
+    return {"command": f"{WORKER} {arguments}".strip(), "workdir": "/srv/app", **target, "settle": 0.2, **keys}
+
+
+def states(report):
+    return {worker["name"]: worker["state"] for host in report["hosts"] for worker in host["workers"] or ()}
+
+
+def steps(report, action):
+    return [step for host in report["hosts"] for step in host["steps"] if step["action"] == action]
+
+
+def acted(report, action):
+    return sorted(step["worker"] for step in steps(report, action))
+
+
+def codes(report):
+    return [(error["host"], error["code"]) for error in report["errors"]]
+
+
+class Driver:
+    def __init__(self, folder, key):
+        self.folder, self.key = folder, key
+        self.env = {}
+        self._started = []
+
+    def write(self, *hosts, ssh=None, **sections):
+        """An inventory. A section `encode` is short for a pool of that name."""
+        pools = {"pools": {"encode": sections.pop("encode")}} if "encode" in sections else {}
+        entries = {"hosts": [getattr(host, "entry", host) for host in hosts]} if hosts else {}
+        document = {"ssh": {"user": "root", "key": str(self.key), **(ssh or {})}, **entries, **pools, **sections}
+        draft = self.folder / "inventory.draft"
+        draft.write_text(yaml.safe_dump(document, sort_keys=False))
+        draft.replace(self.folder / "inventory.yaml")
+
+    def __call__(self, *arguments, status=0, input="", env=None):
+        done = subprocess.run(
+            [FLEETCTL, *map(str, arguments)],
+            input=input,
+            capture_output=True,
+            text=True,
+            cwd=self.folder,
+            env={**os.environ, **self.env, **(env or {})},
+            timeout=200,
+        )
+        done.output = done.stdout + done.stderr
+        assert "Traceback" not in done.stderr.replace("       Traceback", ""), done.output
+        assert "Warning" not in done.stderr and "FAKE-SECRET" not in done.output, done.output
+        assert status is None or done.returncode == status, done.output
+        return done
+
+    def json(self, *arguments, status=0, **options):
+        done = self(*arguments, "--json", status=status, **options)
+        report = json.loads(done.stdout)
+        assert report["version"] == 1
+        assert report["ok"] is (done.returncode == 0)
+        return report
+
+    def states(self, *selectors):
+        return states(self.json("ps", *selectors, status=None))
+
+    def start(self, *arguments):
+        """In the background. `output()` is what it has printed so far."""
+        log = self.folder.parent / f"output-{len(self._started)}"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [FLEETCTL, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                cwd=self.folder,
+                env={**os.environ, **self.env},
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        process.output = log.read_text
+        self._started.append(process)
+        return process
+
+    def close(self):
+        for process in self._started:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,102 @@
+"""The package as users get it, and the demo."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.driver import FLEETCTL, ROOT, pool, require, require_programs, states
+from tests.lab import A100, until
+
+pytestmark = pytest.mark.usefixtures("linux")
+# Taken before each test's home is replaced: pip needs the user's own settings to find its index.
+OUTER_ENV = dict(os.environ)
+
+
+@pytest.fixture
+def linux():
+    require(sys.platform == "linux", "hosts need Linux")
+
+
+def mentioning(folder):
+    found = []
+    for entry in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [entry.parent.name] if os.fsencode(folder) in entry.read_bytes() else []
+        except OSError:
+            continue
+    return found
+
+
+def check_tour(done):
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "simulated" in done.stdout and "20/20" in done.stdout and "DATABASE_URL=***" in done.stdout
+    assert "not-a-real-password" not in done.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home, origin):
+    require_programs("git")
+    source, scratch, venv = tmp_path / "source", tmp_path / "scratch", tmp_path / "venv"
+    shutil.copytree(ROOT / "fleetctl", source / "fleetctl", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+
+    def run(*command):
+        done = subprocess.run(command, cwd=source, env=OUTER_ENV, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "--wheel")
+        (package,) = source.glob("dist/*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            run(*git, *step)
+        package = f"git+file://{source}"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", package)
+    shutil.rmtree(source)
+    scratch.mkdir()
+    env = {**os.environ, "TMPDIR": str(scratch)}
+    check_tour(subprocess.run([venv / "bin/fleetctl", "demo"], env=env, capture_output=True, text=True))
+    assert (mentioning(scratch), list(scratch.iterdir()), list(home.iterdir())) == ([], [], [])
+
+
+def test_the_demo_needs_no_root_and_ignores_the_machines_own_gpu(lab):
+    require(Path("/usr/bin/python3").resolve().name == "python{}.{}".format(*sys.version_info), "needs the same Python")
+    packages = next(path for path in sys.path if path.endswith("site-packages"))
+    mounts = f"mount -t tmpfs tmpfs /mnt; mkdir /mnt/site /mnt/fleetctl; mount --bind {packages} /mnt/site; "
+    host = lab.add(gpus=[A100], early=f"{mounts} mount --bind {ROOT}/fleetctl /mnt/fleetctl")
+    command = host.inside(
+        "env", "-C", "/tmp", "PYTHONPATH=/mnt:/mnt/site", "python3", "-m", "fleetctl", "demo", user="dev"
+    )
+    before = host.processes()
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    check_tour(done)
+    assert "A100" not in done.stdout
+    assert host.processes() == before
+
+
+def test_the_demos_shell_and_an_interrupted_demo_leave_nothing_running(ctl, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    ctl.env["TMPDIR"] = str(scratch)
+    assert "20/20" in ctl("demo", "--shell", input="fleetctl top-up\nexit\n").stdout
+    touring = ctl.start("demo")
+    until(lambda: "Started 16" in touring.output(), 120)
+    touring.terminate()
+    assert touring.wait() == 130
+    assert (mentioning(scratch), list(scratch.iterdir())) == ([], [])
+
+
+def test_local_needs_no_ssh(ctl):
+    ctl.write({"name": "here", "address": "local"}, encode=pool(command="sleep 1000", workdir="~", per_host=2))
+    try:
+        assert states(ctl.json("top-up", status=None)) == {"here-a": "running", "here-b": "running"}
+    finally:
+        stopped = subprocess.run([FLEETCTL, "stop", "--all"], capture_output=True, text=True)
+    assert "Stopped 2 workers" in stopped.stdout

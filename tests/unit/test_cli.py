@@ -1,0 +1,142 @@
+"""The command line where it needs no host, and its tables."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fleetctl
+from fleetctl import Gpu, HostReport, Problem, Report, Step, Summary, Worker, inventory
+from fleetctl.cli import fleetctl as commands
+from fleetctl.cli.draw import problems, steps, views
+from tests.driver import FLEETCTL, ROOT, require_programs
+
+
+def test_help_imports_none_of_the_slow_libraries():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fleetctl", "--help"], capture_output=True, text=True
+    )
+    imported = {line.split("|")[-1].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert "top-up" in done.stdout and "click" in imported
+    assert not imported & {"asyncssh", "keyring", "httpx", "rich", "yaml", "asyncio", "msgspec"}
+
+
+def test_every_public_name_can_be_imported():
+    assert all(isinstance(getattr(fleetctl, name), type) for name in fleetctl.__all__)
+
+
+def test_every_command_and_flag_is_in_the_docs():
+    text = (ROOT / "docs/commands.md").read_text()
+    for name, command in commands.commands.items():
+        assert f"`{name}" in text
+        for leaf in getattr(command, "commands", {name: command}).values():
+            flags = [flag for parameter in leaf.params for flag in parameter.opts if flag.startswith("--")]
+            assert [flag for flag in flags if flag not in text] == []
+
+
+def test_init_writes_an_inventory_that_loads_and_never_overwrites_one(ctl):
+    ctl("init", "--hosts", "gpu[1,3],me@box:23", "[2001:db8::4]:23", "--vast", "*x*", "--command", "run: {worker} # it")
+    loaded = inventory.load()
+    assert [host.name for host in loaded.hosts] == ["gpu1", "gpu3", "box-23", "2001-db8-4-23"]
+    assert (loaded.sources[0].label, loaded.pools[0].command) == ("*x*", "run: {worker} # it")
+    assert "exists already" in ctl("init", "--vast", status=2).stderr
+    assert inventory.load() == loaded
+    ctl("init", "--hosts", "not/a/host", "--force", status=2)
+    assert inventory.load() == loaded
+
+
+def test_the_inventory_may_be_named_before_or_after_the_command(ctl):
+    Path("other.yaml").write_text("hosts: [me@gpu1:23]")
+    assert ctl("-i", "other.yaml", "hosts").stdout == ctl("hosts", "-i", "other.yaml").stdout
+    assert "me@gpu1:23" in ctl("hosts", "-i", "other.yaml").stdout
+    assert "cannot read nothing.yaml" in ctl("hosts", "-i", "nothing.yaml", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"), [("top-", "top-up"), ("logs gp", "gpu1 gpu2"), ("ps --pool ''", "work")]
+)
+def test_completion_in_bash(ctl, words, expected):
+    require_programs("bash")
+    ctl("init", "--hosts", "gpu[1-2]")
+    script = f"""eval "$({FLEETCTL} completion bash)"; COMP_WORDS=(fleetctl {words})
+        COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _fleetctl_completion {FLEETCTL}; echo "${{COMPREPLY[@]}}" """
+    assert (
+        subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=os.environ).stdout.strip()
+        == expected
+    )
+
+
+def big_report(size, model="RTX PRO 6000 Blackwell Server Edition"):
+    hosts = []
+    for number in range(size):
+        name = f"nc-{number:03}"
+        card = {
+            "uuid": "u",
+            "model": model,
+            "total_mib": 97887,
+            "used_mib": 11200,
+            "util": 96,
+            "others_mib": 0,
+            "target": 4,
+        }
+        facts = {"pid": 1234567, "port": None, "adopted": False, "outdated": True, "restarts": 12, "exit_code": 1}
+        workers = [
+            Worker(name=name + letter, pool="encode", gpus=(0,), state=state, age_s=9, used_mib=None, **facts)
+            for letter, state in zip("abcd", ["running"] * 3 + ["backoff"], strict=True)
+        ]
+        started = [
+            Step(action="start", pool="encode", worker=w.name, gpus=(0,), reason="0 of 4 running", ok=True)
+            for w in workers
+        ]
+        where = {"name": name, "address": "203.0.113.9", "port": 22, "user": "root", "tags": (), "usd_per_hour": 0.7}
+        found = {"gpus": (Gpu(index=0, problem=None, **card),), "workers": tuple(workers), "steps": tuple(started)}
+        hosts.append(
+            HostReport(
+                **where,
+                **(
+                    {"state": "up", **found} if number % 10 else {"state": "unreachable", "reason": "no answer in 15 s"}
+                ),
+            )
+        )
+    errors = [
+        Problem("unreachable", "no answer in 15 s", host.name, "check it") for host in hosts if host.state != "up"
+    ]
+    total = Summary(
+        pool="encode",
+        model=model,
+        hosts=size,
+        gpus=size,
+        running=size * 3,
+        target=size * 4,
+        started=4,
+        usd_per_hour=1400.5,
+    )
+    return Report(ok=False, errors=tuple(errors), hosts=tuple(hosts), summary=(total,))
+
+
+def text_of(lines):
+    return ["".join(text for text, _ in line) for line in lines]
+
+
+@pytest.mark.parametrize("size", [3, 200])
+@pytest.mark.parametrize("model", ["L4", "RTX PRO 6000 Blackwell Max-Q Workstation Edition"])
+def test_every_view_fits_in_80_columns(size, model):
+    report = big_report(size, model)
+    drawn = [
+        views.ps(report, 80, None),
+        views.gpus(report, 80),
+        views.hosts(report, 80),
+        steps.changes(report, 80, False),
+    ]
+    for lines in map(text_of, [*drawn, problems.grouped(report.errors, 80)]):
+        assert max(map(len, lines)) <= 80, "\n".join(lines)
+        assert all(line == line.rstrip() for line in lines)
+
+
+def test_200_hosts_stay_readable():
+    report = big_report(200, "RTX 4090")
+    assert len(text_of(views.ps(report, None, None))) < 210
+    assert len(steps.changes(report, 80, False)) < 12
+    assert "\n".join(text_of(problems.grouped(report.errors, 80))).count("no answer") == 1

@@ -1,0 +1,182 @@
+"""Sources. The providers' servers are simulated, and no host that they list is ever contacted."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fleetctl import Fleet, inventory
+from fleetctl.secrets import Secrets
+from fleetctl.sources import api, list_hosts
+from tests.lab.provider import KEY, LISTINGS, sample
+
+VAST_ROUTES = {
+    "neucodec-nc-048": [("203.0.113.10", 40022), ("ssh4.example.com", 10048)],
+    "neucodec-nc-049": [("ssh5.example.com", 10050)],
+    "vast-9000051": [("203.0.113.10", 40122), ("ssh6.example.com", 10054)],
+    "neucodec-nc-053": [("ssh7.example.com", 10059)],
+}
+ERRORS = sample("errors")
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(api, "PACE_S", 0.001)
+    monkeypatch.setattr(api, "_LONGEST_RETRY_AFTER_S", 0.001)
+
+
+@pytest.fixture
+def vast(provider, monkeypatch):
+    provider.serve_vast(sample("vast-v1-page1")["instances"], sample("vast-v1-page2")["instances"])
+    monkeypatch.setenv("VAST_API_KEY", KEY)
+    monkeypatch.setenv("VAST_URL", provider.url)
+    return provider
+
+
+async def listing(*sources, **sections):
+    Path("inventory.yaml").write_text(json.dumps({"sources": sources, **sections}))
+    spec = inventory.load()
+    found = await list_hosts(spec, Secrets(spec.secret_stores, Path()))
+    assert "FAKE-SECRET" not in repr(found)
+    return found
+
+
+def routes(found):
+    assert found.problems == ()
+    return {host.name: [(r.address, r.port) for r in host.routes] for host in found.hosts if not host.skipped}
+
+
+def failure(found):
+    (problem,) = found.problems
+    assert found.hosts == () and problem.fix
+    return problem.message
+
+
+async def test_vast_pages_give_every_route_in_order(vast):
+    found = await listing({"type": "vast"})
+    assert routes(found) == VAST_ROUTES
+    assert (len(found.hosts), found.clashes) == (8, frozenset())
+    assert sum(host.usd_per_hour for host in found.hosts if not host.skipped) == pytest.approx(4.80)
+    assert [request.query.get("after_token") for request in vast.requests] == [None, "FAKE-SECRET+cursor/1=="]
+    assert vast.requests[0].headers["User-Agent"].startswith("fleetctl/")
+
+
+async def test_hosts_says_what_was_left_out_and_why(vast):
+    source = {"type": "vast", "label": "*neucodec*", "name_from": r"nc-\d+", "tags": ["rented"]}
+    await listing(source)
+    async with Fleet() as fleet:
+        report = await fleet.hosts()
+    assert [(h.name, h.state, h.user, h.port, h.tags) for h in report.hosts if h.state == "listed"] == [
+        ("nc-048", "listed", "root", 40022, ("rented",)),
+        ("nc-049", "listed", "root", 10050, ("rented",)),
+        ("nc-053", "listed", "root", 10059, ("rented",)),
+    ]
+    reasons = {host.name: host.reason for host in report.hosts if host.state == "skipped"}
+    assert reasons["nc-050"] == "Vast lists it as loading"
+    assert reasons["vast-9000051"] == "it has no label to match *neucodec*"
+
+
+async def test_a_label_is_only_ever_text(vast):
+    vast.serve_vast([sample("vast-v1-page1")["instances"][0] | {"label": "-x $(reboot) [red]\x1b[2J ../é"}])
+    assert list(routes(await listing({"type": "vast"}))) == ["x-reboot-red"]
+
+
+@pytest.mark.parametrize(
+    "row", [{"ssh_host": "-oProxyCommand=x"}, {"ssh_port": 70000}, {"ssh_host": "a b"}, {"ssh_port": None}]
+)
+async def test_an_unsound_address_is_never_a_route(vast, row):
+    vast.serve_vast([sample("vast-v1-page1")["instances"][1] | row | {"ports": [22]}])
+    assert (await listing({"type": "vast"})).hosts[0].skipped == "it has no SSH address yet"
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in ERRORS["http"] if c["provider"] in ("vast", "any")], ids=lambda c: c["name"]
+)
+async def test_vast_errors_on_the_second_page(vast, case):
+    vast.script = [None, case]
+    found = await listing({"type": "vast"})
+    if case["expect"] == "retry":
+        assert routes(found) == VAST_ROUTES
+        vast.script = [None, case] * 2 if case["status"] == 400 else [None, *[case] * api.ATTEMPTS]
+        assert failure(await listing({"type": "vast"}))
+    else:
+        assert ("key was refused" in failure(found)) is (case["expect"] == "auth")
+        assert len(vast.requests) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<html>maintenance</html>",
+        {"success": True},
+        {"success": False, "instances": []},
+        {"instances": None, "total_instances": 8},
+        {"instances": [], "total_instances": 8},
+        {"instances": [{"label": "no id"}]},
+        {"instances": [], "next_token": "FAKE-SECRET+cursor/1=="},
+    ],
+    ids=str,
+)
+async def test_a_listing_is_whole_or_it_has_failed(vast, body):
+    vast.script = [None, {"status": 200, "body": body}]
+    assert "not whole" in failure(await listing({"type": "vast"}))
+
+
+async def test_an_empty_account_is_no_failure(vast):
+    vast.script = [{"status": 200, "body": {"instances": None, "total_instances": 0}}]
+    assert routes(await listing({"type": "vast"})) == {}
+
+
+async def test_the_key_follows_no_redirect_and_is_not_quoted(vast):
+    vast.script = [{"status": 302, "headers": {"Location": vast.url + "/elsewhere"}, "body": f"see {KEY}"}]
+    assert "HTTP 302: see ***" in failure(await listing({"type": "vast"}))
+    assert len(vast.requests) == 1
+
+
+async def test_a_provider_that_is_down(vast, dead_port):
+    assert "cannot reach" in failure(await listing({"type": "vast", "url": f"http://127.0.0.1:{dead_port}"}))
+
+
+@pytest.mark.parametrize("path", [".config/vastai/vast_api_key", ".vast_api_key"])
+async def test_the_key_comes_from_where_the_vast_cli_keeps_it(vast, home, monkeypatch, path):
+    monkeypatch.delenv("VAST_API_KEY")
+    assert "VAST_API_KEY was not found" in failure(await listing({"type": "vast"}))
+    (home / path).parent.mkdir(parents=True, exist_ok=True)
+    (home / path).write_text(KEY + "\n")
+    assert routes(await listing({"type": "vast"})) == VAST_ROUTES
+
+
+async def test_a_saved_listing_from_a_file_or_a_command():
+    path = str(LISTINGS / "vast-cli-raw.json")
+    assert routes(await listing({"type": "file", "path": path})) == VAST_ROUTES
+    command = f"echo 'Session expired, using the API key'; cat {shlex.quote(path)}"
+    assert routes(await listing({"type": "command", "command": command})) == VAST_ROUTES
+    assert "one page" in failure(await listing({"type": "file", "path": str(LISTINGS / "vast-v1-page1.json")}))
+    assert "cut short" in failure(await listing({"type": "command", "command": f"head -c 900 {shlex.quote(path)}"}))
+
+
+@pytest.mark.parametrize("case", ERRORS["vast_cli"], ids=lambda case: case["name"])
+async def test_the_vast_cli_fails_with_exit_status_0(case):
+    command = f"printf %s {shlex.quote(case['stdout'])}; printf %s {shlex.quote(case['stderr'])} >&2"
+    found = await listing({"type": "command", "command": command})
+    assert (found.hosts, bool(found.problems)) == ((), case["expect"] == "failed")
+
+
+async def test_a_failed_command_is_quoted_without_its_key():
+    command = "echo gpu1; echo 'url: /api?api_key=FAKE-SECRET failed' >&2; exit 3"
+    assert "status 3: url: /api?api_key=*** failed" in failure(await listing({"type": "command", "command": command}))
+
+
+async def test_a_host_list_and_whose_settings_win():
+    Path("hosts.txt").write_bytes(b"\xef\xbb\xbfgpu[1-2]  # rack 4\r\n\r\n# old\r\nme@box:23\r\n")
+    source = {"type": "file", "path": "hosts.txt", "user": "source", "tags": "lab"}
+    found = await listing(source, ssh={"user": "all", "timeout": 3}, hosts=["solo"])
+    assert [(h.name, h.login.user, h.login.timeout, h.tags) for h in found.hosts] == [
+        ("solo", "all", 3, ()),
+        ("gpu1", "source", 3, ("lab",)),
+        ("gpu2", "source", 3, ("lab",)),
+        ("box-23", "me", 3, ("lab",)),
+    ]
+    Path("hosts.txt").write_text("gpu1\nwhat is this?\n")
+    assert "hosts.txt:2" in failure(await listing(source))
