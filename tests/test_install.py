@@ -67,13 +67,14 @@ def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home,
 
 
 def test_the_demo_needs_no_root_and_ignores_the_machines_own_gpu(lab):
-    require(Path("/usr/bin/python3").resolve().name == "python{}.{}".format(*sys.version_info), "needs the same Python")
+    # The project and its Python may lie where only root can read, so the host gets them under /mnt.
     packages = next(path for path in sys.path if path.endswith("site-packages"))
-    mounts = f"mount -t tmpfs tmpfs /mnt; mkdir /mnt/site /mnt/fleetctl; mount --bind {packages} /mnt/site; "
-    host = lab.add(gpus=[A100], early=f"{mounts} mount --bind {ROOT}/fleetctl /mnt/fleetctl")
-    command = host.inside(
-        "env", "-C", "/tmp", "PYTHONPATH=/mnt:/mnt/site", "python3", "-m", "fleetctl", "demo", user="dev"
-    )
+    parts = {"site": packages, "fleetctl": ROOT / "fleetctl", "python": sys.base_prefix}
+    mounts = "".join(f"; mkdir /mnt/{name}; mount --rbind '{path}' /mnt/{name}" for name, path in parts.items())
+    host = lab.add(gpus=[A100], early=f"mount -t tmpfs tmpfs /mnt{mounts}")
+    env = ["env", "-C", "/tmp", "PYTHONPATH=/mnt:/mnt/site", "LD_LIBRARY_PATH=/mnt/python/lib"]
+    python = "/mnt/python/bin/python{}.{}".format(*sys.version_info)
+    command = host.inside(*env, python, "-m", "fleetctl", "demo", user="dev")
     before = host.processes()
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     check_tour(done)

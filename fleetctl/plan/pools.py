@@ -108,6 +108,7 @@ class _PoolPlanner:
         self.taken = taken
         self.result = result
         self.workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
+        self.present = sum(worker.present for worker in self.workers)
         self.handled: set[str] = set()
         self.places = {worker.place for worker in self.workers}
         # Nothing records an adopted worker's place, and it is likely to hold one of the first ports.
@@ -168,12 +169,17 @@ class _PoolPlanner:
         for worker in resting:
             self._start(slot, worker, status)
         for number in range(missing):
+            # The slots' targets add up to no more than this, but another card may be above its own.
+            if self.present >= self.pool.max_per_host:
+                self._add("hold", slot, f"{status}; the host has its max_per_host of {self.pool.max_per_host}")
+                return
             checks = (self.room.obstacle(index, self.pool.vram_mib, self.pool.free_below_mib) for index in slot.gpus)
             if obstacle := next(filter(None, checks), None):
                 self._hold_for_room(slot, f"{status}; {missing - number} cannot start: {obstacle}", obstacle)
                 return
             for index in slot.gpus:
                 self.room.take(index, self.pool.vram_mib)
+            self.present += 1
             previous = ended.pop(0) if ended else None
             if previous in spares:
                 spares.remove(previous)

@@ -107,12 +107,7 @@ def _outside(workers: list[Seen], slots: list[Slot], cards: tuple[Card, ...]) ->
 def _cap(slots: list[Slot], most: int) -> None:
     """Share `max_per_host` out evenly: first among the workers that there are, then among those still wanted."""
     open_slots = [slot for slot in slots if slot.wanted]
-    # Workers that we will not stop use up the host's allowance too.
-    left = most - sum(
-        max(0, sum(w.present for w in slot.workers if w.adopted or not slot.firm or slot.wanted is None) - wanted)
-        for slot in slots
-        for wanted in [slot.wanted or 0]
-    )
+    left = most - sum(slot.present for slot in slots if slot.wanted is None)
     if sum(slot.wanted or 0 for slot in open_slots) <= left:
         return
     turns = sorted(

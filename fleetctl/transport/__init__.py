@@ -3,4 +3,4 @@
 import warnings
 
 # Importing asyncssh can warn about ciphers that we never use, and under cron a warning becomes mail.
-warnings.filterwarnings("ignore", module=r"(asyncssh|cryptography)(\.|$)")
+warnings.filterwarnings("ignore", module=r"(asyncssh|cryptography|OpenSSL)(\.|$)")

@@ -96,8 +96,8 @@ class Library:
                 username=endpoint.user,
                 config=None,
                 tunnel=tunnel,
-                # The shell stays, to hold stderr open: asyncssh hangs up when a proxy closes any of its pipes.
-                proxy_command=endpoint.proxy_command and ["sh", "-c", f"{endpoint.proxy_command}\nexit"],
+                # asyncssh takes a proxy's stderr for SSH data, and hangs up when it closes. So the shell keeps it.
+                proxy_command=endpoint.proxy_command and ["sh", "-c", f"({endpoint.proxy_command}\n) 2>/dev/null; :"],
                 client_keys=keys,
                 client_factory=lambda: expected,
                 known_hosts=(expected.keys, expected.authorities, expected.revoked),

@@ -119,14 +119,19 @@ class _Config:
                 for name in set(guards[-1]) if literal else [None]:
                     self._by_name.setdefault(name, []).append(entry)
 
-    def options(self, alias: str) -> Options:
+    def options(self, alias: str) -> Options | None:
+        """None where only ssh can tell."""
+        if self.needs_ssh:
+            return None
         options: Options = {}
         for _, guards, key, words in sorted(self._by_name.get(alias, []) + self._by_name.get(None, [])):
             if not all(_matches(patterns, alias) for patterns in guards):
                 continue
             if key in _REPEATED:
                 options.setdefault(key, []).append(words[0])
-            elif not (key.startswith("proxy") and options.keys() & {"proxyjump", "proxycommand"}):
+            elif key.startswith("proxy") and options.keys() & {"proxyjump", "proxycommand"}:
+                return None  # Which of two proxies wins depends on ssh's version.
+            else:
                 options.setdefault(key, words)
         return options
 
@@ -218,11 +223,9 @@ class Resolver:
         if (route, login) not in self._endpoints:
             if login.config not in self._configs:
                 self._configs[login.config] = _Config(login.config)
-            config = self._configs[login.config]
-            if config.needs_ssh:
+            options = self._configs[login.config].options(route.address)
+            if options is None:
                 async with self._processes:
                     options = await ask_ssh(route, login)
-            else:
-                options = config.options(route.address)
             self._endpoints[route, login] = to_endpoint(route, login, options)
         return self._endpoints[route, login]

@@ -141,7 +141,7 @@ def test_hosts_behind_a_jump_host_share_one_login_there(lab, ctl):
 def test_a_proxy_command_is_run_by_a_shell(lab, ctl):
     gate, host = lab.add_many(["gate", "nc-048"])
     proxy = f"ssh -F /dev/null -i {lab.key} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -p {gate.port}"
-    (ctl.folder / "config").write_text(f"ProxyCommand={proxy} -W %h:%p root@127.0.0.1 2>/dev/null\n")
+    (ctl.folder / "config").write_text(f"ProxyCommand={proxy} -W %h:%p root@127.0.0.1 -v\n")
     ctl.write(host, ssh={"config": "config"})
     assert up(ctl.json("ps")) == ["up"]
     assert "Accepted" in gate.sshd_log()

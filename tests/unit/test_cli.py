@@ -131,7 +131,7 @@ def test_every_view_fits_in_80_columns(size, model):
         steps.changes(report, 80, False),
     ]
     for lines in map(text_of, [*drawn, problems.grouped(report.errors, 80)]):
-        assert max(map(len, lines)) <= 80, "\n".join(lines)
+        assert max(map(len, lines)) <= 80, max(lines, key=len)
         assert all(line == line.rstrip() for line in lines)
 
 

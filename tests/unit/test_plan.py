@@ -61,7 +61,7 @@ TOP_UP = {
     "only the host's listed cards": ({"cards": TWO, "per_gpu": 1, "host": Host(name="n1", gpus=(1,))}, ["start n1a 1"]),
     "max_per_host is spread evenly": ({"cards": TWO, "per_gpu": 4, "max_per_host": 3}, ["start n1a 0", "start n1b 0", "start n1c 1"]),
     "max_per_host counts what runs": ({"cards": TWO, "per_gpu": 4, "max_per_host": 4, "workers": map(seen, "abc")}, ["start n1d 1"]),
-    "max_per_host counts a crowded card": ({"cards": TWO, "per_gpu": 2, "max_per_host": 4, "workers": map(seen, "abc")}, ["start n1d 1"]),
+    "max_per_host counts a crowded card": ({"cards": TWO, "per_gpu": 2, "max_per_host": 4, "workers": map(seen, "abc")}, ["start n1d 1", "hold 1"]),
     "per_host workers have no card": ({"per_gpu": None, "per_host": 1}, ["start n1a"]),
     "others' memory is counted": ({"cards": [card(used=19000)], "vram_mib": 3000}, ["start n1a 0", "hold 0"]),
     "a loading worker's memory is promised": ({"cards": [card(used=19000)], "vram_mib": 3000, "workers": [seen("a", age_s=299)]}, ["hold 0"]),

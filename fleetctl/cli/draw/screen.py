@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 Line = list[tuple[str, str]]
 Cell = str | Line
-_ASCII = str.maketrans("━╸─✓✗▁▂▃▄▅▆▇█·", "##-+x_.:-=+*#.")
+_ASCII = str.maketrans("━╸─✓✗▁▂▃▄▅▆▇█·…", "##-+x_.:-=+*#.~")
 _NARROWEST_LAST_COLUMN = 16
 
 
@@ -88,7 +88,7 @@ def wrap(cell: Cell, width: int | None) -> list[Line]:
 def hanging(prefix: Line, cell: Cell, width: int | None) -> list[Line]:
     """Text after a prefix, with its further lines indented to match."""
     indent = length(prefix)
-    first, *rest = wrap(cell, width and max(20, width - indent)) or [[]]
+    first, *rest = wrap(cell, width and max(_NARROWEST_LAST_COLUMN, width - indent)) or [[]]
     return [prefix + first, *([(" " * indent, ""), *line] for line in rest)]
 
 
@@ -97,8 +97,8 @@ def table(
 ) -> list[Line]:
     """A header that begins with `>` is aligned right, and a column with nothing in it is left out.
 
-    If the table is too wide, the `spare` columns go, in order; then the last column wraps. A short row's last cell
-    runs on over the columns after it.
+    If the table is too wide, `|cut` columns shrink, `spare` ones go in order, and the last one wraps.
+    A short row's last cell runs on over the columns after it.
     """
     full = [row for row in rows if len(row) == len(headers)]
     widths = {
@@ -115,10 +115,17 @@ def table(
             widths[last], _NARROWEST_LAST_COLUMN
         )
 
+    def squeeze(least: int) -> None:
+        for place in widths:
+            if width and headers[place].endswith("|cut") and needed() > width and widths[place] > least:
+                widths[place] = max(least, widths[place] - (needed() - width))
+
+    squeeze(20)
     for name in spare:
         for place in [place for place in widths if headers[place].lstrip(">") == name and place != last]:
             if width and needed() > width:
                 del widths[place]
+    squeeze(8)
     lines: list[Line] = []
     heading: list[Cell] = [[(_title(header), "bold")] for header in headers]
     for row in [heading, *rows] if full and any(headers) else rows:
@@ -126,13 +133,21 @@ def table(
         prefix: Line = []
         for place, size in widths.items():
             if place < end:
-                pad = " " * (size - length(row[place]))
+                cell = _cut(row[place], size)
+                pad = " " * (size - length(cell))
                 right = headers[place].startswith(">")
-                prefix += [(pad if right else "", ""), *_line(row[place]), (("" if right else pad) + "  ", "")]
+                prefix += [(pad if right else "", ""), *cell, (("" if right else pad) + "  ", "")]
         if headers[end].startswith(">") and len(row) == len(headers):
             prefix.append((" " * (widths[end] - length(row[end])), ""))
         lines += map(_trimmed, hanging(prefix, row[end], width))
     return lines
+
+
+def _cut(cell: Cell, size: int) -> Line:
+    if length(cell) <= size:
+        return _line(cell)
+    text, style = _line(cell)[0]
+    return [(text[: size - 1].rstrip() + "…", style)]
 
 
 def _title(header: str) -> str:

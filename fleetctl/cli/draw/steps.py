@@ -42,7 +42,7 @@ def _rows(report: Report, steps: list[tuple[str, Step]], width: int | None) -> l
             names = views.fold([s.worker for s in (step, *(other for _, other in rest)) if s.worker], host)
             place = [host, ",".join(map(str, step.gpus)), model(host, step), step.pool or "" if pools else ""]
             rows.append([*place, _verb(step), names, step.reason])
-        return table(["HOST", "GPU", "MODEL", "POOL", "STEP", "WORKERS", "WHY"], rows, width, spare=["MODEL"])
+        return table(["HOST", "GPU", "MODEL|cut", "POOL", "STEP", "WORKERS", "WHY"], rows, width, spare=["MODEL|cut"])
     groups.clear()
     for host, step in steps:
         reason = re.sub(r"; \S+ was ", "; replaces one that was ", step.reason)
@@ -53,7 +53,7 @@ def _rows(report: Report, steps: list[tuple[str, Step]], width: int | None) -> l
         hosts = some(list(dict.fromkeys(name for name, _ in members)), 3)
         why: Line = [(f"{key[-1]} ", ""), (f"on {hosts}", "dim")]  # type: ignore[index]
         rows.append([model(host, step), step.pool or "" if pools else "", _verb(step), f"{len(members):,}", why])
-    return table(["MODEL", "POOL", "STEP", ">COUNT", "WHY"], rows, width)
+    return table(["MODEL|cut", "POOL", "STEP", ">COUNT", "WHY"], rows, width)
 
 
 def _outcome(report: Report, steps: Sequence[Step]) -> Line:

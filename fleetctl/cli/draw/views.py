@@ -101,7 +101,7 @@ def _per_worker(hosts: Sequence[HostReport], width: int | None, history: History
         rows[first][0] = [(host.name, "bold")]
         if host.reason or host.drained:
             rows.append(["", [(host.reason or "drained: nothing new starts here", "red" if host.reason else "yellow")]])
-    headers = ["HOST", "GPU", "MODEL", *_METERS, "WORKER", "POOL", ">PORT", ">PID", ">AGE", "STATE"]
+    headers = ["HOST", "GPU", "MODEL|cut", *_METERS, "WORKER", "POOL", ">PORT", ">PID", ">AGE", "STATE"]
     return table(headers, rows, width, _SPARE)
 
 
@@ -143,7 +143,7 @@ def _per_host(hosts: Sequence[HostReport], width: int | None, history: History) 
         ]
         meters = _meters(host.gpus or (), history.get(host.name))
         rows.append([host.name, cards or ("?" if host.gpus is None else "none"), *meters, tally, _notes(host)])
-    return table(["HOST", "GPUS", *_METERS, ">WORKERS", "NOTES"], rows, width, _SPARE)
+    return table(["HOST", "GPUS|cut", *_METERS, ">WORKERS", "NOTES"], rows, width, _SPARE)
 
 
 def _troubled(host: HostReport) -> bool:
@@ -211,7 +211,7 @@ def summary(report: Report, width: int | None, steps: bool = False) -> list[Line
         )
     headers = [
         "POOL",
-        "MODEL",
+        "MODEL|cut",
         ">HOSTS",
         ">GPUS",
         "|bar",
@@ -252,7 +252,9 @@ def gpus(report: Report, width: int | None) -> list[Line]:
             held += [(("; " if holders else "") + gpu.problem, "red")] if gpu.problem else []
             rows.append([host.name, str(gpu.index), gpu.model or "?", *_meters([gpu]), held])
     return (
-        table(["HOST", "GPU", "MODEL", *_METERS, "HELD BY"], rows, width, _SPARE) if rows else _uncounted(report, width)
+        table(["HOST", "GPU", "MODEL|cut", *_METERS, "HELD BY"], rows, width, _SPARE)
+        if rows
+        else _uncounted(report, width)
     )
 
 
