@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,6 +96,27 @@ def editing(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(folder)
+
+
+@contextlib.contextmanager
+def held(purpose: str, inventory: Path, *words: str) -> Iterator[bool]:
+    """A lock on this machine that goes with its process. Yields False if another process has it."""
+    key = hashlib.sha256(os.fsencode("\0".join([str(inventory.resolve()), *words]))).hexdigest()[:16]
+    path = state_folder() / "locks" / f"{purpose}-{key}"
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(lock)
 
 
 def newer_format(path: Path, found: object, known: int) -> FleetError:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from fleetctl.report import Problem
 
 Amount = Annotated[int, Meta(ge=0, le=1 << 40)]
+Count = Annotated[float, Meta(ge=0, le=1e16)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
@@ -94,7 +95,12 @@ class Seen(Struct, frozen=True, kw_only=True):
     launched_at: Seconds | None = None
     """By the host's clock, so it only orders that host's workers."""
     restarts: Amount = 0
+    failures: Amount = 0
+    """In a row."""
     exit_code: int | None = None
+    count: Count | None = None
+    first_count: Count | None = None
+    """The `progress` counter: its latest value in this run, and its first."""
     vram_mib: Amount | None = None
     used_mib: Amount | None = None
     recipe: str | None = None

@@ -32,6 +32,10 @@ class Gpu(Struct, frozen=True, kw_only=True):
     """Memory held by anything that is not a worker."""
     target: int | None
     """Workers wanted here, over all pools."""
+    running: int = 0
+    """Workers and tasks that run here, whatever the selectors."""
+    idle: bool | None = None
+    """Nothing of ours runs on it, and nobody else seems to use it."""
 
 
 class Worker(Struct, frozen=True, kw_only=True):
@@ -49,6 +53,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     age_s: float | None
     """How long it has been in this state."""
     used_mib: int | None
+    per_hour: float | None = None
+    """Units of the pool's `progress` counter."""
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -74,6 +80,8 @@ class HostReport(Struct, frozen=True, kw_only=True):
     workers: tuple[Worker, ...] | None = None
     tasks: tuple[Worker, ...] | None = None
     steps: tuple[Step, ...] = ()
+    gpu_count: int | None = None
+    """All its cards, where `gpus` may be narrowed to a model."""
     source: str | None = None
     listed_gpus: str | None = None
     """What the provider says the host has, such as `2 x RTX 4090`."""
@@ -90,6 +98,9 @@ class Summary(Struct, frozen=True, kw_only=True):
     target: int | None
     started: int
     usd_per_hour: float | None
+    per_hour: float | None = None
+    per_usd: float | None = None
+    """Units of the pool's `progress` counter, in an hour and for a dollar."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -99,6 +110,8 @@ class Report(Struct, frozen=True, kw_only=True):
     errors: tuple[Problem, ...] = ()
     hosts: tuple[HostReport, ...] = ()
     summary: tuple[Summary, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Things that are no failure, and may be a mistake."""
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""

@@ -45,6 +45,10 @@ def acted(report, action):
     return sorted(step["worker"] for step in steps(report, action))
 
 
+def up(report):
+    return [host["state"] for host in report["hosts"]]
+
+
 def codes(report):
     return [(error["host"], error["code"]) for error in report["errors"]]
 
@@ -53,13 +57,19 @@ class Driver:
     def __init__(self, folder, key):
         self.folder, self.key = folder, key
         self.env = {}
+        self.via = None
         self._started = []
 
     def write(self, *hosts, ssh=None, **sections):
         """An inventory. A section `encode` is short for a pool of that name."""
         pools = {"pools": {"encode": sections.pop("encode")}} if "encode" in sections else {}
         entries = {"hosts": [getattr(host, "entry", host) for host in hosts]} if hosts else {}
-        document = {"ssh": {"user": "root", "key": str(self.key), **(ssh or {})}, **entries, **pools, **sections}
+        document = {
+            "ssh": {"user": "root", "key": str(self.key), "via": self.via, **(ssh or {})},
+            **entries,
+            **pools,
+            **sections,
+        }
         draft = self.folder / "inventory.draft"
         draft.write_text(yaml.safe_dump(document, sort_keys=False))
         draft.replace(self.folder / "inventory.yaml")

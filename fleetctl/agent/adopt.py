@@ -38,11 +38,7 @@ def find(table: procs.Table, taken: set[int], pools: list[Json]) -> list[Found]:
     pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
     if not pools:
         return []
-    scripts = {
-        pool["name"]: os.path.realpath(host_path(pool["script"], host_path(pool["folder"], host_path(pool["workdir"]))))
-        for pool in pools
-        if pool.get("script")
-    }
+    scripts = {pool["name"]: _script_of(pool) for pool in pools if not pool["pattern"]}
     skipped, namespace = taken.union(table.lineage(os.getpid())), procs.pid_namespace()
     matches = {}
     for process in table.processes.values():
@@ -68,6 +64,11 @@ def find(table: procs.Table, taken: set[int], pools: list[Json]) -> list[Found]:
     return list(launches.values())
 
 
+def _script_of(pool: Json) -> str:
+    script = pool["script"] or pool["module"].replace(".", "/") + ".py"
+    return os.path.realpath(host_path(script, host_path(pool["folder"], host_path(pool["workdir"]))))
+
+
 def _fits(
     pool: Json, script: str, process: procs.Process, argv: list[str], runs: tuple[str, str, list[str]] | None
 ) -> bool:
@@ -78,8 +79,10 @@ def _fits(
     if runs is None:
         return False
     kind, target, _ = runs
-    if kind == "module" or not script:
-        return kind == "module" and target == pool.get("module")
+    if kind == "module" and target == pool.get("module"):
+        return True
+    # `python -m worker` and `python worker.py` are the same program.
+    target = target.replace(".", "/") + ".py" if kind == "module" else target
     cwd = (procs.readlink(f"/proc/{process.pid}/cwd") or "/").replace(" (deleted)", "")
     path = os.path.realpath(os.path.join(cwd, target))
     if path == script or os.path.isabs(target) or os.path.exists(path):

@@ -8,12 +8,12 @@ import time
 from . import Refusal, adopt, procs
 from .environment import host_path
 from .gpus import read_cards
+from .records import Records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
     from .link import Link
-    from .records import Records
 
 ENDED = ("finished", "failed", "stopped")
 
@@ -45,6 +45,31 @@ def current(records: Records, name: str) -> tuple[Json, list[int] | None] | None
     return None
 
 
+def recorded_entry(record: Json, keeper: list[int] | None, table: procs.Table) -> Entry:
+    state = record["state"]
+    root = next(filter(None, map(procs.alive, record["roots"])), None)
+    roots = [keeper, *record["roots"]]
+    if keeper is None and state not in ENDED and record["keeper"]:
+        roots += table.marked(record["launch"])
+    members = set(table.tree(roots))
+    if keeper is None and state not in ENDED:
+        state = "running" if root else "stopped" if record.get("intent") == "stop" else "lost"
+    seen = {key: record.get(key) for key in ("name", "pool", "port", "place", "vram_mib", "recipe", "revision")}
+    seen.update(
+        gpus=[gpu["index"] for gpu in record["gpus"]],
+        state=state,
+        pid=root and root.pid,
+        age_s=max(0, time.time() - record["since"]) if state == record["state"] else None,
+        launched_at=record.get("turn"),
+        restarts=record["restarts"],
+        failures=record.get("failures", 0),
+        exit_code=None if state == "running" else record.get("exit_code"),
+        adopted=record.get("adopted", False),
+        leftovers=keeper is None and root is None and any(map(procs.find, members)),
+    )
+    return Entry(seen, record, members, keeper)
+
+
 class Census:
     def __init__(self, link: Link, records: Records, view: Json, gpus: bool) -> None:
         """`view` holds the host's name and the descriptions of its pools."""
@@ -65,12 +90,21 @@ class Census:
         for name in records.names():
             found = current(records, name)
             if found:
-                self.entries[name] = self._recorded(*found)
+                self.entries[name] = entry = recorded_entry(*found, self.table)
+                entry.seen.update(self._locate(entry.record["gpus"]))
         taken = {pid for entry in self.entries.values() for pid in entry.members}
+        setups = Records("setups")
+        taken.update(self.table.tree((setups.read(name) or {}).get("keeper") for name in setups.names()))
         for launch in adopt.find(self.table, taken, view["pools"]):
             entry = self._adopted(launch)
             self.entries[entry.seen["name"]] = entry
         self._measure()
+        patterns = {pool["name"]: pool["progress"] for pool in view["pools"] if pool["progress"]}
+        for entry in self.entries.values():
+            if entry.seen["state"] == "running" and entry.seen["pool"] in patterns:
+                from .progress import read_counter
+
+                entry.seen.update(read_counter(entry.record, patterns[entry.seen["pool"]]))
 
     def snapshot(self) -> Json:
         cards = self.cards and [
@@ -86,33 +120,10 @@ class Census:
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }
 
-    def _recorded(self, record: Json, keeper: list[int] | None) -> Entry:
-        state = record["state"]
-        root = next(filter(None, map(procs.alive, record["roots"])), None)
-        roots = [keeper, *record["roots"]]
-        if keeper is None and state not in ENDED and record["keeper"]:
-            roots += self.table.marked(record["launch"])
-        members = set(self.table.tree(roots))
-        if keeper is None and state not in ENDED:
-            state = "running" if root else "stopped" if record.get("intent") == "stop" else "lost"
-        seen = {key: record.get(key) for key in ("name", "pool", "port", "place", "vram_mib", "recipe", "revision")}
-        seen.update(
-            self._locate(record["gpus"]),
-            state=state,
-            pid=root and root.pid,
-            age_s=max(0, time.time() - record["since"]) if state == record["state"] else None,
-            launched_at=record.get("turn"),
-            restarts=record["restarts"],
-            exit_code=None if state == "running" else record.get("exit_code"),
-            adopted=record.get("adopted", False),
-            leftovers=keeper is None and root is None and any(map(procs.find, members)),
-        )
-        return Entry(seen, record, members, keeper)
-
     def _locate(self, recorded: list[Json]) -> Json:
         """Where a record's cards are now. Indices shift after a fault or a reboot, and UUIDs do not."""
         if self.cards is None:
-            return {"gpus": [gpu["index"] for gpu in recorded]}
+            return {}
         known = {card["uuid"]: card["index"] for card in self.cards if card.get("uuid")}
         nameless = {card["index"] for card in self.cards if not card.get("uuid")}
         return {

@@ -149,6 +149,7 @@ class Keeper(Warden):
             if self.intent is not None or not self.owns_record():
                 break
             failures = 1 if time.monotonic() - began >= GOOD_RUN_S else failures + 1
+            self.record["failures"] = 0 if succeeded else failures
             policy, limit = self.order["restart"], self.order["max_restarts"]
             if policy == "never" or (succeeded and policy != "always") or (limit is not None and failures > limit):
                 self.save(state="finished" if succeeded else "failed", roots=[])
@@ -177,19 +178,17 @@ class Keeper(Warden):
             self.log.note(f"cannot start: {error.strerror}")
             self.record["exit_code"] = 126
             return False
-        stalled, limit_s = False, self.order["stall_after_s"]
-        while self.child is not None and self.intent is None and not stalled:
-            self.sleep(limit_s and self.heard_at + limit_s - time.monotonic())
-            stalled = bool(limit_s) and time.monotonic() - self.heard_at >= limit_s
+        cut_short = self.watch()
         grace_s = self.record["stop_timeout_s"]
         if self.child is not None:
-            self.log.note(f"no output for {limit_s:g} s: stopping" if stalled else "stopping")
+            self.log.note(f"{cut_short}: stopping" if cut_short else "stopping")
             self.save(state="stopping", intent=self.intent)
             self.end_tree(grace_s)
         elif self.reap():
             self.save(state="stopping", exit_code=self.exit_code)
             self.end_tree(min(grace_s, _LEFTOVER_GRACE_S))
             if self.exit_code == 0:
+                self.record["left_processes"] = True
                 self.log.note("ended the processes that it left behind: a worker must stay in the foreground")
         # Bounded, since a process outside the tree may have been handed the pipe.
         for _ in range(64):
@@ -199,7 +198,20 @@ class Keeper(Warden):
         path = f"; PATH was {self.order['env'].get('PATH')}" if self.exit_code == 127 else ""
         self.log.note(f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
-        return self.exit_code == 0 and not stalled
+        return self.exit_code == 0 and not cut_short
+
+    def watch(self) -> str | None:
+        """Sleep until the command ends or must be ended. Says why, if it ran into a limit."""
+        began, stall_s, timeout_s = time.monotonic(), self.order["stall_after_s"], self.order["timeout_s"]
+        while self.child is not None and self.intent is None:
+            limits = [(self.heard_at + stall_s, "stalled", f"no output for {stall_s:g} s")] if stall_s else []
+            limits += [(began + timeout_s, "timed_out", f"not finished after {timeout_s:g} s")] if timeout_s else []
+            due, mark, why = min(limits, default=(None, "", ""))
+            if due is not None and due <= time.monotonic():
+                self.record[mark] = True
+                return why
+            self.sleep(due and due - time.monotonic())
+        return None
 
     def spawn(self) -> None:
         """Fork the command, and let it run once its pid is on disk."""
@@ -209,11 +221,12 @@ class Keeper(Warden):
             child = os.fork()
             if not child:
                 os.close(opener)
-                _become_worker(self.order, gate, sink)
+                become_command(self.order["argv"], self.order["env"], self.order["workdir"], sink, gate)
             self.child, self.output, self.heard_at = child, output, time.monotonic()
             os.set_blocking(output, False)
             process = procs.find(child)
-            if process and self.save(state="running", roots=[process.identity], ran_at=time.time()):
+            run_log = [os.fstat(self.log.descriptor).st_ino, self.log.size]
+            if process and self.save(state="running", roots=[process.identity], ran_at=time.time(), run_log=run_log):
                 self.log.note(f"started, pid {child}")
                 os.write(opener, b"1")
         finally:
@@ -250,10 +263,15 @@ class Keeper(Warden):
                 return True
             if pid == self.child:
                 self.child = None
-                self.exit_code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                self.exit_code = exit_code_of(status)
 
 
-def _become_worker(order: Json, gate: int, sink: int) -> None:
+def exit_code_of(status: int) -> int:
+    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def become_command(argv: list[str], env: dict[str, str], workdir: str, sink: int, gate: int | None = None) -> None:
+    """In a fork. With a gate, the command runs only once a byte comes through it."""
     try:
         os.setsid()
         os.dup2(sink, 1)
@@ -262,9 +280,9 @@ def _become_worker(order: Json, gate: int, sink: int) -> None:
         for number in {*SIGNALS, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        if os.read(gate, 1):
-            os.chdir(order["workdir"])
-            os.execve(order["argv"][0], order["argv"], order["env"])
+        if gate is None or os.read(gate, 1):
+            os.chdir(workdir)
+            os.execve(argv[0], argv, env)
     except OSError as error:
         os.write(2, os.fsencode(f"{error.filename}: {error.strerror}\n"))
     finally:

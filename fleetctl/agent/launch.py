@@ -10,8 +10,9 @@ from . import Refusal, procs
 from .census import current
 from .environment import host_path, inherited, shell_command
 from .keeper import GIVE_WAY, INTENTS, SIGNALS, Keeper, Warden
-from .logfile import LogFile
+from .logfile import NOTE, LogFile
 from .records import remove, write_refusal
+from .tail import Follower, last_words
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,17 +39,17 @@ class Launcher:
         self._ports = {entry.record.get("port") for entry in entries.values()}
         self._last_turn = max((entry.record.get("turn", 0) for entry in entries.values() if entry.keeper), default=0)
 
-    def start(self, order: Json) -> Json:
-        """Fork a keeper for the order, and return its record."""
+    def start(self, order: Json, unless: Callable[[], bool] = lambda: False) -> Json:
+        """Fork a keeper for the order, and return its record. `unless` is asked once the name is ours."""
         import ctypes
 
         name, previous = order["name"], self.entries.get(order["name"])
         if previous and previous.keeper:
             procs.send(previous.keeper, GIVE_WAY)
         lock = self._take_name(name, 2 if previous else 0)
-        if lock is None:
-            raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
         try:
+            if lock is None or unless():
+                raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
             record, log = self._prepare(order)
             prctl = ctypes.CDLL(None).prctl
 
@@ -61,7 +62,8 @@ class Launcher:
             finally:
                 os.close(log.descriptor)
         finally:
-            os.close(lock)
+            if lock:
+                os.close(lock)
         if order["replaces"] not in (None, name):
             remove(self.records.path(order["replaces"]))
         return record
@@ -87,7 +89,10 @@ class Launcher:
 
     def _take_name(self, name: str, wait_s: float) -> int | None:
         try:
-            return next(filter(None, (self.locks.take(f"{name}.name") for _ in self.link.polls(wait_s))), None)
+            return next(
+                filter(None, (self.locks.take(f"{self.records.unique(name)}.name") for _ in self.link.polls(wait_s))),
+                None,
+            )
         except OSError as error:
             raise write_refusal(f"{self.locks.folder}/{name}", error) from None
 
@@ -164,21 +169,36 @@ class Launcher:
             os.close(opener)
 
 
-def verdict(records: Records, launched: Json, settle_s: float) -> Json | None:
-    """How a start went, or None while it is too early to say."""
-    record, keeper = current(records, launched["name"]) or (launched, None)
-    ours = record["launch"] == launched["launch"]
-    if ours and keeper and not record["restarts"]:
-        if record["state"] == "running" and time.time() - record["ran_at"] >= settle_s:
-            return {"ok": True}
-        if record["state"] in ("starting", "running", "stopping"):
-            return None
-    if ours and record["state"] == "finished":
-        return {"ok": True}
-    from .tail import last_words
+class Probation:
+    """A new worker, until it has lived for `settle` or printed its `ready` line, or has ended."""
 
-    return {
-        "ok": False,
-        "exit_code": record.get("exit_code") if ours else None,
-        "log": last_words(launched["log"], launched["log_start"]),
-    }
+    def __init__(self, records: Records, launched: Json, order: Json) -> None:
+        self.records = records
+        self.launched = launched
+        self.settle_s = order["settle_s"]
+        self.follower = Follower(launched["log"], launched["log_start"], order["ready"]) if order["ready"] else None
+
+    def verdict(self) -> Json | None:
+        """None while it is too early to say."""
+        record, keeper = current(self.records, self.launched["name"]) or (self.launched, None)
+        ours = record["launch"] == self.launched["launch"]
+        if ours and keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):
+            return self.close({"ok": True}) if record["state"] == "running" and self._proven(record) else None
+        if ours and record["state"] == "finished" and not self.follower and "left_processes" not in record:
+            return self.close({"ok": True, "exit_code": 0})
+        return self.close({"ok": False, "exit_code": record.get("exit_code") if ours else None})
+
+    def _proven(self, record: Json) -> bool:
+        if self.follower:
+            return any(not line.startswith(NOTE) for line in self.follower.poll())
+        return bool(time.time() - record["ran_at"] >= self.settle_s)
+
+    def give_up(self) -> Json:
+        return self.close({"ok": False, "not_ready": True} if self.follower else {"ok": True})
+
+    def close(self, result: Json) -> Json:
+        if self.follower:
+            self.follower.close()
+        return (
+            result if result["ok"] else {**result, "log": last_words(self.launched["log"], self.launched["log_start"])}
+        )

@@ -41,6 +41,9 @@ class Link:
     def receive(self) -> Json:
         while not self.interrupted:
             self._read()
+            # A long request may take a while to arrive.
+            if self._input and not self.interrupted and time.monotonic() - self._sent_at >= self.timeout_s / 4:
+                self.send("beat", 1)
         line, _, rest = self._input.partition(b"\n")
         self._input = rest.lstrip(b"\n")
         self._sent_at = time.monotonic()

@@ -53,20 +53,25 @@ def remove(path: str) -> None:
 
 
 class Records:
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "workers") -> None:
+        self.kind = kind
         # XDG_STATE_HOME is not followed: it differs between a login, sshd and cron, and a second folder would
         # mean a second set of workers.
         self.folder = os.path.expanduser(f"~/.local/state/fleetctl/hosts/{machine_key()}")
 
     def path(self, name: str) -> str:
-        return f"{self.folder}/workers/{name}.json"
+        return f"{self.folder}/{self.kind}/{name}.json"
 
     def log_path(self, name: str) -> str:
-        return f"{self.folder}/logs/{name}.log"
+        return f"{self.folder}/logs/{self.unique(name)}.log"
+
+    def unique(self, name: str) -> str:
+        """A name for a log or a lock that no other kind of record has."""
+        return name if self.kind == "workers" else f"{self.kind}+{name}"
 
     def names(self) -> list[str]:
         try:
-            return sorted(name[:-5] for name in os.listdir(f"{self.folder}/workers") if name.endswith(".json"))
+            return sorted(name[:-5] for name in os.listdir(f"{self.folder}/{self.kind}") if name.endswith(".json"))
         except (FileNotFoundError, NotADirectoryError):
             return []
 

@@ -8,25 +8,23 @@ import sys
 
 from . import Refusal, procs
 from .census import Census
+from .errands import Errands
 from .link import Link
-from .records import Records, write_refusal
+from .records import write_refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
-    from .locks import Locks
 
 _KILL_WAIT_S = 10
 _LINES_PER_FRAME = 200
 
 
-class Server:
+class Server(Errands):
     """Each method `do_NAME` is the request NAME."""
 
     def __init__(self, link: Link) -> None:
-        self.link = link
-        self.records = Records()
-        self.locks: Locks | None = None
+        super().__init__(link)
         self.lock: int | None = None
         self.lock_refusal: Refusal | None = None
         self.census: Census | None = None
@@ -43,9 +41,6 @@ class Server:
         self.lock = self.lock_refusal = None
 
     def _lock(self) -> None:
-        from .locks import Locks
-
-        self.locks = self.locks or Locks(self.records.folder)
         try:
             for _ in self.link.polls(self.link.timeout_s):
                 self.lock = self.lock or self.locks.take("host")
@@ -59,9 +54,9 @@ class Server:
 
     def do_apply(self, stops: list[Json], starts: list[Json], awaited: list[str], wait_s: float) -> Json:
         """Act on the count that was made under the lock; then let go of it, wait for the results, and count again."""
-        from .launch import Launcher, verdict
+        from .launch import Launcher, Probation
 
-        if not (self.census and self.locks and (self.lock or self.lock_refusal)):
+        if not (self.census and (self.lock or self.lock_refusal)):
             raise Refusal("agent", "asked to act without the host lock", "report this as a bug in fleetctl")
         entries = self.census.entries
         launcher = Launcher(self.link, self.records, self.locks, entries)
@@ -72,7 +67,7 @@ class Server:
             try:
                 if self.lock_refusal:
                     raise self.lock_refusal
-                launched[order["name"]] = (launcher.start(order), order["settle_s"])
+                launched[order["name"]] = Probation(self.records, launcher.start(order), order)
             except Refusal as refusal:
                 results[order["name"]] = {"ok": False, "problem": refusal.problem}
             except OSError as error:
@@ -82,14 +77,14 @@ class Server:
         self.do_unlock()
 
         for _ in self.link.polls(wait_s):
-            for name, (record, settle_s) in list(launched.items()):
-                result = verdict(self.records, record, settle_s)
+            for name, probation in list(launched.items()):
+                result = probation.verdict()
                 if result:
                     results[name] = result
                     del launched[name]
             if not launched:
                 break
-        results.update({name: {"ok": True} for name in launched})
+        results.update({name: probation.give_up() for name, probation in launched.items()})
         longest = max((entries[name].record.get("stop_timeout_s", 0) for name in ending), default=0)
         for _ in self.link.polls(min(wait_s, max([longest, *(o["stop_timeout_s"] for o in stops)]) + _KILL_WAIT_S)):
             if not any(map(procs.alive, ending.values())):
@@ -131,10 +126,16 @@ class Server:
         for follower in followers.values():
             follower.close()
 
-    def do_checkup(self, pools: list[Json]) -> Json:
-        from .checkup import examine
-
-        return examine(self.records.folder, pools)
+    def do_drain(self, drained: bool) -> None:
+        path = f"{self.records.folder}/drained"
+        try:
+            if drained:
+                self.records.save(path, {})
+            elif os.path.exists(path):
+                os.unlink(path)
+        except OSError as error:
+            raise write_refusal(path, error) from None
+        self.do_unlock()
 
 
 def _reap() -> None:
@@ -178,4 +179,6 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
                 link.send(kind, body)
             _reap()
     except SystemExit:
+        if server.receiver:
+            server.receiver.discard()
         os._exit(0)  # Skips the interpreter's clean-up, which the controller would be waiting for.

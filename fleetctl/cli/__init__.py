@@ -10,13 +10,15 @@ from collections.abc import Sequence
 import click
 
 from fleetctl import __version__
-from fleetctl.cli import looking, secret, setup, workers
-from fleetctl.cli.options import inventory_option
+from fleetctl.cli import looking, reach, secret, setup, unattended, workers
+from fleetctl.cli.options import given, inventory_option
 
 _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Begin": (setup.demo, setup.init, secret.secret, setup.doctor, setup.completion),
-    "Look": (looking.ps, looking.gpus, looking.hosts, looking.logs),
-    "Run workers": (workers.top_up, workers.stop),
+    "Look": (looking.ps, looking.gpus, looking.hosts, looking.logs, unattended.events),
+    "Run workers": (workers.top_up, workers.stop, workers.restart, workers.drain, workers.undrain),
+    "Leave it running": (unattended.rebalance, unattended.cron),
+    "Reach in": (reach.exec_, reach.ssh, reach.push, reach.pull),
 }
 
 
@@ -40,6 +42,15 @@ def fleetctl() -> None:
     """Keep GPU machines busy over SSH, with nothing to install on them."""
 
 
+def _tell_scripts(code: str, message: str) -> None:
+    arguments = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in arguments and not given.get("streaming"):
+        from fleetctl.cli.running import print_json
+        from fleetctl.report import Problem, Report
+
+        print_json(Report(ok=False, errors=(Problem(code, message),)))
+
+
 def main() -> None:
     try:
         status = fleetctl.main(prog_name="fleetctl", standalone_mode=False, windows_expand_args=False)
@@ -47,8 +58,12 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         status = error.exit_code
+        _tell_scripts("usage", error.format_message())
     except (KeyboardInterrupt, click.Abort):
         status = 130
+        if given.get("changing"):
+            click.echo("\nInterrupted. What was started keeps running, and it is safe to run this again.", err=True)
+        _tell_scripts("interrupted", "interrupted; what was started keeps running")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1

@@ -38,5 +38,5 @@ def recall(kind: str, given: str | None) -> list[str]:
     names["hosts"] += [host.name for host in spec.hosts]
     names["selectors"] = names["hosts"] + names["workers"]
     names["pools"] = [pool.name for pool in spec.pools]
-    names["secrets"] = [name for pool in spec.pools for name in pool.secrets]
+    names["secrets"] = spec.secret_names()
     return sorted(set(names[kind]))

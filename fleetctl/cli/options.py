@@ -8,13 +8,18 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 given: dict[str, Any] = {}
-"""Options that matter outside the command's own function: the inventory, and whether errors are wanted as JSON."""
+"""Options that matter outside the command's own function: the inventory, and how to tell of a failure."""
 
 
 def _remember(_: click.Context, parameter: click.Parameter, value: Any) -> Any:
     if value and parameter.name:
         given[parameter.name] = value
     return value
+
+
+def _note_changing(context: click.Context, _: click.Parameter, dry_run: bool) -> bool:
+    given["changing"] = not dry_run and context.info_name in ("top-up", "restart", "rebalance", "run", "retry")
+    return dry_run
 
 
 def _completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
@@ -45,7 +50,9 @@ inventory_option = click.option(
     help="The inventory. Default: $FLEETCTL_INVENTORY, ./inventory.yaml, then the config folder.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, callback=_remember, help="Print one JSON document.")
-dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would be done, and change nothing.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, callback=_note_changing, help="Show what would be done, and change nothing."
+)
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only changes and problems.")
 hosts_argument = click.argument("selectors", nargs=-1, metavar="[HOST]...", shell_complete=_completer("hosts"))
 complete_hosts, complete_secrets = _completer("hosts"), _completer("secrets")

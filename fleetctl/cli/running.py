@@ -43,7 +43,7 @@ class _Bar:
 
     def update(self, done: int, total: int) -> None:
         if self._progress:
-            text = f"{done}/{total} hosts"
+            text = f"{done}/{total}"
             self._progress.update(self._task, description=self._label, completed=done, total=total + 0.01, done=text)
 
     @contextlib.contextmanager
@@ -83,12 +83,23 @@ def print_json(document: Any) -> None:
     print(msgspec.json.format(json.dumps(msgspec.to_builtins(document)), indent=1), flush=True)
 
 
-def finish(report: Report, draw: Callable[[Report, int | None], Iterable[Line]], whole: bool = False) -> int:
-    """Print a report, and return the exit status. `whole` says that it covers the whole fleet."""
+def print_json_line(report: Report) -> None:
+    """One of a stream of documents."""
+    given["streaming"] = True
+    print(json.dumps(report.to_dict()), flush=True)
+
+
+def finish(
+    report: Report, draw: Callable[[Report, int | None], Iterable[Line]], whole: bool = False, **more: object
+) -> int:
+    """Print a report, and return the exit status. `whole` says that it covers the whole fleet.
+
+    `more` are further fields for the JSON.
+    """
     if whole:
         names.remember(given["inventory_path"], report)
     if given.get("as_json"):
-        print_json(report)
+        print_json(report.to_dict() | more)
     else:
         screen = Screen()
         lines = list(draw(report, screen.width))

@@ -123,7 +123,7 @@ def list_all(as_json: bool) -> None:
     secrets, pools = _secrets(spec), spec.pools if spec else ()
 
     async def look() -> dict[str, str | None]:
-        names = {name for pool in pools for name in pool.secrets}
+        names = set(spec.secret_names() if spec else ())
         for store in secrets.backends:
             with contextlib.suppress(FleetError):
                 names.update(await store.names())

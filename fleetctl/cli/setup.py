@@ -47,15 +47,12 @@ def init(
 def doctor(selectors: tuple[str, ...], as_json: bool) -> int:
     """Check the inventory, the secrets and every host."""
     from fleetctl.cli.draw import views
-    from fleetctl.cli.running import finish, print_json, with_fleet
+    from fleetctl.cli.running import finish, with_fleet
     from fleetctl.fleet.doctor import examine
     from fleetctl.fleet.selection import Selection
 
     checks, report = with_fleet(lambda fleet: examine(fleet._engine, Selection(selectors)), "Checking")
-    if as_json:
-        print_json({**report.to_dict(), "checks": checks})
-        return 0 if report.ok else 1
-    return finish(report, lambda _, width: views.checks(checks, width), not selectors)
+    return finish(report, lambda _, width: views.checks(checks, width), not selectors, checks=checks)
 
 
 @click.command()

@@ -3,17 +3,17 @@
 import asyncio
 import collections
 import contextlib
-import json
 import time
 from collections.abc import Callable, Iterator
 
-from fleetctl.cli.draw import problems, views
+from fleetctl.cli.draw import problems, summary, views
 from fleetctl.cli.draw.screen import Line, Screen
+from fleetctl.cli.running import print_json_line
 from fleetctl.fleet import Fleet
 from fleetctl.report import Report
 
 LISTING_TTL_S = 60.0
-HISTORY = 12
+HISTORY = 10
 Names = tuple[str, ...]
 
 
@@ -31,7 +31,7 @@ def _display(screen: Screen) -> Iterator[Callable[[list[Line]], None]]:
 
 def _frame(report: Report, screen: Screen, long: bool | None, history: views.History) -> list[Line]:
     title: Line = [(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends the watch, and leaves the workers running", "dim")]
-    foot = [*views.summary(report, screen.width), *problems.grouped(report.errors, screen.width)]
+    foot = [*summary.table_of(report, screen.width), *problems.grouped(report.errors, screen.width)]
     rows = views.workers(report, screen.width, long, history)
     space = max(6, screen.height - len(foot) - 2)
     if screen.is_terminal and len(rows) > space:
@@ -55,7 +55,7 @@ async def watch_ps(
             for host in report.hosts:
                 history[host.name].append(views.mean_util(host))
             if as_json:
-                print(json.dumps(report.to_dict()), flush=True)
+                print_json_line(report)
             else:
                 show(_frame(report, screen, long, history))
             await asyncio.sleep(every_s - (time.monotonic() - began))

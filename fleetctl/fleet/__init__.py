@@ -7,11 +7,10 @@ from typing import Self
 
 from fleetctl import inventory as inventories
 from fleetctl.errors import UsageError
-from fleetctl.fleet import changes, logs, reports
+from fleetctl.fleet import changes, history, logs, reports, rollout
 from fleetctl.fleet.engine import Engine, Visit
 from fleetctl.fleet.selection import OneOrMore, Selection
 from fleetctl.report import LogLine, Problem, Report
-from fleetctl.transport.agent import Agent
 
 
 class Fleet:
@@ -46,12 +45,8 @@ class Fleet:
 
     async def ps(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> Report:
         """Cards and workers as they are now."""
-
-        async def look(visit: Visit, agent: Agent) -> None:
-            await run.observe(visit, agent)
-
         async with self._engine.begin(Selection(selectors, pool, gpu)) as run:
-            await run.each(look)
+            await run.each(run.look)
         return reports.build(run)
 
     async def top_up(
@@ -60,6 +55,12 @@ class Fleet:
         """Start workers until every target is met. It never stops a running worker."""
         return await self._fill(Selection(selectors, pool, gpu), dry_run, rebalance=False)
 
+    async def rebalance(
+        self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, dry_run: bool = False
+    ) -> Report:
+        """Start and stop workers until every target is met, without undoing what a person did. It notifies too."""
+        return await self._fill(Selection(selectors, pool, gpu), dry_run, rebalance=True)
+
     async def _fill(self, selection: Selection, dry_run: bool, rebalance: bool) -> Report:
         if not self._engine.inventory.pools:
             raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
@@ -67,6 +68,8 @@ class Fleet:
             await run.each(
                 lambda visit, agent: changes.fill(run, visit, agent, run.goal(visit.host, rebalance)), changes=True
             )
+            reports.note_cards(run)
+            await history.record(run, watching=rebalance)
         return reports.build(run)
 
     async def stop(
@@ -83,6 +86,51 @@ class Fleet:
             raise UsageError("usage", "say which workers to stop", "give a name, a host or a glob, or --all")
         async with self._engine.begin(Selection(selectors, pool, gpu), dry_run) as run:
             await run.each(lambda visit, agent: changes.stop(run, visit, agent, adopted), changes=True)
+            await history.record(run)
+        return reports.build(run)
+
+    async def restart(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        all: bool = False,
+        outdated: bool = False,
+        adopted: bool = False,
+        batch: int | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Replace one worker, then one on each host (or `batch` in all) at a time. It halts at the first failure."""
+        if not (selectors or pool or gpu or all or outdated):
+            raise UsageError(
+                "usage", "say which workers to restart", "give a name, a host or a glob, --outdated or --all"
+            )
+        if batch is not None and batch < 1:
+            raise UsageError("usage", "a batch holds at least one worker", "give 1 or more")
+        async with self._engine.begin(Selection(selectors, pool, gpu), dry_run) as run:
+            # Without its files, nothing says which of a pool's workers are outdated.
+            run.problems += [
+                problem
+                for name, problem in run.blocked.items()
+                if outdated and name in (run.selection.pools or run.pools)
+            ]
+            await rollout.restart(run, outdated, adopted, batch)
+            await history.record(run)
+        return reports.build(run)
+
+    async def drain(self, *hosts: str, dry_run: bool = False) -> Report:
+        """Start nothing new on these hosts, from any controller. What runs there goes on."""
+        return await self._drain(hosts, True, dry_run)
+
+    async def undrain(self, *hosts: str, dry_run: bool = False) -> Report:
+        return await self._drain(hosts, False, dry_run)
+
+    async def _drain(self, hosts: tuple[str, ...], drained: bool, dry_run: bool) -> Report:
+        if not hosts:
+            raise UsageError("usage", "say which hosts", "give a name, a glob or tag:NAME")
+        async with self._engine.begin(Selection(hosts), dry_run, workers=False) as run:
+            await run.each(lambda visit, agent: changes.drain(run, visit, agent, drained))
+            await history.record(run)
         return reports.build(run)
 
     async def logs(

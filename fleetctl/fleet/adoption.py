@@ -8,8 +8,10 @@ import shlex
 from typing import Any, NamedTuple
 
 from fleetctl.agent.adopt import ANY, WORKER
-from fleetctl.agent.programs import is_runner, program
+from fleetctl.agent.programs import is_runner
+from fleetctl.agent.programs import program as program_of
 from fleetctl.inventory.pool import Pool
+from fleetctl.inventory.program import Program
 from fleetctl.inventory.template import fill
 from fleetctl.model import Host
 
@@ -67,7 +69,7 @@ def read_command(command: str) -> Reading:
             runners = [place for place, word in enumerate(words) if is_runner(word)]
             scripts = [place for place, word in enumerate(words) if place and re.search(r"^\.?/|\.py$|^-m$", word)]
             words = words[runners[0] :] if runners else ["python", *words[scripts[0] :]] if scripts else []
-        if runs := program(words) if words else None:
+        if runs := program_of(words) if words else None:
             kind, target, arguments = runs
             script, module = (_home(target), None) if kind == "script" else (None, target)
             path_first = None if "PATH" in variables else first
@@ -82,8 +84,13 @@ def _home(path: str) -> str:
     return re.sub(r"^\$(?:HOME\b|\{HOME\})", "~", path)
 
 
-def workdir_of(pool: Pool, host: Host) -> str | None:
-    return pool.workdir and _home(fill(pool.workdir, {"host": host.name, "pool": pool.name}))
+def host_values(program: Program, host: Host) -> dict[str, str]:
+    """The placeholders that have one value on a host."""
+    return {"host": host.name, "pool": program.name}
+
+
+def workdir_of(program: Program, host: Host) -> str | None:
+    return program.workdir and _home(fill(program.workdir, host_values(program, host)))
 
 
 def reading_of(pool: Pool, host: Host) -> tuple[Reading, dict[str, str]]:
@@ -109,4 +116,5 @@ def describe(pool: Pool, host: Host) -> dict[str, Any]:
         "name_env": name_env,
         "gpu_count": 0 if pool.per_host is not None else pool.gpu_count,
         "secrets": pool.secrets,
+        "progress": pool.progress,
     }

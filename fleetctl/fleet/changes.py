@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from fleetctl.errors import FleetError
 from fleetctl.fleet.engine import Pass, Visit
-from fleetctl.fleet.orders import start_order
+from fleetctl.fleet.orders import SETUP_TIMEOUT_S, start_order
+from fleetctl.fleet.preparing import prepare
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Snapshot
 from fleetctl.plan.pools import Goal, Move, Plan, plan
@@ -19,8 +20,12 @@ _ROUNDS = 3
 """A round that waited for workers to end is followed by one that fills their places."""
 _SECRET_WAIT_S = 0.5
 """How long the host lock is held for a secret store. After that it is let go, and the count is made again."""
+READY_TIMEOUT_S = 600
+_TIMERS_SETUP_WAIT_S = 240
+"""A slow setup on one host must not make a timer skip its ticks for all the others."""
 _DEFAULT_STOP_TIMEOUT_S = 30.0
-_FIXES = {
+_FIXES: dict[int | None, str] = {
+    0: "a worker must go on running in the foreground: take out any `&` or `nohup`",
     126: "check that the script is executable",
     127: "check the command's spelling; if it needs conda or a venv, add `activate:` to the pool",
     137: "it was killed, perhaps at the container's RAM limit",
@@ -30,6 +35,7 @@ _FIXES = {
 class _Result(Struct, frozen=True):
     ok: bool
     exit_code: int | None = None
+    not_ready: bool = False
     log: tuple[str, ...] = ()
     problem: Problem | None = None
 
@@ -57,17 +63,22 @@ def _failure(move: Move, result: _Result) -> Problem:
     if move.action == "stop":
         fix = "it may be stuck in the GPU driver: see `fleetctl ps`, and reboot the host if it stays"
         return Problem("stop_failed", "a worker has not ended, even after SIGKILL", fix=fix, worker=move.worker)
+    if result.not_ready:
+        message = f"a worker of the pool {move.pool} did not print its `ready` line in {READY_TIMEOUT_S // 60} minutes"
+        return Problem("not_ready", message, None, "compare `ready` with its log", move.worker, result.log[-8:])
     how = "ended" if result.exit_code is None else f"exited with status {result.exit_code}"
     return Problem(
         "start_failed",
         f"a worker of the pool {move.pool} {how} as soon as it started",
-        fix=_FIXES.get(result.exit_code or 0, "correct the pool or the program") + ", then run `fleetctl top-up`",
+        fix=_FIXES.get(result.exit_code, "correct the pool or the program") + ", then run `fleetctl top-up`",
         worker=move.worker,
         log=result.log[-8:],
     )
 
 
-async def apply(run: Pass, visit: Visit, agent: Agent, moves: Sequence[Move], awaited: Sequence[str] = ()) -> None:
+async def apply(
+    run: Pass, visit: Visit, agent: Agent, moves: Sequence[Move], awaited: Sequence[str] = (), ready: bool = False
+) -> None:
     """Carry out starts and stops that were planned under the host lock, and let go of it."""
     assert visit.snapshot
     if not moves and not awaited:
@@ -78,12 +89,14 @@ async def apply(run: Pass, visit: Visit, agent: Agent, moves: Sequence[Move], aw
         pool = run.pools.get(move.pool or "")
         if move.action == "start" and pool:
             secrets = await run.secrets.get(pool.secrets)
-            starts.append(start_order(move, pool, visit.host, visit.snapshot, secrets, run.revisions[pool.name]))
+            extra = {"secrets": secrets, "revision": run.revisions[pool.name], "ready": pool.ready if ready else None}
+            starts.append(start_order(move, pool, visit.host, visit.snapshot) | extra)
         else:
             timeout_s = pool.stop_timeout_s if pool else _DEFAULT_STOP_TIMEOUT_S
             stops.append({"name": move.worker, "intent": move.intent, "stop_timeout_s": timeout_s})
     pools = [run.pools[name] for name in {move.pool for move in moves} if name in run.pools]
     wait_s += max((p.settle_s + p.stagger_s * len(starts) + p.stop_timeout_s for p in pools), default=0)
+    wait_s = max(wait_s, READY_TIMEOUT_S) if any(order["ready"] for order in starts) else wait_s
     try:
         applied = await agent.call(
             "apply", _Applied, 3 * wait_s, stops=stops, starts=starts, awaited=awaited, wait_s=wait_s
@@ -98,7 +111,10 @@ async def apply(run: Pass, visit: Visit, agent: Agent, moves: Sequence[Move], aw
         if result.problem and result.problem.code == "name_taken":
             visit.steps.append(_step(replace(move, action="hold", reason=result.problem.message), True))
             continue
-        visit.steps.append(_step(move, result.ok))
+        done = result.ok and result.exit_code == 0
+        visit.steps.append(
+            _step(replace(move, reason=f"{move.reason}; it finished at once") if done else move, result.ok)
+        )
         if not result.ok:
             visit.complain(_failure(move, result))
 
@@ -126,6 +142,14 @@ async def _plan(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> Plan:
             snapshot = await run.observe(visit, agent, lock=True)
         elif blocked := await missing_secrets(run, pools):
             goal = replace(goal, blocked={**goal.blocked, **blocked})
+        elif unprepared := [pool for pool in pools if pool.needs_preparing and pool.name not in visit.prepared]:
+            agent.tell("unlock")
+            for pool in unprepared:
+                wait_s = _TIMERS_SETUP_WAIT_S if goal.rebalance else SETUP_TIMEOUT_S + 60
+                await prepare(run, visit, agent, pool, wait_s)
+            snapshot = await run.observe(visit, agent, lock=not run.dry_run)
+        elif failed := {pool.name: problem for pool in pools if (problem := visit.prepared.get(pool.name))}:
+            goal = replace(goal, blocked={**goal.blocked, **failed})
         else:
             return planned
 
@@ -138,7 +162,7 @@ async def fill(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> None:
             note(run, visit, planned.moves)
             return
         acts = [move for move in planned.moves if move.action != "hold"]
-        await apply(run, visit, agent, acts, planned.awaited)
+        await apply(run, visit, agent, acts, planned.awaited, ready=goal.rollout)
         assert visit.snapshot
         states = {worker.name: worker.state for worker in visit.snapshot.workers}
         freed = [name for name in planned.awaited if states.get(name) != "stopping"]
@@ -158,3 +182,18 @@ async def stop(run: Pass, visit: Visit, agent: Agent, adopted: bool) -> None:
     if not run.dry_run:
         await apply(run, visit, agent, [move for move in moves if move.action == "stop"])
     note(run, visit, [move for move in moves if run.dry_run or move.action == "hold"])
+
+
+async def drain(run: Pass, visit: Visit, agent: Agent, drained: bool) -> None:
+    # Under the lock, so that no pass that counted before the drain starts anything after it.
+    snapshot = await run.observe(visit, agent, lock=not run.dry_run)
+    if snapshot.drained == drained:
+        agent.tell("unlock")
+        return
+    if not run.dry_run:
+        await agent.call("drain", type(None), drained=drained)
+        visit.snapshot = replace(snapshot, drained=drained)
+    action, reason = ("drain", "nothing new starts here") if drained else ("undrain", "workers may start here again")
+    visit.steps.append(
+        Step(action=action, pool=None, worker=None, gpus=(), reason=reason, ok=None if run.dry_run else True)
+    )

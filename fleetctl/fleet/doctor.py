@@ -6,7 +6,8 @@ from fleetctl.fleet import reports
 from fleetctl.fleet.adoption import reading_of, workdir_of
 from fleetctl.fleet.engine import Engine, Pass, Visit
 from fleetctl.fleet.selection import Selection
-from fleetctl.inventory.pool import Pool, host_matches
+from fleetctl.inventory.pool import Pool
+from fleetctl.inventory.program import host_matches
 from fleetctl.model import Host
 from fleetctl.plan.pools import plan
 from fleetctl.report import Problem, Report
@@ -34,7 +35,7 @@ class _Facts(Struct, frozen=True):
 _CODES = {
     "python": ("python", "agent"),
     "gpus": ("gpu_driver", "gpu_fault", "no_gpu", "no_room"),
-    "pools": ("no_workdir", "no_program", "no_hosts", "ambiguous", "renamed_pool", "crash_loop", "stopping"),
+    "pools": ("files", "no_workdir", "no_program", "no_hosts", "ambiguous", "renamed_pool", "crash_loop", "stopping"),
     "disk": ("disk_full", "not_writable"),
     "logout": ("killed_at_logout",),
     "sources": ("source", "no_match"),
@@ -44,8 +45,13 @@ _CODES = {
 
 def _wanted(pool: Pool, host: Host) -> dict[str, object]:
     reading, _ = reading_of(pool, host)
-    # What `activate` does to the PATH and the folder cannot be known without running it.
-    certain = not pool.activate and "$" not in f"{reading.script}{reading.folder}" and str(reading.script).isprintable()
+    # What `activate`, `files` and `setup` will bring cannot be known without running them.
+    certain = (
+        not pool.activate
+        and not pool.needs_preparing
+        and "$" not in f"{reading.script}{reading.folder}"
+        and str(reading.script).isprintable()
+    )
     return {
         "name": pool.name,
         "workdir": workdir_of(pool, host),
@@ -79,7 +85,7 @@ def _missing_fix(what: str) -> str:
 
 async def _check_secrets(run: Pass) -> str:
     found = []
-    for name in dict.fromkeys(name for pool in run.inventory.pools for name in pool.secrets):
+    for name in run.inventory.secret_names():
         lookup = await run.secrets.look_up(name)
         found.append(f"{name} ({lookup.store or 'missing'})")
         if lookup.store is None:
@@ -101,6 +107,7 @@ async def examine(engine: Engine, selection: Selection) -> tuple[list[Check], Re
     async with engine.begin(selection, workers=False) as run:
         await run.each(look)
         secrets = await _check_secrets(run)
+    run.problems += [] if facts else run.blocked.values()
     for pool in run.inventory.pools if not run.listing.problems else ():
         for selector in pool.hosts or ():
             if not any(host_matches(host, selector) for host in run.listing.hosts):

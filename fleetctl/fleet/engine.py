@@ -4,19 +4,24 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from fleetctl import inventory as inventories
 from fleetctl.errors import FleetError
+from fleetctl.fleet import manifest
 from fleetctl.fleet.adoption import describe
 from fleetctl.fleet.selection import Selection
+from fleetctl.inventory.program import Program
 from fleetctl.inventory.schema import Inventory
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan.pools import Goal
 from fleetctl.report import Problem, Step
 from fleetctl.secrets import Secrets
 from fleetctl.sources import Listing, list_hosts
+from fleetctl.sources.rentals import Addresses
 from fleetctl.transport.agent import Agent
 from fleetctl.transport.connections import Connections
 
@@ -32,11 +37,21 @@ class Engine:
         self.connections = Connections()
         self.listing_ttl_s = 0.0
         """A watch sets this, so as not to ask a provider at every refresh."""
+        self.addresses: Addresses = {}
+        self.bad_edit: Problem | None = None
         self._listing: tuple[float, Listing] | None = None
+
+    def reload(self) -> None:
+        """Read the inventory and ssh's config again. After a bad edit, the last good inventory stays in use."""
+        self.connections.resolver.forget()
+        try:
+            self.inventory, self.bad_edit = inventories.load(self.inventory.path), None
+        except FleetError as error:
+            self.bad_edit = Problem(error.code, f"the last good inventory stays in use: {error.message}", fix=error.fix)
 
     async def _list(self, secrets: Secrets) -> Listing:
         if self._listing is None or time.monotonic() - self._listing[0] >= self.listing_ttl_s:
-            listing = await list_hosts(self.inventory, secrets)
+            listing = await list_hosts(self.inventory, secrets, self.addresses)
             self._listing = time.monotonic(), listing
         return self._listing[1]
 
@@ -62,6 +77,7 @@ class Visit:
         self.snapshot: Snapshot | None = None
         self.steps: list[Step] = []
         self.problems: list[Problem] = []
+        self.prepared: dict[str, Problem | None] = {}
         self.whereabouts: tuple[str | None, int | None, str | None] = (None, None, None)
 
     def complain(self, problem: Problem) -> None:
@@ -89,15 +105,35 @@ class Pass:
         self.secrets = secrets
         self.selection = selection
         self.dry_run = dry_run
-        self.problems = list(listing.problems)
+        self.problems = [*filter(None, [engine.bad_edit]), *listing.problems]
         self.pools = {pool.name: pool for pool in self.inventory.pools}
-        self.revisions = {pool.name: pool.revision for pool in self.inventory.pools}
+        self.manifests: dict[str, list[manifest.Item]] = {}
+        self.revisions: dict[str, str] = {}
+        self.blocked: dict[str, Problem] = {}
+        for pool in self.inventory.pools:
+            self.read_files(pool)
         self.visits = [Visit(host) for host in selection.choose(listing.hosts, self.pools, workers)]
         self._accounts: dict[str, Host] = {}
         for visit in self.visits:
             if visit.host.name in listing.clashes and not visit.host.skipped:
                 fix = "give each its own name or label; nothing is done on either until then"
                 visit.fail(FleetError("duplicate_name", f"more than one host is called {visit.host.name}", fix))
+
+    def read_files(self, program: Program) -> None:
+        """While a pool's files cannot be read, nothing of it starts, and none of its workers counts as outdated."""
+        # An edit of the inventory is no new version of the code, and a store of secrets is not for the hosts.
+        stores = [
+            Path(store.argument) for store in self.inventory.secret_stores if store.kind == "file" and store.argument
+        ]
+        try:
+            items = manifest.collect(program.files, self.inventory.path.parent, {self.inventory.path, *stores})
+        except FleetError as error:
+            self.blocked[program.name] = Problem(
+                error.code, f"the files of {program.name}: {error.message}", fix=error.fix
+            )
+            return
+        self.manifests[program.name] = items
+        self.revisions[program.name] = program.revision([(item.name, item.digest, item.executable) for item in items])
 
     def goal(self, host: Host, rebalance: bool = False) -> Goal:
         return Goal(
@@ -107,6 +143,7 @@ class Pass:
             models=self.selection.models,
             only=None if self.selection.whole(host) else self.selection.names,
             revisions=self.revisions,
+            blocked=self.blocked,
         )
 
     def view(self, host: Host) -> dict[str, Any]:
@@ -123,6 +160,9 @@ class Pass:
         visit.state, visit.snapshot = "up", snapshot
         return snapshot
 
+    async def look(self, visit: Visit, agent: Agent) -> None:
+        await self.observe(visit, agent)
+
     async def on(self, visit: Visit, work: Work) -> None:
         """Do some work on a host, unless it has failed already."""
         connections = self.engine.connections
@@ -136,6 +176,7 @@ class Pass:
                     visit.whereabouts = await connections.whereabouts(visit.host, agent)
         except FleetError as error:
             visit.fail(error)
+            self.engine.addresses.pop(visit.host.instance or "", None)
 
     async def each(self, work: Work | None, changes: bool = False) -> None:
         """Do some work on every chosen host. With `changes`, none of it begins while a selector may yet be wrong."""
@@ -144,13 +185,10 @@ class Pass:
         unchecked, done = len(reachable), 0
         careful = changes and len(self.selection.selectors) > 1 and bool(self.selection.unmatched)
 
-        async def look(visit: Visit, agent: Agent) -> None:
-            await self.observe(visit, agent)
-
         async def one(visit: Visit) -> None:
             nonlocal unchecked, done
             if careful:
-                await self.on(visit, look)
+                await self.on(visit, self.look)
                 unchecked -= 1
                 if not unchecked or not self.selection.unmatched:
                     checked.set()
@@ -176,10 +214,9 @@ class Pass:
     def check_selectors(self) -> None:
         """A selector that matches nothing is the user's mistake, unless what it means may be out of our sight."""
         if error := self.selection.mismatch():
-            blind = self.listing.problems or any(
-                visit.state in ("unreachable", "error", "busy") for visit in self.visits
-            )
-            if not blind:
+            unread = [visit for visit in self.visits if visit.state in ("unreachable", "error", "busy")]
+            if not unread and not self.listing.problems:
                 raise error
-            if error.problem() not in self.problems:
-                self.problems.append(error.problem())
+            message = f"among the hosts that could be read, {error.message}"
+            problem = Problem(error.code, message, fix="it may be on one that could not; nothing was done to it")
+            self.problems += [] if problem in self.problems else [problem]

@@ -41,7 +41,7 @@ async def stream(run: Pass, lines: int, follow: bool, grep: str | None) -> Async
                 await queue.put([LogLine(host, batch.worker, text) for text in batch.lines])
                 continue
             message = "an adopted worker's log can be read only while it runs, and only if its output is a file"
-            fix = f"let fleetctl run it: `fleetctl stop {batch.worker}`, then `fleetctl top-up`"
+            fix = f"have fleetctl run it and keep its log: `fleetctl restart {batch.worker}`"
             await queue.put([Problem("no_log", message, host, fix, batch.worker)])
 
     async def one(visit: Visit) -> None:

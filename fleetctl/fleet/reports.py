@@ -2,6 +2,7 @@
 
 import collections
 
+from fleetctl.fleet import throughput
 from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.inventory.gpu_names import short_name
 from fleetctl.model import Card, Seen, Snapshot
@@ -14,21 +15,33 @@ from fleetctl.report import Gpu, HostReport, Problem, Report, Summary, Worker
 Slots = dict[str, list[Slot]]
 
 
-def build(run: Pass, gpus_read: bool = True) -> Report:
+Rates = dict[tuple[str, str], float | None]
+_IDLE_UTIL, _IDLE_MIB = 5, 1024
+
+
+def note_cards(run: Pass) -> None:
+    """Make a problem of each card or driver that cannot be read."""
+    for visit in run.visits:
+        if visit.snapshot and run.selection.shows(visit.host, visit.snapshot):
+            for problem in _card_problems(visit, visit.snapshot):
+                visit.complain(problem)
+
+
+def build(run: Pass) -> Report:
+    note_cards(run)
+    rates = throughput.measure(run)
     hosts, problems = [], list(run.problems)
     tallies: dict[tuple[str, str | None], list[tuple[Visit, Slot]]] = collections.defaultdict(list)
     for visit in run.visits:
         snapshot, slots = visit.snapshot, Slots()
         if snapshot and not run.selection.shows(visit.host, snapshot) and not visit.steps:
             continue
-        if snapshot and gpus_read:
-            for problem in _card_problems(visit, snapshot):
-                visit.complain(problem)
+        if snapshot:
             slots = plan(run.inventory.pools, visit.host, snapshot, run.goal(visit.host)).slots
         for pool, slot in ((pool, slot) for pool, found in slots.items() for slot in found):
             if slot.model or slot.wanted or slot.present:
                 tallies[pool, slot.model].append((visit, slot))
-        hosts.append(_host(run, visit, slots))
+        hosts.append(_host(run, visit, slots, rates))
         problems += visit.problems
     order = list(run.pools)
     keys = sorted(tallies, key=lambda key: (order.index(key[0]), key[1] or ""))
@@ -37,7 +50,12 @@ def build(run: Pass, gpus_read: bool = True) -> Report:
         dry_run=run.dry_run,
         errors=tuple(problems),
         hosts=tuple(hosts),
-        summary=tuple(_summary(*key, tallies[key]) for key in keys),
+        notes=tuple(
+            f"The pool {pool.name} is for {', '.join(pool.hosts or ['no hosts'])}, which matches no host."
+            for pool in run.inventory.pools
+            if pool.hosts is not None and not run.listing.problems and not any(map(pool.runs_on, run.listing.hosts))
+        ),
+        summary=tuple(_summary(*key, tallies[key], rates) for key in keys),
     )
 
 
@@ -49,13 +67,13 @@ def _card_problems(visit: Visit, snapshot: Snapshot) -> list[Problem]:
     return [Problem("gpu_fault", f"a card is faulty: {card.fault}", fix=fix) for card in ours if card.fault]
 
 
-def _host(run: Pass, visit: Visit, slots: Slots) -> HostReport:
+def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
     host, snapshot = visit.host, visit.snapshot
     gpus = workers = None
     reason = visit.reason
     if snapshot:
         chosen = sorted(run.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
-        workers = tuple(_worker(run, worker) for worker in chosen)
+        workers = tuple(_worker(run, worker, rates.get((host.name, worker.name))) for worker in chosen)
         reason = snapshot.cards_problem.message if snapshot.cards_problem else None
     if snapshot and snapshot.cards is not None:
         room = Room(snapshot, {pool.name: pool.vram_mib for pool in run.inventory.pools})
@@ -76,6 +94,7 @@ def _host(run: Pass, visit: Visit, slots: Slots) -> HostReport:
         workers=workers,
         tasks=() if snapshot else None,
         steps=tuple(visit.steps),
+        gpu_count=len(snapshot.cards) if snapshot and snapshot.cards is not None else None,
         source=host.source,
         listed_gpus=host.listed_gpus,
     )
@@ -83,8 +102,13 @@ def _host(run: Pass, visit: Visit, slots: Slots) -> HostReport:
 
 def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
     wanted = [slot.wanted for found in slots.values() for slot in found if card.index in slot.gpus]
+    unknown = card.fault or card.used_mib is None
     return Gpu(
+        idle=None
+        if unknown
+        else not room.running(card.index) and (card.used_mib or 0) < _IDLE_MIB and (card.util or 0) < _IDLE_UTIL,
         index=card.index,
+        running=room.running(card.index),
         uuid=card.uuid,
         model=card.name and short_name(card.name),
         total_mib=card.total_mib,
@@ -96,7 +120,7 @@ def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
     )
 
 
-def _worker(run: Pass, worker: Seen) -> Worker:
+def _worker(run: Pass, worker: Seen, rate: float | None) -> Worker:
     return Worker(
         name=worker.name,
         pool=worker.pool,
@@ -110,10 +134,11 @@ def _worker(run: Pass, worker: Seen) -> Worker:
         exit_code=worker.exit_code,
         age_s=worker.age_s and round(worker.age_s, 1),
         used_mib=worker.used_mib,
+        per_hour=rate and round(rate, 2),
     )
 
 
-def _summary(pool: str, model: str | None, slots: list[tuple[Visit, Slot]]) -> Summary:
+def _summary(pool: str, model: str | None, slots: list[tuple[Visit, Slot]], rates: Rates) -> Summary:
     running = {(visit.host.name, w.name) for visit, slot in slots for w in slot.workers if w.running}
     started = [
         step
@@ -123,7 +148,17 @@ def _summary(pool: str, model: str | None, slots: list[tuple[Visit, Slot]]) -> S
     ]
     prices = [_price(visit, slot) for visit, slot in slots]
     targets = [slot.wanted for _, slot in slots if slot.wanted is not None]
+    measured = [[rates.get((visit.host.name, w.name)) for w in slot.workers if w.running] for visit, slot in slots]
+    known = [rate for found in measured for rate in found if rate is not None]
+    # To compare cards, count those on which every worker's rate is known, and not the idle or the just started.
+    priced = [
+        (sum(filter(None, found)), price)
+        for found, price in zip(measured, prices, strict=True)
+        if found and None not in found and price
+    ]
     return Summary(
+        per_hour=round(sum(known), 2) if known else None,
+        per_usd=round(sum(rate for rate, _ in priced) / sum(price for _, price in priced), 2) if priced else None,
         pool=pool,
         model=model,
         hosts=len({visit.host.name for visit, _ in slots}),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from fleetctl.errors import UsageError
-from fleetctl.inventory.pool import host_matches
+from fleetctl.inventory.program import host_matches
 from fleetctl.model import Host, Seen, Snapshot
 from fleetctl.plan.names import stem
 from fleetctl.plan.pools import on_model

@@ -20,7 +20,7 @@ def locate(given: str | os.PathLike[str] | None) -> Path | None:
     return next((path for path in usual if os.path.exists(path)), None)
 
 
-def load(given: str | os.PathLike[str] | None = None) -> Inventory:
+def find(given: str | os.PathLike[str] | None) -> Path:
     path = locate(given)
     if path is None:
         raise UsageError(
@@ -28,8 +28,13 @@ def load(given: str | os.PathLike[str] | None = None) -> Inventory:
             f"there is no inventory.yaml here or in {files.config_folder()}",
             "write one with `fleetctl init`, or name one with -i",
         )
+    return path
+
+
+def load(given: str | os.PathLike[str] | None = None) -> Inventory:
+    path = find(given)
     try:
         text = files.read_text(path, MAX_INVENTORY_BYTES)
     except FleetError as error:
         raise UsageError("inventory", error.message, error.fix) from None
-    return read_inventory(parse(text, str(path)), path.absolute())
+    return read_inventory(parse(text, str(path)), Path(os.path.abspath(path)))

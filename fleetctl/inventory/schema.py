@@ -13,7 +13,8 @@ from fleetctl.errors import FleetError
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.hosts import check_jump, default_name, is_user, parse_hosts, safe_name
-from fleetctl.inventory.pool import Pool, check_placeholders, read_pool
+from fleetctl.inventory.pool import Pool, read_pool
+from fleetctl.inventory.program import check_placeholders
 from fleetctl.model import DEFAULT_STORES, Host, Login, Route, Store
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ LOGIN_KEYS: dict[str, values.Reader[object]] = {
     "known_hosts": values.local_path,
     "host_keys": values.one_of("accept-new", "strict"),
     "jump": lambda node: _at(node, check_jump),
-    "via": values.one_of("asyncssh"),
+    "via": values.one_of("asyncssh", "openssh"),
     "timeout": values.positive(values.duration),
     "python": values.words,
 }
@@ -125,7 +126,11 @@ class CommandSource(Source, frozen=True, kw_only=True):
     command: Annotated[str, values.words]
 
 
-SOURCE_TYPES: dict[str, type[Source]] = {"vast": ProviderSource, "file": FileSource, "command": CommandSource}
+SOURCE_TYPES: dict[str, type[Source]] = {
+    **dict.fromkeys(("vast", "runpod", "lambda"), ProviderSource),
+    "file": FileSource,
+    "command": CommandSource,
+}
 
 
 def _source(node: Node) -> Source:
@@ -151,6 +156,31 @@ def _store(node: Node) -> Store:
     return Store("command", keys["command"].text())
 
 
+class Webhook(Struct, frozen=True, kw_only=True):
+    secret: Annotated[str | None, values.variable] = None
+    url: Annotated[str | None, _url] = None
+    format: Annotated[str | None, values.one_of("slack", "discord", "ntfy", "json")] = None
+
+
+def _webhook(node: Node) -> Webhook:
+    webhook = values.read_struct(Webhook, node) if isinstance(node.value, dict) else Webhook(url=_url(node))
+    if (webhook.secret is None) == (webhook.url is None):
+        raise node.error("a webhook has a `secret` that holds its address, or a `url`", "write {secret: ALERT_URL}")
+    return webhook
+
+
+class Notify(Struct, frozen=True, kw_only=True):
+    webhook: Annotated[Webhook | None, _webhook] = None
+    command: Annotated[str | None, values.words] = None
+
+
+def _notify(node: Node) -> Notify:
+    notify = values.read_struct(Notify, node)
+    if (notify.webhook is None) == (notify.command is None):
+        raise node.error("this takes a `webhook` or a `command`", "give one of the two")
+    return notify
+
+
 def _hosts(node: Node) -> tuple[Host, ...]:
     return tuple(host for item in node.items() for host in _host(item))
 
@@ -166,6 +196,12 @@ class Inventory(Struct, frozen=True, kw_only=True):
     sources: Annotated[tuple[Source, ...], values.list_of(_source)] = ()
     secret_stores: Annotated[tuple[Store, ...], values.list_of(_store)] = DEFAULT_STORES
     pools: Annotated[tuple[Pool, ...], _pools] = ()
+    notify: Annotated[Notify | None, _notify] = None
+
+    def secret_names(self) -> list[str]:
+        webhook = self.notify and self.notify.webhook and self.notify.webhook.secret
+        names = [name for pool in self.pools for name in pool.secrets]
+        return list(dict.fromkeys([*names, *([str(webhook)] if webhook else [])]))
 
     def pools_on(self, host: Host) -> list[Pool]:
         return [pool for pool in self.pools if pool.runs_on(host)]

@@ -65,7 +65,14 @@ duration = _parsed(parse_duration_s, "a duration, such as `30s`, `5m` or `2h`")
 flag = _parsed(lambda text: FLAGS.get(text.lower()), "true or false")
 price = _parsed(lambda t: float(m[1]) if (m := re.fullmatch(r"\$?" + _NUMBER, t)) else None, "a price, such as 0.71")
 text = _parsed(lambda value: value if value.strip() else None, "text")
-variable = _parsed(lambda value: value if VARIABLE.fullmatch(value) else None, "a variable's name, such as API_KEY")
+
+
+def variable(node: Node) -> str:
+    if not VARIABLE.fullmatch(name := node.text()):
+        # What follows an `=` may be a secret that was pasted along.
+        shown = name.partition("=")[0][:40] + ("=..." if "=" in name else "")
+        raise node.error(f"expected a variable's name, such as API_KEY, and found {shown!r}", "give only the name")
+    return name
 
 
 def words(node: Node) -> str:

@@ -30,11 +30,19 @@ class Move(Struct, frozen=True, kw_only=True):
     place: int | None = None
     intent: Literal["stop", "retire", "vacate"] | None = None
 
+    @classmethod
+    def hold(cls, worker: Seen, reason: str, shortfall: Problem | None = None) -> "Move":
+        return cls(
+            action="hold", pool=worker.pool, worker=worker.name, gpus=worker.gpus, reason=reason, shortfall=shortfall
+        )
+
 
 class Goal(Struct, frozen=True, kw_only=True):
     """What the pass is for."""
 
     rebalance: bool = False
+    rollout: bool = False
+    """Replacements must print their pool's `ready` line."""
     may_stop: bool = True
     """False while a listing is missing: a host's tags, and so its targets, could be incomplete."""
     pools: tuple[str, ...] = ()
@@ -91,7 +99,7 @@ def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) 
             message = f"the pool {worker.pool}, which the inventory does not name, runs the same command as {pool.name}"
             fix = f"call the pool {worker.pool} again, or end its workers with `fleetctl stop --pool {worker.pool}`"
             return Problem("renamed_pool", message, fix=fix)
-    if pool.name in snapshot.no_workdir and pool.name not in goal.blocked:
+    if pool.name in snapshot.no_workdir and not pool.needs_preparing:
         return Problem("no_workdir", f"the folder {pool.workdir} does not exist", fix="create it, or correct `workdir`")
     return goal.blocked.get(pool.name)
 
@@ -126,6 +134,15 @@ class _PoolPlanner:
                 self._fill(slot, spares, blocker)
         for slot in chosen if self.goal.rebalance else ():
             self._trim(slot)
+        for slot in chosen if not self.goal.rebalance and not self.goal.rollout else ():
+            self._explain_passed_over(slot)
+
+    def _explain_passed_over(self, slot: Slot) -> None:
+        """Those that a person would expect `top-up` to replace."""
+        for worker in slot.workers if slot.wanted is not None and slot.present >= slot.wanted else ():
+            expected = worker.state == "backoff" or self.goal.only is not None
+            if expected and self._replaceable(worker) and worker.name not in self.handled:
+                self._add("hold", slot, f"it is beyond the target of {slot.wanted}; `rebalance` clears it away", worker)
 
     def explain_no_cards(self) -> None:
         if self.snapshot.cards is not None:
@@ -164,7 +181,7 @@ class _PoolPlanner:
             return
         self._attend(slot, resting)
         if blocker and (missing or resting):
-            self._add("hold", slot, f"{status}; {blocker.message}", shortfall=blocker)
+            self._add("hold", slot, f"{status}; {blocker.message.partition(' (')[0]}", shortfall=blocker)
             return
         for worker in resting:
             self._start(slot, worker, status)
@@ -236,7 +253,7 @@ class _PoolPlanner:
                 pool=self.pool.name,
                 worker=name,
                 gpus=slot.gpus,
-                reason=f"{status}; {previous.name} was {was}" if previous else status,
+                reason=f"{status}; was {was}" if previous else status,
                 replaces=previous.name if previous else None,
                 place=previous.place if previous and previous.place is not None else self._next_place(),
             )

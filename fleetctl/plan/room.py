@@ -42,6 +42,9 @@ class Room:
         loaded |= worker.state == "running" and (worker.age_s or 0) >= LOADING_S
         return 0 if loaded else self._vram(worker)
 
+    def running(self, index: int) -> int:
+        return sum(worker.running for worker in self._ours[index])
+
     def spare_mib(self, index: int) -> int | None:
         card, ours = self._cards[index], self._ours[index]
         if card.free_mib is None or card.total_mib is None:

@@ -14,7 +14,7 @@ from fleetctl.model import Host
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
 from fleetctl.sources.formats import read_listing
-from fleetctl.sources.rentals import Rental, to_host
+from fleetctl.sources.rentals import Addresses, Rental, to_host
 from fleetctl.text import excerpt
 
 COMMAND_TIMEOUT_S = 300.0
@@ -33,7 +33,7 @@ def describe(source: Source) -> str:
     return f"file {Path(source.path).name}" if isinstance(source, FileSource) else source.type
 
 
-async def _read(source: Source, folder: Path, secrets: Secrets) -> list[Host] | list[Rental]:
+async def _read(source: Source, folder: Path, secrets: Secrets, addresses: Addresses) -> list[Host] | list[Rental]:
     if isinstance(source, FileSource):
         path = Path(source.path)
         return read_listing(files.read_text(path), str(path), str(path.parent))
@@ -42,7 +42,7 @@ async def _read(source: Source, folder: Path, secrets: Secrets) -> list[Host] | 
     assert isinstance(source, ProviderSource)
     from fleetctl.sources import api
 
-    return await api.fetch(source, secrets)
+    return await api.fetch(source, secrets, addresses)
 
 
 async def _run(command: str, folder: Path) -> list[Host] | list[Rental]:
@@ -57,9 +57,11 @@ async def _run(command: str, folder: Path) -> list[Host] | list[Rental]:
     return read_listing(files.decode(outcome.stdout, "its output"), "its output", str(folder))
 
 
-async def _list(source: Source, inventory: Inventory, secrets: Secrets) -> list[tuple[Host, bool]] | Problem:
+async def _list(
+    source: Source, inventory: Inventory, secrets: Secrets, addresses: Addresses
+) -> list[tuple[Host, bool]] | Problem:
     try:
-        entries = await _read(source, inventory.path.parent, secrets)
+        entries = await _read(source, inventory.path.parent, secrets, addresses)
     except FleetError as error:
         return Problem("source", f"source {describe(source)}: {error.message}", fix=error.fix)
     listed = []
@@ -74,10 +76,10 @@ async def _list(source: Source, inventory: Inventory, secrets: Secrets) -> list[
     return listed
 
 
-async def list_hosts(inventory: Inventory, secrets: Secrets) -> Listing:
+async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresses) -> Listing:
     entries = [(replace(host, login=host.login.over(inventory.ssh)), True) for host in inventory.hosts]
     problems = []
-    for result in await asyncio.gather(*(_list(source, inventory, secrets) for source in inventory.sources)):
+    for result in await asyncio.gather(*(_list(source, inventory, secrets, addresses) for source in inventory.sources)):
         if isinstance(result, Problem):
             problems.append(result)
         else:

@@ -13,7 +13,7 @@ from fleetctl.files import MAX_FILE_BYTES
 from fleetctl.inventory.schema import ProviderSource
 from fleetctl.secrets import Secrets
 from fleetctl.sources.providers import PROVIDERS
-from fleetctl.sources.rentals import Json, Rental, instance_id, malformed
+from fleetctl.sources.rentals import Addresses, Json, Rental, instance_id, malformed
 from fleetctl.text import excerpt
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class _StaleCursor(Exception):
 
 
 class Client:
-    def __init__(self, http: "httpx.AsyncClient", base: str, key: str, key_fix: str) -> None:
+    def __init__(self, http: "httpx.AsyncClient", base: str, key: str, key_fix: str, addresses: Addresses) -> None:
+        self.addresses = addresses
         self._http = http
         self._base = base
         self._key = key
@@ -70,7 +71,7 @@ class Client:
             await asyncio.sleep(PACE_S)
         raise malformed(f"it has more than {MAX_PAGES} pages")
 
-    async def get(self, path: str, query: dict[str, str]) -> Json:
+    async def get(self, path: str, query: dict[str, str], may_be_gone: bool = False) -> Json:
         import httpx
 
         for attempt in range(1, ATTEMPTS + 1):
@@ -83,6 +84,8 @@ class Client:
             else:
                 if response.status_code == 200:
                     return _document(body)
+                if response.status_code == 404 and may_be_gone:
+                    return {}
                 failure = self._failure(response.status_code, body)
                 if response.status_code != 429 and response.status_code < 500:
                     raise failure
@@ -133,7 +136,7 @@ def _document(body: bytes) -> Json:
     return document
 
 
-async def fetch(source: ProviderSource, secrets: Secrets) -> list[Rental]:
+async def fetch(source: ProviderSource, secrets: Secrets, addresses: Addresses) -> list[Rental]:
     import httpx
 
     provider = PROVIDERS[source.type]
@@ -146,7 +149,7 @@ async def fetch(source: ProviderSource, secrets: Secrets) -> list[Rental]:
         key, fix = (await secrets.get([name]))[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
     if not re.fullmatch(r"[!-~]+", key):
         raise FleetError("source", "the API key holds spaces or other characters that no key has", fix)
-    base = (source.url or provider.base_url()).rstrip("/")
+    base = (source.url or provider.base_url()).rstrip("/").removesuffix("/v2")
     headers = {"Authorization": f"Bearer {key}", "User-Agent": f"fleetctl/{__version__}"}
     try:
         # Redirects are not followed, so the key goes to no other origin.
@@ -154,4 +157,4 @@ async def fetch(source: ProviderSource, secrets: Secrets) -> list[Rental]:
     except (ImportError, OSError, ValueError) as error:
         raise FleetError("source", f"HTTP cannot be set up: {error}", "check the proxy and SSL variables") from None
     async with http:
-        return await provider.fetch(Client(http, base, key, fix))
+        return await provider.fetch(Client(http, base, key, fix, addresses))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fleetctl.sources import vast
+from fleetctl.sources import lambda_cloud, runpod, vast
 from fleetctl.sources.rentals import Json, Rental
 
 if TYPE_CHECKING:
@@ -20,4 +20,4 @@ class Provider(Protocol):
     async def fetch(self, client: "Client") -> list[Rental]: ...
 
 
-PROVIDERS: dict[str, Provider] = {"vast": vast}
+PROVIDERS: dict[str, Provider] = {"vast": vast, "runpod": runpod, "lambda": lambda_cloud}

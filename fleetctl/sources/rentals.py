@@ -15,6 +15,8 @@ from fleetctl.model import Host, Login, Route
 from fleetctl.text import plain
 
 Json = dict[str, Any]
+Addresses = dict[str, tuple[str, tuple[Route, ...]]]
+"""Users and routes that took a request of their own to learn, by instance."""
 
 
 class Rental(Struct, frozen=True, kw_only=True):
@@ -40,6 +42,11 @@ def rows_of(value: object) -> list[Json]:
 
 def instance_id(row: Json) -> str:
     return safe_name(str(row["id"])) if isinstance(row.get("id"), int | str) else ""
+
+
+def inner(row: Json, key: str) -> Json:
+    value = row.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def text(value: object) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetctl import files
-from fleetctl.sources.rentals import Json, Rental, instance_id, malformed, number, route, rows_of, text
+from fleetctl.sources.rentals import Json, Rental, inner, instance_id, malformed, number, route, rows_of, text
 
 if TYPE_CHECKING:
     from fleetctl.sources.api import Client
@@ -51,8 +51,7 @@ async def fetch(client: "Client") -> list[Rental]:
 
 def rental(row: Json) -> Rental:
     status = text(row.get("actual_status")) or "provisioning"
-    ports = row.get("ports")
-    mapped = ports.get("22/tcp") if isinstance(ports, dict) else None
+    mapped = inner(row, "ports").get("22/tcp")
     first = mapped[0] if isinstance(mapped, list) and mapped and isinstance(mapped[0], dict) else {}
     direct = route(row.get("public_ipaddr"), first.get("HostPort"))
     # In a Jupyter image the listed proxy port is Jupyter's, and sshd has the next one.

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -91,7 +91,7 @@ class Agent:
             raise garbled("is not the one asked for")
         return _convert(body, kind)
 
-    async def events(self, op: str, kind: type[T], **args: Any) -> AsyncIterator[T]:
+    async def events(self, op: str, kind: type[T], **args: Any) -> AsyncGenerator[T]:
         """A request that sends things as they happen. Leaving early closes the connection."""
         self._send(op, args, reply=True)
         while True:
@@ -125,8 +125,8 @@ class Agent:
 
     async def _read(self) -> bytes:
         try:
-            async with asyncio.timeout(self._timeout_s + self._pipes.patience_s * (not self._heard)):
-                data = await self._pipes.stdout.read(1 << 18)
+            async with asyncio.timeout(self._timeout_s):
+                data = await self._pipes.read()
         except TimeoutError:
             if self._heard or not self._frames.noise:
                 raise Unreachable(f"the host fell silent for {self._timeout_s:g} s", _LOST_FIX) from None
@@ -145,8 +145,6 @@ class Agent:
             if crashed:
                 return FleetError("agent", f"the agent failed: {said}", "set `python:` to a complete Python 3.8+")
             return Unreachable("the connection was lost", _LOST_FIX)
-        if failure := self._pipes.diagnose(complaint):
-            return failure
         if bootstrap.NO_PYTHON.encode() in self._frames.noise:
             fix = "install python3 there, or give its path as `python:` under `ssh`"
             return FleetError("python", "the host has no Python 3.8 or newer that we could find", fix)

@@ -12,6 +12,7 @@ from fleetctl.errors import FleetError
 from fleetctl.model import Host
 from fleetctl.transport import bootstrap
 from fleetctl.transport.agent import Agent
+from fleetctl.transport.openssh import OpenSsh
 from fleetctl.transport.pipes import Pipes, Unreachable, local_fault, spawn
 from fleetctl.transport.ssh_config import Resolver
 
@@ -41,7 +42,7 @@ class Connections:
     def __init__(self) -> None:
         self.resolver = Resolver()
         self.ask_passphrase: Callable[[str], str | None] | None = None
-        self._library: Library | None = None
+        self._transports: dict[str, Library | OpenSsh] = {}
         self._idle: dict[object, Agent] = {}
         self._capacity = _capacity()
         self._visiting = 0
@@ -52,8 +53,8 @@ class Connections:
         """With `forget`, let go of hosts that are no longer listed."""
         for key in self._idle.keys() - {_key(host) for host in hosts} if forget else ():
             self._idle.pop(key).close()
-        if self._library:
-            self._library.begin_pass()
+        for transport in self._transports.values():
+            transport.begin_pass()
 
     async def whereabouts(self, host: Host, agent: Agent | None = None) -> tuple[str | None, int | None, str | None]:
         """The address, port and user that were dialled, or would be."""
@@ -121,7 +122,7 @@ class Connections:
             endpoint = await self.resolver.resolve(route, host.login)
             try:
                 limit_s = timeout_s if last else min(timeout_s, _FIRST_ROUTE_S)
-                pipes = await self._transport().start(host, endpoint, command, limit_s)
+                pipes = await self._transport(host.login.via or "asyncssh").start(host, endpoint, command, limit_s)
             except Unreachable:
                 if last:
                     raise
@@ -130,18 +131,30 @@ class Connections:
                 return pipes
         raise Unreachable("it has no SSH address")
 
-    def _transport(self) -> "Library":
-        if self._library is None:
+    def _transport(self, via: str) -> "Library | OpenSsh":
+        if via not in self._transports and via == "openssh":
+            self._transports[via] = OpenSsh(self.resolver, may_prompt=self.ask_passphrase is not None)
+        elif via not in self._transports:
             from fleetctl.transport.library import Library
 
-            self._library = Library(self.resolver, self.ask_passphrase)
-        return self._library
+            self._transports[via] = Library(self.resolver, self.ask_passphrase)
+        return self._transports[via]
+
+    async def ssh_arguments(self, host: Host, terminal: bool) -> list[str]:
+        """For a person's own login. Of several routes it takes the one that answers."""
+        route = host.routes[0]
+        if len(host.routes) > 1:
+            with contextlib.closing(await self._dial(host)) as pipes:
+                route = pipes.route or route
+        endpoint = await self.resolver.resolve(route, host.login)
+        argv = await OpenSsh(self.resolver, may_prompt=True).arguments(endpoint, host.login, host.instance)
+        return [*argv, *(["-t"] if terminal else []), "--", endpoint.alias]
 
     async def close(self) -> None:
         while self._idle:
             self._idle.popitem()[1].close()
-        if self._library:
-            self._library.close()
+        while self._transports:
+            self._transports.popitem()[1].close()
         # Let the transports finish closing before the loop does.
         await asyncio.sleep(0.005)
 

@@ -63,6 +63,12 @@ class Identities:
             return FleetError("ssh_key", f"the key {paths[0]} {self._files[paths[0]]}", "set `key:` to a private key")
         return FleetError("ssh_key", "there is no SSH key to log in with", "set `key:` under `ssh`, or run `ssh-add`")
 
+    def forget_failures(self) -> None:
+        if any(isinstance(offer, FleetError) for offer in self._offers.values()):
+            self.close()
+            self._agents, self._agent_keys, self._offers = [], {}, {}
+            self._files = {path: key for path, key in self._files.items() if not isinstance(key, str)}
+
     def passed_over(self, endpoint: Endpoint) -> list[str]:
         """Encrypted keys that might have been the right ones."""
         return [path for path in endpoint.identity_files if self._files.get(path) == "is encrypted"]

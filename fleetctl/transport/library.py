@@ -1,26 +1,23 @@
 """The default transport: SSH inside our own process, through asyncssh."""
 
 import asyncio
+import itertools
 import os
 import random
 import socket
 
 import asyncssh
-from msgspec.structs import replace
 
 from fleetctl.errors import FleetError
-from fleetctl.inventory.hosts import parse_target
-from fleetctl.model import Host, Login, Route
+from fleetctl.model import Host, Login
 from fleetctl.text import excerpt
+from fleetctl.transport import logins
 from fleetctl.transport.identities import AskPassphrase, Identities
 from fleetctl.transport.pipes import Pipes, Unreachable, local_fault
 from fleetctl.transport.ssh_config import Endpoint, Resolver
 from fleetctl.transport.trust import Trust
 
 Connection = asyncssh.SSHClientConnection
-# sshd drops some connections at random while more than ten are logging in.
-_ATTEMPTS = 5
-_MAX_HOPS = 8
 
 
 class Library:
@@ -32,7 +29,9 @@ class Library:
         self._jumps: dict[tuple[str, Login], asyncio.Task[Connection]] = {}
 
     def begin_pass(self) -> None:
-        """Give jump hosts that failed another chance."""
+        """Give jump hosts and keys that failed another chance, and read known_hosts again."""
+        self._trust = Trust()
+        self._identities.forget_failures()
         self._jumps = {key: task for key, task in self._jumps.items() if not task.done() or _usable(task)}
 
     async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
@@ -58,30 +57,23 @@ class Library:
 
     async def _jump(self, chain: str, login: Login, hops: int) -> Connection:
         """One connection to each jump host, shared by all that are behind it."""
-        if hops > _MAX_HOPS:
-            raise FleetError("ssh_config", "the jump hosts go round in a circle", "check ProxyJump in ssh's config")
-        key = (chain, replace(login, user=None, jump=None, python=None))
+        key = logins.jump_key(chain, login)
         task = self._jumps.get(key)
         if task is None or (task.done() and not task.cancelled() and not task.exception() and not _usable(task)):
             task = self._jumps[key] = asyncio.create_task(self._open_jump(*key, hops))
         try:
             return await asyncio.shield(task)
-        except Unreachable as error:
-            raise Unreachable(f"the jump host {chain}: {error.message}", "check the jump host") from None
         except FleetError as error:
-            raise FleetError(error.code, f"the jump host {chain}: {error.message}", error.fix) from None
+            raise logins.at_jump_host(chain, error) from None
 
     async def _open_jump(self, chain: str, login: Login, hops: int) -> Connection:
-        earlier, _, last = chain.rpartition(",")
-        target = parse_target(last.strip())
-        hop = replace(login, user=target.user, jump=earlier or None, key=None)
-        endpoint = await self._resolver.resolve(Route(target.address, target.port), hop)
-        # The fleet's key is likely to open the gate as well, but the gate may have one of its own.
-        extra = (login.key,) if login.key else ()
-        endpoint = replace(endpoint, identity_files=tuple(dict.fromkeys(extra + endpoint.identity_files)))
-        if endpoint.jump == chain:  # `Host *` with ProxyJump, and no exception for the gate itself.
-            endpoint = replace(endpoint, jump=None)
-        return await self._connect(endpoint, login, None, last.strip(), login.timeout_s, hops + 1)
+        endpoint = further = await logins.jump_endpoint(self._resolver, chain, login, hops)
+        # Jump hosts in a circle would wait for each other for ever, so the chain is followed to its end first.
+        for depth in itertools.count(hops + 1):
+            if not further.jump:
+                break
+            further = await logins.jump_endpoint(self._resolver, further.jump, login, depth)
+        return await self._connect(endpoint, login, None, chain.rpartition(",")[2], login.timeout_s, hops + 1)
 
     async def _log_in(
         self, endpoint: Endpoint, tunnel: Connection | None, instance: str | None, name: str, timeout_s: float
@@ -114,12 +106,12 @@ class Library:
 
         try:
             async with asyncio.timeout(timeout_s):
-                for tries in range(1, _ATTEMPTS + 1):
+                for tries in range(1, logins.ATTEMPTS + 1):
                     try:
                         connection = await attempt()
                         break
                     except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
-                        if tries == _ATTEMPTS:
+                        if tries == logins.ATTEMPTS:
                             raise
                     await asyncio.sleep(random.uniform(0.05, 0.15) * 2**tries)
         except asyncssh.HostKeyNotVerifiable as error:
@@ -135,18 +127,15 @@ class Library:
 
     def _explain(self, error: Exception, endpoint: Endpoint, timeout_s: float) -> FleetError:
         if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
-            locked = self._identities.passed_over(endpoint)
-            fix = f"run `ssh-add {locked[0]}`, or " if locked else ""
-            fix += "set `user:` and `key:` under `ssh`, and add that key to the host's authorized_keys"
-            return FleetError("auth", f"the host refused our SSH key for the user {endpoint.user}", fix)
+            return logins.refused(endpoint.user, next(iter(self._identities.passed_over(endpoint)), None))
         if isinstance(error, TimeoutError):
-            return Unreachable(f"no answer in {timeout_s:g} s")
+            return logins.no_answer(timeout_s)
         if isinstance(error, socket.gaierror | UnicodeError):
-            return Unreachable("the name does not resolve", "check its spelling, DNS, and ssh's config")
+            return logins.unresolved()
         if isinstance(error, asyncssh.ChannelOpenError):
             return Unreachable(f"the jump host cannot reach it: {excerpt(error.reason)}")
         if isinstance(error, asyncssh.ConnectionLost | ConnectionResetError | BrokenPipeError):
-            return Unreachable("the connection was dropped before the login", "check that sshd runs on that port")
+            return logins.dropped()
         if isinstance(error, OSError):
             # With several addresses for one name, asyncio joins their errors into text and keeps no number.
             reason = os.strerror(error.errno).lower() if error.errno else "connection refused, or no route"

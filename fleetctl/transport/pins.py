@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Collection
 from pathlib import Path
 
@@ -52,6 +53,13 @@ class Pins:
         except OSError as error:
             raise files.cannot_write(self.path, error) from None
 
+    def create(self) -> None:
+        """For the ssh program, which adds its own lines."""
+        self._refresh()
+        if self._read_at is None:
+            with files.editing(self.path):
+                self._append("")
+
     def add(self, name: str, key: str) -> bool:
         """Pin a key. False if another one was pinned for this name meanwhile."""
         with files.editing(self.path):
@@ -67,6 +75,14 @@ class Pins:
             kept = (f"{name} {key}\n" for name, keys in self._keys.items() if name not in names for key in keys)
             files.write_private(self.path, _HEADER + "".join(kept))
         return True
+
+
+def forget_command(host: str) -> str:
+    return f"fleetctl hosts --forget-key {host}"
+
+
+def keygen_command(path: str, name: str) -> str:
+    return shlex.join(["ssh-keygen", "-f", path, "-R", name])
 
 
 def changed_key(fix: str) -> FleetError:

@@ -32,16 +32,29 @@ class Unreachable(FleetError):
 class Pipes:
     def __init__(self, stdin: Writable, stdout: Readable, stderr: Readable, close: Callable[[], None]) -> None:
         self.stdin = stdin
-        self.stdout = stdout
         self.route: Route | None = None
         """The one that answered."""
-        self.diagnose: Callable[[bytes], FleetError | None] = lambda _: None
-        """Reads a transport's own failure out of stderr."""
-        self.patience_s = 0.0
-        """Extra time for the first answer, where the login is still to come."""
+        self.process: asyncio.subprocess.Process | None = None
+        self._stdout = stdout
+        self._peeked = b""
         self._close = close
         self._complaint = b""
         self._listener = asyncio.create_task(self._listen(stderr))
+
+    async def read(self) -> bytes:
+        data, self._peeked = self._peeked, b""
+        return data or await self._stdout.read(1 << 18)
+
+    async def has_output(self) -> bool:
+        """Wait for the first output, or for its end."""
+        self._peeked = await self.read()
+        return bool(self._peeked)
+
+    async def exit_status(self) -> int | None:
+        """Of a local process. Its pipes may outlive it, which `wait` would wait for."""
+        while self.process and self.process.returncode is None:
+            await asyncio.sleep(0.005)
+        return self.process.returncode if self.process else None
 
     async def _listen(self, stderr: Readable) -> None:
         with contextlib.suppress(Exception):  # A broken connection is noticed on stdout.
@@ -65,7 +78,9 @@ async def spawn(*argv: str, env: Mapping[str, str] | None = None, detach: bool =
         *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=detach
     )
     assert process.stdin and process.stdout and process.stderr
-    return Pipes(process.stdin, process.stdout, process.stderr, lambda: shell.release(process))
+    pipes = Pipes(process.stdin, process.stdout, process.stderr, lambda: shell.release(process))
+    pipes.process = process
+    return pipes
 
 
 def local_fault(error: OSError) -> FleetError | None:

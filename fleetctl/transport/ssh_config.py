@@ -136,11 +136,16 @@ class _Config:
         return options
 
 
-async def ask_ssh(route: Route, login: Login) -> Options:
+def config_file(login: Login) -> str | None:
+    """The file to give ssh with -F, if it would not find it by itself."""
     own = os.path.expanduser("~/.ssh/config")
     # ssh finds the home through the password file, and everything else here follows $HOME.
     moved = own != os.path.expanduser(f"~{getpass.getuser()}/.ssh/config") and os.path.isfile(own)
-    given = {"-F": login.config or (own if moved else None), "-l": login.user, "-p": route.port}
+    return login.config or (own if moved else None)
+
+
+async def ask_ssh(route: Route, login: Login) -> Options:
+    given = {"-F": config_file(login), "-l": login.user, "-p": route.port}
     flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
     outcome = await shell.run("ssh", "-G", *flags, "--", route.address, timeout_s=login.timeout_s)
     if outcome.status:
@@ -218,6 +223,10 @@ class Resolver:
         self._configs: dict[str | None, _Config] = {}
         self._endpoints: dict[tuple[Route, Login], Endpoint] = {}
         self._processes = asyncio.Semaphore(8)
+
+    def forget(self) -> None:
+        self._configs.clear()
+        self._endpoints.clear()
 
     async def resolve(self, route: Route, login: Login) -> Endpoint:
         if (route, login) not in self._endpoints:

@@ -1,13 +1,12 @@
 """Which host keys a login accepts: those of the user's known_hosts, else the pinned one, else the first seen."""
 
 import contextlib
-import shlex
 from pathlib import Path
 
 import asyncssh
 
 from fleetctl.errors import FleetError
-from fleetctl.transport.pins import Pins, changed_key, unknown_key
+from fleetctl.transport.pins import Pins, changed_key, forget_command, keygen_command, unknown_key
 from fleetctl.transport.ssh_config import Endpoint
 
 Keys = list[asyncssh.SSHKey]
@@ -77,7 +76,7 @@ class Trust:
 
     def expect(self, endpoint: Endpoint, instance: str | None, name: str) -> Expectation:
         pin_name = instance or endpoint.known_as
-        expected = Expectation(self._pins, pin_name, endpoint.strict, f"fleetctl hosts --forget-key {name}")
+        expected = Expectation(self._pins, pin_name, endpoint.strict, forget_command(name))
         pinned = self._pins.keys(pin_name)
         for path in endpoint.known_hosts:
             # The name holds the port already. Given a port, asyncssh would fall back to the key of port 22.
@@ -87,7 +86,7 @@ class Trust:
             if (keys or authorities) and (not instance or (endpoint.strict and not pinned)):
                 expected.keys += keys
                 expected.authorities += authorities
-                expected.cure = shlex.join(["ssh-keygen", "-f", path, "-R", endpoint.known_as])
+                expected.cure = keygen_command(path, endpoint.known_as)
         if not expected.known:
             try:
                 expected.keys = [asyncssh.import_public_key(key) for key in pinned]

@@ -80,11 +80,12 @@ def test_workers_on_an_unknown_card_count_against_the_hosts_total(lab, ctl):
             "ID=w1 python3 worker.py",
             ["w1"],
         ),
+        ({}, "python3 -m worker --worker-id w1", ["w1"]),
         ({"adopt": False}, "python3 worker.py --worker-id w1", []),
         ({"command": "sleep 1000 {worker}"}, "sleep 1000", []),
         ({"command": "tail -F {worker}", "adopt": "^tail -F"}, "tail -F w1", ["w1"]),
     ],
-    ids=["module", "cd and a variable", "off", "no script", "pattern"],
+    ids=["module", "cd and a variable", "a script run as a module", "off", "no script", "pattern"],
 )
 def test_ways_to_adopt(lab, ctl, keys, by_hand, adopted):
     host = lab.add()

@@ -19,6 +19,7 @@ def test_a_dead_host_is_unknown_and_the_rest_are_filled(lab, ctl):
     report = ctl.json("ps", status=1)
     assert [report["hosts"][1][key] for key in ("state", "gpus", "workers", "drained")] == ["unreachable", *[None] * 3]
     assert report["summary"][0]["hosts"] == 1
+    assert "it may be on one that could not" in ctl("stop", "nc-002a", status=1).stderr
 
 
 def test_a_silent_host_holds_nobody_up(lab, ctl):
@@ -121,6 +122,7 @@ def test_a_failed_listing_is_no_empty_fleet(lab, ctl, provider):
     ("command", "status", "last_words"),
     [
         ("pyhton3 worker.py", 127, "pyhton3: command not found"),
+        ("nohup python3 worker.py &", 0, "must stay in the foreground"),
         ("python3 wroker.py", 2, "can't open file"),
         ("python3 worker.py --vram 99999", 1, "CUDA out of memory"),
     ],

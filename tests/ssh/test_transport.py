@@ -1,18 +1,22 @@
-"""Logins, keys, host keys, jump hosts and the agent's start, against real sshd."""
+"""Logins, keys, host keys, jump hosts and the agent's start, against real sshd and through both transports."""
 
-import contextlib
 import os
+import shutil
 import subprocess
 
 import pytest
 
-from tests.driver import codes, pool, require_programs
-from tests.lab import RTX_4090, keygen, until
+from tests.driver import codes, pool, require_programs, up
+from tests.lab import keygen, until
 from tests.lab.provider import KEY, vast_row
 
 
-def up(report):
-    return [host["state"] for host in report["hosts"]]
+@pytest.fixture(autouse=True, params=["asyncssh", "openssh"])
+def via(request, ctl, home):
+    ctl.via = request.param
+    # The ssh program finds its home in the password file. This config keeps it away from the machine's own keys.
+    (home / ".ssh").mkdir()
+    (home / ".ssh/config").write_text(f"IdentityFile {home}/.ssh/id_ed25519\n")
 
 
 @pytest.fixture
@@ -40,8 +44,9 @@ def test_an_alias_from_ssh_config_with_comments_that_asyncssh_rejects(lab, ctl):
 
 def test_the_default_key_is_found(lab, ctl, home):
     host = lab.add()
-    (home / ".ssh").mkdir()
-    (home / ".ssh/id_ed25519").write_bytes(lab.key.read_bytes())
+    if ctl.via == "asyncssh":
+        (home / ".ssh/config").unlink()
+    shutil.copy(lab.key, home / ".ssh")
     ctl.write(f"ssh -p {host.port} root@127.0.0.1 -L 8080:localhost:8080", ssh={"key": None})
     assert up(ctl.json("ps")) == ["up"]
 
@@ -186,69 +191,30 @@ def test_a_connection_that_falls_silent_is_given_up(lab, ctl, relay):
     assert "fell silent" in run.output()
 
 
-@pytest.mark.parametrize("nvml", [True, False], ids=["nvml", "nvidia-smi"])
-def test_the_agent_runs_under_python_38(lab, ctl, python38, nvml):
-    host = lab.add(nvml=nvml, gpus=[RTX_4090] * 2, early=f"mount --bind {python38} /mnt")
-    if nvml:
-        host.run("mount -t tmpfs tmpfs /usr/local/bin")  # No nvidia-smi to fall back on.
-    host.by_hand("python3 worker.py --worker-id nc-048")
-    until(host.workers)
-    ctl.env["TOKEN"] = "FAKE-SECRET"
-    ctl.write(host, ssh={"python": "/mnt/bin/python3.8"}, encode=pool("--say TOKEN --port {port}", secrets=["TOKEN"]))
-    assert next(c for c in ctl.json("doctor")["checks"] if c["name"] == "python")["detail"].startswith("3.8.")
-    assert ctl.json("top-up")["summary"][0]["running"] == 4
-    assert host.path(f"/proc/{host.keepers()['nc-048b']}/exe").readlink().name == "python3.8"
-    until(lambda: "TOKEN=***" in ctl("logs", "nc-048b").stdout)
-    old = host.worker("nc-048b").pid
-    host.kill(old)
-    until(lambda: (worker := host.worker("nc-048b")) and worker.pid != old)
-    ctl("stop", "--all", "--adopted")
-    assert host.running() == []
+def test_ssh_logs_in_by_the_fleets_name_with_the_pinned_key(lab, ctl, provider, dead_port):
+    gate, host = lab.add_many(["gate", "nc-048"])
+    blocked = {"ports": {"22/tcp": [{"HostPort": str(dead_port)}]}, "ssh_host": "127.0.0.1", "ssh_port": host.port}
+    provider.serve_vast([vast_row(host, **blocked)])
+    ctl.env["VAST_API_KEY"] = KEY
+    source = {"type": "vast", "url": provider.url, "name_from": r"nc-\d+", "jump": f"dev@127.0.0.1:{gate.port}"}
+    ctl.write(sources=[source])
+    assert ctl("ssh", "nc-048", "--", "hostname; exit 7", status=7).stdout == "nc-048\n"
+    provider.serve_vast([vast_row(host)])
+    host.reboot(new_key=True)
+    assert "HAS CHANGED" in ctl("ssh", "nc-048", "true", status=255).stderr
+    assert "Accepted" not in host.sshd_log()
 
 
-def test_python_is_found_under_conda_and_its_absence_is_explained(lab, ctl, python38):
-    hide = "for p in /usr/bin/python3*; do mount --bind /dev/null $p; done; mount -t tmpfs tmpfs /opt"
-    conda = lab.add("nc-001", early=f"mount --bind {python38} /mnt; {hide}; ln -s /mnt /opt/conda")
-    ctl.write(conda, lab.add("nc-002", early=hide))
-    report = ctl.json("ps", status=1)
-    assert codes(report) == [("nc-002", "python")]
-    assert report["hosts"][0]["gpus"][0]["model"] == "RTX 4090"
-
-
-def test_the_cache_is_used_only_if_it_is_whole_and_the_users_own(lab, ctl):
+def test_a_key_pinned_by_one_transport_binds_the_other(lab, ctl):
     host = lab.add()
     ctl.write(host)
     ctl("ps")
-    (cached,) = host.path("/root/.cache/fleetctl/agent").iterdir()
-    good, inode = cached.read_bytes(), cached.stat().st_ino
-    ctl("ps")
-    assert cached.stat().st_ino == inode
-    for spoil in (
-        lambda: cached.write_bytes(good[:999]),
-        lambda: cached.chmod(0o666),
-        lambda: os.chown(cached, 4243, 0),
-    ):
-        spoil()
-        with contextlib.closing(cached.open()) as spoiled:
-            assert up(ctl.json("ps")) == ["up"]
-            assert os.fstat(spoiled.fileno()).st_nlink == 0
+    host.reboot(new_key=True)
+    ctl.write(host, ssh={"via": "openssh" if ctl.via == "asyncssh" else "asyncssh"})
+    assert "--forget-key nc-048" in ctl("ps", status=1).stderr
 
 
-def test_looking_needs_no_write_on_the_host(lab, ctl):
-    host = lab.add(late="mount -t tmpfs -o ro tmpfs /root; mount -t tmpfs -o ro tmpfs /tmp")
-    host.by_hand("python3 worker.py --worker-id nc-048")
-    until(host.workers)
-    ctl.write(host, encode=pool())
-    assert ctl.states() == {"nc-048a": "running"}
-    assert codes(ctl.json("top-up", status=1)) == [("nc-048", "not_writable")]
-    ctl("stop", "nc-048a")
-    assert host.workers() == []
-
-
-def test_hosts_that_share_a_home_keep_their_own_records(lab, ctl):
-    first = lab.add("lab1")
-    second = lab.add("lab2", early=f"mount --bind {first.folder}/root /run/host/root")
-    ctl.write(first, second, encode=pool())
-    ctl("top-up")
-    assert list(ctl.states()) == ["lab1a", "lab1b", "lab2a", "lab2b"]
-    assert len(list(first.path("/root/.local/state/fleetctl/hosts").iterdir())) == 2
+def test_logins_that_a_crowded_sshd_drops_are_tried_again(lab, ctl):
+    host = lab.add(sshd="MaxStartups 1")
+    ctl.write(*(host.entry | {"name": user, "user": user} for user in ("root", "dev", "other")))
+    assert up(ctl.json("ps")) == ["up"] * 3

@@ -92,7 +92,7 @@ def test_merge_keys_are_no_duplicates():
 
 def test_the_digests_that_hosts_have_stored_stay_the_same():
     pool = load(POOL + "    workdir: /app\n    env: {A: b}\n    secrets: [S]\n").pools[0]
-    assert (pool.recipe, pool.revision) == ("260d02ca0f04cd3a", "8390dc56c4377a4d")
+    assert (pool.recipe, pool.revision()) == ("260d02ca0f04cd3a", "8390dc56c4377a4d")
 
 
 @pytest.mark.parametrize(
@@ -127,12 +127,16 @@ def test_the_digests_that_hosts_have_stored_stay_the_same():
         (POOL.replace("{worker}", "{wroker}"), 4, "did you mean {worker}"),
         (POOL.replace("run {worker}", "{worker}"), 4, "in quotes"),
         (POOL + "    per_host: 1\n", 6, "not both"),
+        (POOL.replace("per_gpu: 1", "per_gpu: auto") + "    vram: 3\n", 6, "3 GiB"),
+        (POOL + "    secrets: [A=pasted]\n", 6, "found 'A=...'"),
+        (POOL + "    progress: 'done \\d+'\n", 6, "no group"),
+        (POOL + "notify: {webhook: {}}\n", 6, "ALERT_URL"),
         (POOL + "    vram: lots\n", 6, "3 GiB"),
         (POOL + "    settle: soon\n", 6, "30s"),
         (POOL + "    restart: onfailure\n", 6, "did you mean `on-failure`"),
         (POOL + "    secrets: [MY-TOKEN]\n", 6, "variable's name"),
         (POOL + "    env:\n      CUDA_VISIBLE_DEVICES: 0\n", 7, "fleetctl sets this"),
-        (POOL + "    secrets: [A]\n    env:\n      A: b\n", 8, "also one of the pool's secrets"),
+        (POOL + "    secrets: [A]\n    env:\n      A: b\n", 8, "also one of the secrets"),
     ],
 )
 def test_mistakes_come_with_file_and_line(text, line, words):

@@ -49,7 +49,7 @@ TOP_UP = {
     "counts a worker that waits its turn": ({"workers": [seen("a", "starting"), seen("b")]}, []),
     "waits for one that is stopping": ({"workers": [seen("a", "stopping"), seen("b")]}, ["hold n1a 0"]),
     "replaces one in backoff now": ({"workers": [seen("a", "backoff"), seen("b")]}, ["start n1a 0"]),
-    "does not hurry a surplus worker in backoff": ({"workers": [seen("a"), seen("b"), seen("c", "backoff")]}, []),
+    "does not hurry a surplus worker in backoff": ({"workers": [seen("a"), seen("b"), seen("c", "backoff")]}, ["hold n1c 0"]),
     "a replacement keeps its card": ({"cards": TWO, "per_gpu": 1, "workers": [seen("a", "stopped", 1)]}, ["start n1b 0", "start n1a 1"]),
     "a name from a vanished card is reused": ({"per_gpu": 1, "workers": [seen("x", "lost", 3, stranded=True)]}, ["start n1x 0"]),
     "leftovers go first": ({"per_gpu": 1, "workers": [seen("a", "lost", leftovers=True)]}, ["stop n1a 0"]),
@@ -113,7 +113,7 @@ def test_rebalance(case, expected):
 @pytest.mark.parametrize("state", ["finished", "failed", "stopped", "lost"])
 def test_top_up_replaces_whatever_has_ended_under_its_name(state):
     (move,) = moves([seen("a"), seen("q", state, place=7)])
-    assert (move.worker, move.place, move.reason) == ("n1q", 7, f"1 of 2 running; n1q was {state}")
+    assert (move.worker, move.place, move.reason) == ("n1q", 7, f"1 of 2 running; was {state}")
 
 
 def test_pools_share_one_cards_memory():

@@ -37,7 +37,7 @@ def vast(provider, monkeypatch):
 async def listing(*sources, **sections):
     Path("inventory.yaml").write_text(json.dumps({"sources": sources, **sections}))
     spec = inventory.load()
-    found = await list_hosts(spec, Secrets(spec.secret_stores, Path()))
+    found = await list_hosts(spec, Secrets(spec.secret_stores, Path()), {})
     assert "FAKE-SECRET" not in repr(found)
     return found
 
@@ -180,3 +180,90 @@ async def test_a_host_list_and_whose_settings_win():
     ]
     Path("hosts.txt").write_text("gpu1\nwhat is this?\n")
     assert "hosts.txt:2" in failure(await listing(source))
+
+
+@pytest.fixture
+def runpod(provider, monkeypatch):
+    def answer(request):
+        assert request.headers["Authorization"] == f"Bearer {KEY}"
+        second = request.query.get("cursor") == "FAKE-SECRET+cursor/2=="
+        name = {"/v2/pods/podaaaa0005": "pod", "/v2/pods": "page2" if second else "page1"}[request.path]
+        return {"status": 200, "body": sample(f"runpod-v2-{name}")}
+
+    provider.answer = answer
+    monkeypatch.setenv("RUNPOD_API_KEY", KEY)
+    monkeypatch.setenv("RUNPOD_REST_V2_API_URL", provider.url + "/v2")
+    return provider
+
+
+RUNPOD_ROUTES = {
+    "neucodec-rp-001": [("203.0.113.30", 34446)],
+    "neucodec-rp-005": [("203.0.113.31", 17445)],
+    "cpu-box": [("203.0.113.32", 30022)],
+}
+LAMBDA_ROUTES = {"neucodec-ll-001": [("203.0.113.50", 22)], f"lambda-a{2:031}": [("203.0.113.51", 22)]}
+
+
+async def test_runpod_uses_direct_ssh_only_and_asks_once_for_a_missing_address(runpod):
+    found = await listing({"type": "runpod"})
+    assert routes(found) == RUNPOD_ROUTES
+    assert [host.skipped for host in found.hosts[1:3]] == [
+        "no direct SSH: expose 22/tcp on the pod",
+        "RunPod lists it as exited",
+    ]
+    assert (found.hosts[4].listed_gpus, found.hosts[4].usd_per_hour) == ("8 x NVIDIA H100 80GB HBM3", 23.92)
+    assert runpod.requests[0].query["includeClusterPods"] == "true"
+    runpod.requests.clear()
+    async with Fleet() as fleet:
+        await fleet.hosts()
+        await fleet.hosts()
+    assert [request.path for request in runpod.requests].count("/v2/pods/podaaaa0005") == 1
+
+
+async def test_a_pod_that_has_gone_meanwhile_is_left_out_and_a_missing_cursor_is_a_failure(runpod):
+    runpod.script = [None, None, {"status": 404, "body": {}}]
+    assert set(routes(await listing({"type": "runpod"}))) == {"neucodec-rp-001", "cpu-box"}
+    runpod.script = [{"status": 200, "body": {"pods": [], "pagination": {"hasNextPage": True}}}]
+    assert "not whole" in failure(await listing({"type": "runpod"}))
+
+
+@pytest.mark.parametrize("text", [f'apikey = "{KEY}"', f'apiKey = ""\n[default]\napi_key = "{KEY}"'])
+async def test_runpods_key_comes_from_either_of_its_tools(runpod, home, monkeypatch, text):
+    monkeypatch.delenv("RUNPOD_API_KEY")
+    (home / ".runpod").mkdir()
+    (home / ".runpod/config.toml").write_text(text)
+    assert routes(await listing({"type": "runpod"})) == RUNPOD_ROUTES
+
+
+async def test_lambda_prices_are_in_cents_and_its_user_is_ubuntu(provider, home):
+    rows = sample("lambda-instances")["data"]
+    provider.script = [
+        {"status": 200, "body": {"data": rows[:1], "page_token": "a+b"}},
+        {"status": 200, "body": {"data": rows[1:4]}},
+    ]
+    (home / ".lambda_cloud").mkdir()
+    (home / ".lambda_cloud/lambda_keys").write_text(f"api_key = {KEY}\n")
+    found = await listing({"type": "lambda", "url": provider.url})
+    assert routes(found) == LAMBDA_ROUTES
+    assert [(host.login.user, host.usd_per_hour) for host in found.hosts[:2]] == [("ubuntu", 23.92), ("ubuntu", 1.29)]
+    assert [(r.path, r.query) for r in provider.requests] == [
+        ("/api/v1/instances", {}),
+        ("/api/v1/instances", {"page_token": "a+b"}),
+    ]
+    assert (
+        routes(await listing({"type": "file", "path": str(LISTINGS / "lambda-instances.json")})).items()
+        > LAMBDA_ROUTES.items()
+    )
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in ERRORS["http"] if c["provider"] in ("runpod", "lambda")], ids=lambda c: c["name"]
+)
+async def test_runpods_and_lambdas_errors(provider, monkeypatch, case):
+    monkeypatch.setenv(f"{case['provider'].upper()}_API_KEY", KEY)
+    provider.script = [case, {"status": 200, "body": {"pods": [], "data": []}}]
+    found = await listing({"type": case["provider"], "url": provider.url})
+    if case["expect"] == "retry":
+        assert routes(found) == {}
+    else:
+        assert ("key was refused" in failure(found)) is (case["expect"] == "auth")

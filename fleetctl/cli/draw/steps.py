@@ -1,10 +1,11 @@
 """What a command did, or would do."""
 
 import collections
-import re
 from collections.abc import Sequence
 
-from fleetctl.cli.draw import views
+from msgspec.structs import replace
+
+from fleetctl.cli.draw import summary, views
 from fleetctl.cli.draw.screen import Cell, Line, table
 from fleetctl.report import Report, Step
 from fleetctl.text import count, some
@@ -12,18 +13,41 @@ from fleetctl.text import count, some
 MOST_ROWS = 40
 """Beyond this, hosts on which the same thing happened share a row."""
 
-_VERBS = {
-    ("start", True): ("started", "green"),
-    ("start", None): ("start", "green"),
-    ("start", False): ("failed", "red"),
-    ("stop", True): ("stopped", "yellow"),
-    ("stop", None): ("stop", "yellow"),
-    ("stop", False): ("stop failed", "red"),
+_PAST = {
+    "start": "started",
+    "restart": "restarted",
+    "stop": "stopped",
+    "copy": "copied",
+    "setup": "set up",
+    "drain": "drained",
+    "undrain": "undrained",
 }
+_COUNTED = {"start": "worker", "restart": "worker", "stop": "worker", "drain": "host", "undrain": "host"}
 
 
 def _verb(step: Step) -> Line:
-    return [_VERBS.get((step.action, step.ok), (step.action, "red" if step.ok is False else "dim"))]
+    if step.action not in _PAST:
+        return [(step.action, "red" if step.ok is False else "dim")]
+    if step.ok is False:
+        return [("failed" if step.action == "start" else f"{step.action} failed", "red")]
+    return [(_PAST[step.action] if step.ok else step.action, "yellow" if step.action in ("stop", "drain") else "green")]
+
+
+def as_restarts(report: Report) -> Report:
+    """To a person, a stop and the start that follows it are one step."""
+    hosts = []
+    for host in report.hosts:
+        stops = {step.worker: step for step in host.steps if step.action == "stop" and step.ok is not False}
+        starts = {step.worker for step in host.steps if step.action == "start"}
+        steps = [
+            replace(step, action="restart", reason=stops[step.worker].reason.removeprefix("restart: "))
+            if step.action == "start" and step.worker in stops
+            else step
+            for step in host.steps
+            if not (step is stops.get(step.worker) and step.worker in starts)
+        ]
+        hosts.append(replace(host, steps=tuple(steps)))
+    return replace(report, hosts=tuple(hosts))
 
 
 def _rows(report: Report, steps: list[tuple[str, Step]], width: int | None) -> list[Line]:
@@ -45,8 +69,7 @@ def _rows(report: Report, steps: list[tuple[str, Step]], width: int | None) -> l
         return table(["HOST", "GPU", "MODEL|cut", "POOL", "STEP", "WORKERS", "WHY"], rows, width, spare=["MODEL|cut"])
     groups.clear()
     for host, step in steps:
-        reason = re.sub(r"; \S+ was ", "; replaces one that was ", step.reason)
-        groups[model(host, step), step.pool, step.action, step.ok, reason].append((host, step))
+        groups[model(host, step), step.pool, step.action, step.ok, step.reason].append((host, step))
     rows = []
     for key, members in groups.items():
         host, step = members[0]
@@ -60,14 +83,17 @@ def _outcome(report: Report, steps: Sequence[Step]) -> Line:
     done = collections.Counter((step.action, step.ok) for step in steps)
     if report.dry_run:
         parts = [
-            f"would {action} {count(done[action, None], 'worker')}"
-            for action in ("start", "stop")
+            f"would {action} {count(done[action, None], noun)}"
+            for action, noun in _COUNTED.items()
             if done[action, None]
         ]
-        return [(f"Dry run: {' and '.join(parts) or 'nothing to do'}.", "bold")]
-    verbs = {"start": "started", "stop": "stopped"}
-    parts = [f"{verb} {count(done[action, True], 'worker')}" for action, verb in verbs.items() if done[action, True]]
-    parts += [f"{done[action, False]} failed to {action}" for action in verbs if done[action, False]]
+        return [
+            (f"Dry run: {' and '.join(parts) or ('nothing to do' if report.ok else 'nothing can be done')}.", "bold")
+        ]
+    parts = [
+        f"{_PAST[action]} {count(done[action, True], noun)}" for action, noun in _COUNTED.items() if done[action, True]
+    ]
+    parts += [f"{done[action, False]} failed to {action}" for action in _COUNTED if done[action, False]]
     text = ", ".join(parts) or ("nothing to do" if report.ok else "nothing was changed")
     return [(text[0].upper() + text[1:] + ".", "bold")]
 
@@ -77,7 +103,7 @@ def changes(report: Report, width: int | None, quiet: bool, with_summary: bool =
     rows = _rows(report, steps, width) if steps else []
     if quiet:
         return rows
-    blocks = [rows, views.summary(report, width, steps=True) if with_summary else []]
+    blocks = [rows, summary.table_of(report, width, steps=True) if with_summary else []]
     return [line for block in blocks if block for line in [*block, []]] + [
         _outcome(report, [step for _, step in steps])
     ]

@@ -1,12 +1,13 @@
-"""The tables of ps, gpus, hosts and doctor, and the summary per GPU model."""
+"""The tables of ps, gpus, hosts and doctor."""
 
 import collections
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from fleetctl.cli.draw import summary
 from fleetctl.cli.draw.screen import Cell, Line, bar, hanging, sparkline, table
-from fleetctl.report import Gpu, HostReport, Report, Summary, Worker
+from fleetctl.report import Gpu, HostReport, Report, Worker
 from fleetctl.text import count, duration, plain, some
 
 if TYPE_CHECKING:
@@ -17,8 +18,9 @@ MOST_WORKER_ROWS = 40
 """Beyond this, `ps` has a row for each host."""
 
 _STATES = {"running": "green", "starting": "cyan", "stopping": "yellow", "stopped": "yellow", "finished": "blue"}
-_METERS = ["MEMORY|bar", ">GiB", "UTIL|bar", ">|util"]
-_SPARE = ["PID", "UTIL|bar", "MEMORY|bar", "AGE", "GiB"]
+_METERS = ["MEMORY|bar", ">GiB", "|util", ">UTIL"]
+_SPARE = ["PID", "|util", "MEMORY|bar", "AGE", "GiB"]
+_SPARE_IN_A_WATCH = ["PID", "MEMORY|bar", "AGE", "|util", "GiB"]
 
 
 def fold(names: Sequence[str], host: str) -> str:
@@ -29,7 +31,8 @@ def fold(names: Sequence[str], host: str) -> str:
         return " ".join(names)
     runs = re.findall(r"\S+", "".join(chr(code) if chr(code) in letters else " " for code in range(97, 123)))
     folded = "".join(run if len(run) < 3 else f"{run[0]}-{run[-1]}" for run in runs)
-    return " ".join([f"{stem}[{folded}]", *(name for name in names if name[:-1] != stem or name[-1] not in letters)])
+    rest = [name for name in names if name[:-1] != stem or name[-1] not in letters]
+    return " ".join([f"{stem}[{folded}]", *(rest if len(rest) <= 4 else [f"and {len(rest):,} more"])])
 
 
 def mean_util(host: HostReport) -> int | None:
@@ -96,13 +99,14 @@ def _per_worker(hosts: Sequence[HostReport], width: int | None, history: History
                 rows.append(["", *lead, worker.name, *facts, _state(worker)])
                 lead = [""] * len(lead)
             if not here:
-                what = (card and card.problem) or (f"with {some(sharing, 2)}" if sharing else "no workers")
+                others = count(card.running, "other worker") if card and card.running else "no workers"
+                what = (card and card.problem) or (f"with {some(sharing, 2)}" if sharing else others)
                 rows.append(["", *lead, [(what, "red" if card and card.problem else "dim")]])
         rows[first][0] = [(host.name, "bold")]
         if host.reason or host.drained:
             rows.append(["", [(host.reason or "drained: nothing new starts here", "red" if host.reason else "yellow")]])
     headers = ["HOST", "GPU", "MODEL|cut", *_METERS, "WORKER", "POOL", ">PORT", ">PID", ">AGE", "STATE"]
-    return table(headers, rows, width, _SPARE)
+    return table(headers, rows, width, _SPARE_IN_A_WATCH if history else _SPARE)
 
 
 def _tally(host: HostReport) -> tuple[int, int | None]:
@@ -143,7 +147,9 @@ def _per_host(hosts: Sequence[HostReport], width: int | None, history: History) 
         ]
         meters = _meters(host.gpus or (), history.get(host.name))
         rows.append([host.name, cards or ("?" if host.gpus is None else "none"), *meters, tally, _notes(host)])
-    return table(["HOST", "GPUS|cut", *_METERS, ">WORKERS", "NOTES"], rows, width, _SPARE)
+    return table(
+        ["HOST", "GPUS|cut", *_METERS, ">WORKERS", "NOTES"], rows, width, _SPARE_IN_A_WATCH if history else _SPARE
+    )
 
 
 def _troubled(host: HostReport) -> bool:
@@ -164,74 +170,8 @@ def workers(
 
 
 def ps(report: Report, width: int | None, long: bool | None) -> list[Line]:
-    rows, foot = workers(report, width, long), summary(report, width)
+    rows, foot = workers(report, width, long), summary.table_of(report, width)
     return [*rows, *([[]] if rows and foot else []), *foot]
-
-
-def _total(rows: Sequence[Summary]) -> Summary:
-    prices, targets = [row.usd_per_hour for row in rows], [row.target for row in rows if row.target is not None]
-    return Summary(
-        pool="",
-        model="total",
-        hosts=0,
-        gpus=sum(row.gpus for row in rows),
-        running=sum(row.running for row in rows),
-        target=sum(targets) if targets else None,
-        started=sum(row.started for row in rows),
-        usd_per_hour=None if None in prices else sum(filter(None, prices)),
-    )
-
-
-def summary(report: Report, width: int | None, steps: bool = False) -> list[Line]:
-    several = len({row.pool for row in report.summary}) > 1
-    planned = collections.Counter(
-        (step.pool, next((gpu.model for gpu in host.gpus or () if gpu.index in step.gpus), None))
-        for host in report.hosts
-        for step in host.steps
-        if step.action == "start"
-    )
-    # Pools may share cards, so a sum over several would count those twice.
-    total = [_total(report.summary)] if len(report.summary) > 1 and not several else []
-    up = sum(host.state == "up" for host in report.hosts)
-    rows: list[list[Cell]] = []
-    for row in [*report.summary, *total]:
-        full = row.target is not None and row.running >= row.target
-        new = (planned[row.pool, row.model] if row.pool else planned.total()) if report.dry_run else row.started
-        rows.append(
-            [
-                row.pool if several else "",
-                [(row.model or "per host", "" if row.pool else "bold")],
-                f"{row.hosts or up:,}",
-                f"{row.gpus:,}" if row.gpus else "",
-                bar(row.running / row.target, 10, "green" if full else "yellow") if row.target else "",
-                f"{row.running:,}/{'?' if row.target is None else format(row.target, ',')}",
-                [(f"+{new:,}", "green")] if steps and new else "",
-                "" if row.usd_per_hour is None else f"{row.usd_per_hour:,.2f}",
-            ]
-        )
-    headers = [
-        "POOL",
-        "MODEL|cut",
-        ">HOSTS",
-        ">GPUS",
-        "|bar",
-        ">RUNNING",
-        ">TO START" if report.dry_run else ">STARTED",
-        ">$/H",
-    ]
-    return (table(headers, rows, width, ["|bar"]) if rows else []) + _uncounted(report, width)
-
-
-def _uncounted(report: Report, width: int | None) -> list[Line]:
-    lines = []
-    for state in ("unreachable", "error", "busy", "skipped"):
-        if names := [host.name for host in report.hosts if host.state == state]:
-            what = {"error": "unusable", "skipped": "not running"}.get(state, state)
-            text = f"Not counted: {count(len(names), 'host')} {what} ({some(names, 4)})"
-            lines += hanging([], [(text, "dim" if state == "skipped" else "red")], width)
-    if not report.hosts and report.ok:
-        lines += hanging([], "No hosts are listed. `fleetctl hosts` says what was left out.", width)
-    return lines
 
 
 def gpus(report: Report, width: int | None) -> list[Line]:
@@ -254,7 +194,7 @@ def gpus(report: Report, width: int | None) -> list[Line]:
     return (
         table(["HOST", "GPU", "MODEL|cut", *_METERS, "HELD BY"], rows, width, _SPARE)
         if rows
-        else _uncounted(report, width)
+        else summary.uncounted(report, width)
     )
 
 

@@ -1,0 +1,54 @@
+"""Running one command to its end, for `exec`. Unlike a worker, it goes when the connection goes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from .environment import host_path, inherited, shell_command
+from .keeper import become_command, exit_code_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .link import Link
+
+MAX_OUTPUT_BYTES = 1 << 20
+
+
+def run(link: Link, order: Json) -> Json:
+    env = {**inherited(order["container_env"]), **order["env"]}
+    output, sink = os.pipe()
+    child = os.fork()
+    if not child:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        become_command(shell_command(order["script"], env), env, host_path(order["workdir"]), sink)
+    os.close(sink)
+    os.set_blocking(output, False)
+    kept, dropped, status, watched = b"", 0, None, [output]
+    deadline = time.monotonic() + order["timeout_s"]
+    try:
+        # The command's end counts, not the pipe's: something that it left in the background may hold that for ever.
+        while time.monotonic() < deadline:
+            ready = link.pause(0.01 if status is None else 0, *watched)
+            if ready:
+                chunk = os.read(output, 1 << 16)
+                watched = watched if chunk else []
+                dropped += max(0, len(kept) + len(chunk) - MAX_OUTPUT_BYTES)
+                kept = (kept + chunk)[-MAX_OUTPUT_BYTES:]
+            elif status is not None:
+                break
+            if status is None:
+                pid, raw = os.waitpid(child, os.WNOHANG)
+                if pid:
+                    status, deadline = exit_code_of(raw), time.monotonic() + 1
+    finally:
+        os.close(output)
+        if status is None:
+            try:
+                os.killpg(child, signal.SIGKILL)  # Not yet reaped, so the id is still our child's.
+            except OSError:
+                os.kill(child, signal.SIGKILL)
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in kept.decode(errors="replace").split("\n")]
+    return {"exit_code": status, "lines": lines if lines[-1] else lines[:-1], "dropped_bytes": dropped}

@@ -1,0 +1,105 @@
+"""Files on the host: which differ from the controller's, putting them in place, and reading them."""
+
+from __future__ import annotations
+
+import binascii
+import glob
+import os
+import stat
+from _blake2 import blake2b  # hashlib would load OpenSSL into every keeper that is forked afterwards.
+
+from . import Refusal
+from .records import remove, write_refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from . import Json
+    from .link import Link
+
+CHUNK_BYTES = 1 << 18
+MAX_FILES = 100_000
+
+
+def file_digest(path: str, between_chunks: Callable[[], object] = lambda: None) -> str:
+    digest = blake2b(digest_size=16)
+    with open(path, "rb") as file:
+        for number, chunk in enumerate(iter(lambda: file.read(CHUNK_BYTES), b"")):
+            digest.update(chunk)
+            if number % 16 == 15:
+                between_chunks()
+    return digest.hexdigest()
+
+
+def differs(link: Link, path: str, wanted: Json) -> bool:
+    link.pause(0)
+    try:
+        info = os.stat(path)
+        alike = stat.S_ISREG(info.st_mode) and info.st_size == wanted["size"]
+        alike = alike and (not wanted["executable"] or os.access(path, os.X_OK))
+        return not alike or file_digest(path, lambda: link.pause(0)) != wanted["digest"]
+    except OSError:
+        return True
+
+
+class Receiver:
+    """A file grows under another name, and takes its place only once it is whole."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._draft: str | None = None
+
+    def put(self, path: str, piece: Json) -> None:
+        try:
+            if piece["first"]:
+                self.discard()
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                self._draft = f"{os.path.dirname(path)}/.fleetctl-{os.urandom(6).hex()}"
+            assert self._draft
+            # Our umask applies to it, and a private file stays private.
+            with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, piece["mode"]), "wb") as file:
+                file.write(binascii.a2b_base64(piece["data"]))
+            if piece["digest"]:
+                if file_digest(self._draft, lambda: self._link.pause(0)) != piece["digest"]:
+                    self.discard()
+                    raise Refusal("files", f"{piece['name']} changed while it was being sent", "try again")
+                os.replace(self._draft, path)
+                self._draft = None
+        except OSError as error:
+            self.discard()
+            raise write_refusal(path, error) from None
+
+    def discard(self) -> None:
+        if self._draft:
+            remove(self._draft)
+        self._draft = None
+
+
+def find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
+    """The regular files at or under a path or a glob, each with its name from the part that matched."""
+    tops = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
+    if not tops:
+        raise Refusal("no_file", f"there is no {pattern}", "check the path: it is relative to the home")
+    base = os.path.commonpath([os.path.dirname(top) for top in tops])
+    for top in tops:
+        walk = (
+            os.walk(top, onerror=_raise)
+            if os.path.isdir(top)
+            else [(os.path.dirname(top), [], [os.path.basename(top)])]
+        )
+        for folder, _, names in walk:
+            link.pause(0)
+            for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
+                yield path, os.path.relpath(path, base)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def read_chunks(path: str, size: int) -> Iterator[str]:
+    """No more than the size that was announced: a log may grow for ever."""
+    with open(path, "rb") as file:
+        for start in range(0, size, CHUNK_BYTES):
+            yield binascii.b2a_base64(file.read(min(CHUNK_BYTES, size - start)), newline=False).decode()

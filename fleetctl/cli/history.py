@@ -1,0 +1,37 @@
+"""Printing the journal's events."""
+
+import fnmatch
+import time
+
+from fleetctl import inventory, journal
+from fleetctl.cli.draw.screen import Cell, Screen, table
+from fleetctl.cli.options import given
+from fleetctl.cli.running import print_json
+from fleetctl.text import plain
+
+_STYLES = {"start": "green", "back": "green", "stop": "yellow", "idle": "yellow", "job_done": "green"}
+_STYLES |= dict.fromkeys(("copy", "setup", "drain", "undrain"), "")
+
+
+def print_events(patterns: tuple[str, ...], most: int, since_s: float | None, as_json: bool) -> None:
+    with journal.opened(inventory.find(given.get("inventory"))) as book:
+        events = [
+            event
+            for event in book.events()
+            if (since_s is None or event.at >= time.time() - since_s)
+            and any(fnmatch.filter([event.host or "", event.worker or ""], pattern) for pattern in patterns or ["*"])
+        ][-most:]
+    if as_json:
+        print_json({"version": 1, "ok": True, "errors": [], "events": events})
+        return
+    rows: list[list[Cell]] = [
+        [
+            time.strftime("%b %d %H:%M:%S", time.localtime(event.at)),
+            [(event.kind, _STYLES.get(event.kind, "red"))],
+            event.worker or event.host or "",
+            plain(event.message),
+        ]
+        for event in events
+    ]
+    screen = Screen()
+    screen.show(table(["WHEN", "EVENT", "ON", "WHAT"], rows, screen.width) if rows else [[("No events.", "")]])

@@ -1,0 +1,116 @@
+"""The controller's files that are to be on a host: which they are, and their digests."""
+
+import glob
+import os
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from fleetctl.errors import FleetError
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+Rules = list[tuple[Path, "GitIgnoreSpec"]]
+# Bytecode changes by itself, and would make workers outdated for nothing.
+_NEVER_SENT = (".git", "__pycache__")
+_digests: dict[Path, tuple[object, str]] = {}
+
+
+class Item(Struct, frozen=True):
+    name: str
+    """Its path on the host, under the destination."""
+    path: Path
+    size: int
+    mode: int
+    digest: str
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.mode & 0o100)
+
+
+def _rules_of(folder: Path) -> Rules:
+    from pathspec import GitIgnoreSpec
+
+    found = (path for path in (folder / ".git/info/exclude", folder / ".gitignore") if os.path.isfile(path))
+    return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", "replace").splitlines())) for path in found]
+
+
+def _inherited_rules(folder: Path, project: Path) -> Rules:
+    """Those of the folders above, as far as the top of the repository or the project, whichever is higher."""
+    line = [folder, *folder.parents]
+    repository = next((above for above in line if os.path.exists(above / ".git")), folder)
+    height = max(line.index(repository), line.index(project) if project in line else 0)
+    return [rule for above in reversed(line[1 : height + 1]) for rule in _rules_of(above)]
+
+
+def _ignored(path: Path, rules: Rules) -> bool:
+    name = "/" if path.is_dir() else ""
+    # The nearest file that has a word on it decides.
+    verdicts = (spec.check_file(path.relative_to(base).as_posix() + name).include for base, spec in reversed(rules))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _walk(folder: Path, rules: Rules, above: frozenset[Path]) -> Iterator[Path]:
+    if folder.resolve() in above:
+        return
+    rules = rules + _rules_of(folder)
+    for path in sorted(folder.iterdir()):
+        if path.name in _NEVER_SENT or _ignored(path, rules):
+            continue
+        if path.is_dir():
+            yield from _walk(path, rules, above | {folder.resolve()})
+        elif path.is_file():
+            yield path
+
+
+def _item(name: str, path: Path) -> Item:
+    from fleetctl.agent.transfer import file_digest
+
+    info = path.stat()
+    stamp = (info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    if _digests.get(path, (None,))[0] != stamp:
+        _digests[path] = stamp, file_digest(str(path))
+    return Item(name, path, info.st_size, info.st_mode & 0o777 | 0o600, _digests[path][1])
+
+
+def items_under(top: Path, prefix: str, project: Path, private: Collection[Path] = ()) -> list[Item]:
+    """A file, or what git would not ignore in a folder. `private` files are sent only when they are named."""
+    from fleetctl.agent.transfer import MAX_FILES
+
+    items = []
+    try:
+        if not top.is_dir():
+            if top.exists() and not top.is_file():
+                raise FleetError("files", f"{top} is not a regular file", "name a file or a folder")
+            return [_item(prefix, top)]
+        for path in _walk(top, _inherited_rules(top, project), frozenset()):
+            if path not in private:
+                items.append(_item(os.path.normpath(os.path.join(prefix, path.relative_to(top))), path))
+            if len(items) > MAX_FILES:
+                raise FleetError("files", f"{top} holds more than {MAX_FILES:,} files", "put data in .gitignore")
+    except (OSError, ValueError) as error:
+        what = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else f"a .gitignore in {top}: {error}"
+        )
+        raise FleetError("files", f"cannot read {what}", "correct the path, or the file") from None
+    return items
+
+
+def collect(entries: Iterable[str], project: Path, private: Collection[Path]) -> list[Item]:
+    """A pool's `files`. A path keeps its place relative to the inventory, and one from outside only its last part."""
+    items: dict[str, Item] = {}
+    for entry in entries:
+        literal = os.path.join(project, os.path.expanduser(entry))
+        matches = (
+            [] if os.path.exists(literal) else glob.glob(os.path.expanduser(entry), root_dir=project, recursive=True)
+        )
+        for top in sorted(Path(os.path.normpath(project / match)) for match in matches or [literal]):
+            prefix = str(top.relative_to(project)) if top.is_relative_to(project) else top.name
+            for item in items_under(top, prefix, project, private):
+                if items.setdefault(item.name, item).path != item.path:
+                    raise FleetError("files", f"two of the `files` would both become {item.name}", "rename one")
+    return [items[name] for name in sorted(items)]

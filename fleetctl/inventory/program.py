@@ -1,0 +1,92 @@
+"""What a pool and a job have in common: a command, and where and how it runs."""
+
+import fnmatch
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Struct, field
+
+from fleetctl.inventory import values
+from fleetctl.inventory.document import Node
+from fleetctl.inventory.hosts import safe_name
+from fleetctl.inventory.template import placeholders
+from fleetctl.model import Host
+from fleetctl.text import nearest
+
+
+def _env(node: Node) -> dict[str, str]:
+    return {values.variable(Node(name, node.file, value.line)): value.text() for name, value in node.mapping().items()}
+
+
+def host_matches(host: Host, selector: str) -> bool:
+    if selector.startswith("tag:"):
+        return any(fnmatch.fnmatchcase(tag, selector[4:]) for tag in host.tags)
+    return fnmatch.fnmatchcase(host.name, selector)
+
+
+def digest(*parts: object) -> str:
+    """Stored on hosts and compared by later releases, so its input must never change form."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Program(Struct, frozen=True, kw_only=True):
+    name: str
+    command: Annotated[str, values.words]
+    workdir: Annotated[str | None, values.words] = None
+    activate: Annotated[str | None, values.words] = None
+    container_env: Annotated[bool, values.flag] = True
+    hosts: Annotated[tuple[str, ...] | None, values.list_of(values.words)] = None
+    gpu_count: Annotated[int, values.whole(1, 256)] = 1
+    vram_mib: Annotated[int | None, values.positive(values.size)] = field(default=None, name="vram")
+    pin: Annotated[bool, values.flag] = True
+    env: Annotated[dict[str, str], _env] = {}
+    secrets: Annotated[tuple[str, ...], values.list_of(values.variable)] = ()
+    log: Annotated[str | None, values.words] = None
+    files: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
+    setup: Annotated[str | None, values.words] = None
+    stop_timeout_s: Annotated[float, values.duration] = field(default=30.0, name="stop_timeout")
+    stall_after_s: Annotated[float | None, values.unless_off(values.duration)] = field(default=None, name="stall_after")
+
+    def runs_on(self, host: Host) -> bool:
+        return self.hosts is None or any(host_matches(host, selector) for selector in self.hosts)
+
+    @property
+    def needs_preparing(self) -> bool:
+        return bool(self.files or self.setup)
+
+    @property
+    def recipe(self) -> str:
+        """Equal for two that run the same command in the same folder."""
+        return digest(self.command, self.workdir)
+
+    def revision(self, files: Sequence[object] = ()) -> str:
+        """A worker that started under another revision is outdated."""
+        return digest(self.command, self.workdir, self.activate, self.env, sorted(self.secrets), *files)
+
+
+def check_placeholders(node: Node | None, known: Sequence[str]) -> None:
+    for name in placeholders(node.value) if node and isinstance(node.value, str) else ():
+        if node and name not in known:
+            near = nearest(name, known)
+            hint = f"did you mean {{{near}}}?" if near else f"use one of {', '.join(known)}."
+            raise node.error(f"unknown placeholder {{{name}}}", f"{hint} Write {{{{{name}}}}} for the text itself")
+
+
+def check_program(program: Program, node: Node, known: Sequence[str], shared: Sequence[str], pinned: bool) -> None:
+    """`shared` are the placeholders that have one value for the whole host."""
+    if safe_name(program.name) != program.name:
+        fix = f"call it `{safe_name(program.name) or 'work'}`"
+        raise node.error("this name may hold only letters, digits and ._-", fix)
+    keys = node.mapping()
+    for key in ("command", "activate", "log"):
+        check_placeholders(keys.get(key), known)
+    for key in ("workdir", "setup", "activate") if program.setup else ("workdir",):
+        check_placeholders(keys.get(key), shared)
+    for variable, value in keys["env"].mapping().items() if "env" in keys else ():
+        check_placeholders(value, known)
+        if variable in program.secrets:
+            raise value.error("this is also one of the secrets", "take it out of `env`")
+        if variable == "CUDA_VISIBLE_DEVICES" and program.pin and pinned:
+            raise value.error("fleetctl sets this", "limit the cards with `gpus:` on the host, or set `pin: false`")

@@ -1,0 +1,79 @@
+"""One marked line in the user's crontab. Every other byte of it stays as it was."""
+
+import getpass
+import os
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.text import excerpt
+
+_MAX_COMMAND_BYTES = 990
+
+
+def times(every_s: float) -> str:
+    """`*/7` would leave a short gap at the end of each hour, so only even steps are taken."""
+    minutes, hours = every_s / 60, every_s / 3600
+    if minutes in (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30):
+        return f"*/{minutes:g} * * * *".replace("*/1 ", "* ")
+    if hours in (1, 2, 3, 4, 6, 8, 12, 24):
+        return f"0 {({1: '*', 24: '0'}).get(int(hours), f'*/{hours:g}')} * * *"
+    fix = "use minutes that divide an hour or hours that divide a day, or run `fleetctl rebalance --every`"
+    raise UsageError("usage", f"cron cannot run something evenly every {every_s:g} s", fix)
+
+
+def _crontab(argument: str, text: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(["crontab", argument], input=text, capture_output=True, env={**os.environ, "LC_ALL": "C"})
+    except OSError:
+        fix = "install cron, or keep `fleetctl rebalance --every 5m` running"
+        raise FleetError("cron", "there is no crontab program here", fix) from None
+
+
+class Crontab:
+    name = "cron"
+
+    def __init__(self, mark: str) -> None:
+        self._mark = f" # fleetctl:{mark}"
+
+    def bare_environment(self) -> dict[str, str]:
+        user = getpass.getuser()
+        return {"HOME": os.path.expanduser(f"~{user}"), "LOGNAME": user, "PATH": "/usr/bin:/bin", "SHELL": "/bin/sh"}
+
+    def entry(self, argv: Sequence[str], env: Mapping[str, str], every_s: float) -> str:
+        settings = ["/usr/bin/env", *(f"{name}={value}" for name, value in env.items())] if env else []
+        command = shlex.join([*settings, *argv])
+        # Crons disagree about backslashes, and none can hold a line break.
+        if "\\" in command or not command.isprintable():
+            raise UsageError(
+                "usage", "a crontab cannot hold a backslash or a line break in a path", "rename the folder"
+            )
+        command = command.replace("%", "\\%") + self._mark
+        if len(os.fsencode(command)) > _MAX_COMMAND_BYTES:
+            raise UsageError(
+                "usage", "the line would be longer than cron allows", "use shorter paths or fewer selectors"
+            )
+        return f"{times(every_s)} {command}"
+
+    def _lines(self) -> list[bytes]:
+        listed = _crontab("-l")
+        # Taking any other failure for an empty crontab would wipe it.
+        if listed.returncode and b"no crontab" not in listed.stderr and b"No such file" not in listed.stderr:
+            raise FleetError("cron", f"the crontab cannot be read: {excerpt(listed.stderr)}", "run `crontab -l`")
+        return [line + b"\n" for line in listed.stdout.removesuffix(b"\n").split(b"\n")] if listed.stdout else []
+
+    def _is_ours(self, line: bytes) -> bool:
+        return line.rstrip().endswith(self._mark.encode()) and not line.lstrip().startswith(b"#")
+
+    def installed(self) -> str | None:
+        return next((os.fsdecode(line).strip() for line in self._lines() if self._is_ours(line)), None)
+
+    def replace(self, entry: str | None) -> None:
+        lines = self._lines()
+        place = next((place for place, line in enumerate(lines) if self._is_ours(line)), len(lines))
+        kept = [line for line in lines if not self._is_ours(line)]
+        kept[place:place] = [os.fsencode(entry) + b"\n"] if entry else []
+        written = _crontab("-", b"".join(kept))
+        if written.returncode:
+            raise FleetError("cron", f"crontab refused the change: {excerpt(written.stderr)}", "run `crontab -e`")

@@ -1,0 +1,53 @@
+"""Lambda Cloud: its v1 listing."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetctl import files
+from fleetctl.sources.rentals import Json, Rental, inner, instance_id, number, route, rows_of, text
+
+if TYPE_CHECKING:
+    from fleetctl.sources.api import Client
+
+KEY_NAME = "LAMBDA_API_KEY"
+
+
+def base_url() -> str:
+    return "https://cloud.lambda.ai"
+
+
+def saved_key() -> str | None:
+    """Lambda has no tool of its own. This is where SkyPilot keeps the key."""
+    path = Path("~/.lambda_cloud/lambda_keys").expanduser()
+    found = re.search(r"(?m)^\s*api_key\s*=\s*(\S+)", files.read_text(path)) if os.path.isfile(path) else None
+    return found[1] if found else None
+
+
+def recognises(document: object) -> bool:
+    return isinstance(document, dict) and "data" in document
+
+
+def page(document: Json) -> tuple[list[Json], object]:
+    return rows_of(document.get("data")), document.get("page_token")
+
+
+async def fetch(client: "Client") -> list[Rental]:
+    rows, _ = await client.pages("/api/v1/instances", {}, "page_token", page)
+    return [rental(row) for row in rows]
+
+
+def rental(row: Json) -> Rental:
+    status, kind = text(row.get("status")) or "unknown", inner(row, "instance_type")
+    cents = number(kind.get("price_cents_per_hour"))
+    return Rental(
+        instance=f"lambda-{instance_id(row)}",
+        label=text(row.get("name")),
+        user="ubuntu",
+        routes=route(row.get("ip"), 22),
+        unusable=None if status == "active" else f"Lambda lists it as {status}",
+        gpu_model=text(kind.get("gpu_description")),
+        gpu_count=number(inner(kind, "specs").get("gpus")),
+        usd_per_hour=None if cents is None else cents / 100,
+    )

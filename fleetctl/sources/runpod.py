@@ -1,0 +1,93 @@
+"""RunPod: its v2 listing. Only a pod's direct SSH serves, because RunPod's proxy runs no commands."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetctl import files
+from fleetctl.errors import FleetError
+from fleetctl.inventory.hosts import is_user
+from fleetctl.model import Route
+from fleetctl.sources.rentals import Json, Rental, inner, instance_id, malformed, number, route, rows_of, text
+
+if TYPE_CHECKING:
+    from fleetctl.sources.api import Client
+
+KEY_NAME = "RUNPOD_API_KEY"
+
+
+def base_url() -> str:
+    return os.environ.get("RUNPOD_REST_V2_API_URL") or "https://api.runpod.io"
+
+
+def saved_key() -> str | None:
+    """runpodctl and RunPod's Python SDK keep the key in one file, in different places."""
+    path = Path("~/.runpod/config.toml").expanduser()
+    try:
+        config = tomllib.loads(files.read_text(path)) if os.path.isfile(path) else {}
+    except tomllib.TOMLDecodeError:
+        raise FleetError("source", f"{path} is not valid TOML", f"repair it, or set {KEY_NAME}") from None
+    keys = [
+        *(value for name, value in config.items() if name.lower() == "apikey"),
+        inner(config, "default").get("api_key"),
+    ]
+    return next((key.strip() for key in keys if isinstance(key, str) and key.strip()), None)
+
+
+def recognises(document: object) -> bool:
+    return isinstance(document, dict) and "pods" in document
+
+
+def page(document: Json) -> tuple[list[Json], object]:
+    paging = inner(document, "pagination")
+    if paging.get("hasNextPage") and not paging.get("nextCursor"):
+        raise malformed("it promises a next page, and gives no cursor")
+    return rows_of(document.get("pods")), paging.get("hasNextPage") and paging["nextCursor"]
+
+
+async def fetch(client: "Client") -> list[Rental]:
+    rows, _ = await client.pages("/v2/pods", {"limit": "1000", "includeClusterPods": "true"}, "cursor", page)
+    rentals = []
+    for row in rows:
+        found = rental(row)
+        # A listing may leave out the address of a pod that has one. Asking costs quota, so the answer is kept.
+        if row.get("status") == "RUNNING" and not found.routes and _exposes_ssh(row):
+            if found.instance not in client.addresses:
+                pod = await client.get(f"/v2/pods/{instance_id(row)}", {}, may_be_gone=True)
+                if _direct(pod)[1]:
+                    client.addresses[found.instance] = _direct(pod)
+            found = rental(row, client.addresses.get(found.instance))
+        rentals.append(found)
+    return rentals
+
+
+def _exposes_ssh(row: Json) -> bool:
+    return isinstance(row.get("ports"), list) and "22/tcp" in row["ports"]
+
+
+def _direct(row: Json) -> tuple[str, tuple[Route, ...]]:
+    direct, ports = inner(inner(row, "ssh"), "direct"), inner(row, "runtime").get("ports")
+    mapped = [port for port in ports if isinstance(port, dict)] if isinstance(ports, list) else []
+    ssh = next((port for port in mapped if port.get("private") == 22 and port.get("type") == "tcp"), {})
+    user = text(direct.get("username")) or "root"
+    routes = route(direct.get("host"), direct.get("port")) or route(ssh.get("ip"), ssh.get("public"))
+    return user if is_user(user) else "root", routes
+
+
+def rental(row: Json, address: tuple[str, tuple[Route, ...]] | None = None) -> Rental:
+    user, routes = address or _direct(row)
+    status, gpu = text(row.get("status")) or "unknown", inner(row, "gpu")
+    unusable = None if status == "RUNNING" else f"RunPod lists it as {status.lower()}"
+    if not unusable and not routes and not _exposes_ssh(row):
+        unusable = "no direct SSH: expose 22/tcp on the pod"
+    return Rental(
+        instance=f"runpod-{instance_id(row)}",
+        label=text(row.get("name")),
+        user=user,
+        routes=routes,
+        unusable=unusable,
+        gpu_model=text(gpu.get("id")),
+        gpu_count=number(gpu.get("count", 1)),
+        usd_per_hour=number(row.get("cost")),
+    )

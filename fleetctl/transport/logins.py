@@ -1,0 +1,60 @@
+"""What the two SSH transports share: how a jump host is found, and how a failed login is told."""
+
+from msgspec.structs import replace
+
+from fleetctl.errors import FleetError
+from fleetctl.inventory.hosts import parse_target
+from fleetctl.model import Login, Route
+from fleetctl.transport.pipes import Unreachable
+from fleetctl.transport.ssh_config import Endpoint, Resolver
+
+ATTEMPTS = 6
+"""sshd drops some connections at random while more than ten are logging in. A refused login is never retried."""
+_MAX_HOPS = 8
+
+
+def jump_key(chain: str, login: Login) -> tuple[str, Login]:
+    """Hosts with equal keys share one connection to their jump host."""
+    return chain, replace(login, user=None, jump=None, python=None)
+
+
+async def jump_endpoint(resolver: Resolver, chain: str, login: Login, hops: int) -> Endpoint:
+    """The last host of a chain. The ones before it are its own jump."""
+    if hops > _MAX_HOPS:
+        raise FleetError("ssh_config", "the jump hosts go round in a circle", "check ProxyJump in ssh's config")
+    earlier, _, last = chain.rpartition(",")
+    target = parse_target(last.strip())
+    hop = replace(login, user=target.user, jump=earlier or None, key=None)
+    endpoint = await resolver.resolve(Route(target.address, target.port), hop)
+    return replace(
+        endpoint,
+        # The fleet's key is likely to open the gate as well, but the gate may have one of its own.
+        identity_files=tuple(dict.fromkeys([*filter(None, [login.key]), *endpoint.identity_files])),
+        # `Host *` may have a ProxyJump, and no exception for the gate itself.
+        jump=None if endpoint.jump == chain else endpoint.jump,
+    )
+
+
+def at_jump_host(chain: str, error: FleetError) -> FleetError:
+    message = f"the jump host {chain}: {error.message}"
+    if isinstance(error, Unreachable):
+        return Unreachable(message, "check the jump host")
+    return FleetError(error.code, message, error.fix)
+
+
+def refused(user: str, locked_key: str | None) -> FleetError:
+    fix = "set `user:` and `key:` under `ssh`, and add that key to the host's authorized_keys"
+    hint = f"; if {locked_key} has a passphrase, run `ssh-add {locked_key}`" if locked_key else ""
+    return FleetError("auth", f"the host refused our SSH key for the user {user}", fix + hint)
+
+
+def no_answer(timeout_s: float) -> Unreachable:
+    return Unreachable(f"no answer in {timeout_s:g} s")
+
+
+def unresolved() -> Unreachable:
+    return Unreachable("the name does not resolve", "check its spelling, DNS, and ssh's config")
+
+
+def dropped() -> Unreachable:
+    return Unreachable("the connection was dropped before the login", "check that sshd runs on that port")

@@ -1,0 +1,160 @@
+"""The transport that runs the ssh program, for ControlMaster, two-factor logins and hardware keys."""
+
+import asyncio
+import contextlib
+import os
+import random
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+
+from fleetctl.errors import FleetError
+from fleetctl.model import Host, Login
+from fleetctl.text import excerpt
+from fleetctl.transport import logins
+from fleetctl.transport.pins import Pins, changed_key, forget_command, keygen_command, unknown_key
+from fleetctl.transport.pipes import Pipes, Unreachable, spawn
+from fleetctl.transport.ssh_config import Endpoint, Resolver, config_file
+
+_PROMPT_S = 120.0
+"""For a person to find a phone or touch a key."""
+_DROPPED = re.compile(r"kex_exchange_identification|Connection (closed|reset)|banner exchange: Connection to .*Broken")
+_FOR_THE_AGENT = ("RequestTTY=no", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no")
+
+
+def _options(*settings: str) -> list[str]:
+    return [word for setting in settings for word in ("-o", setting)]
+
+
+def _quoted(path: str) -> str:
+    return '"' + re.sub(r'(["\\])', r"\\\1", path).replace("%", "%%") + '"'
+
+
+class OpenSsh:
+    def __init__(self, resolver: Resolver, may_prompt: bool) -> None:
+        if not shutil.which("ssh"):
+            raise FleetError("ssh", "the ssh program is not installed", "install OpenSSH's client")
+        self._resolver = resolver
+        self._may_prompt = may_prompt
+        self._pins = Pins()
+        self._folder: str | None = None
+        self._gates: dict[tuple[str, Login], asyncio.Task[list[str]]] = {}
+        self._masters: dict[tuple[str, Login], str] = {}
+
+    def begin_pass(self) -> None:
+        """Jump hosts are checked again. One whose connection still stands keeps it."""
+        self._gates = {key: task for key, task in self._gates.items() if not task.done()}
+
+    async def arguments(
+        self, endpoint: Endpoint, login: Login, instance: str | None, gate: list[str] | None = None, hops: int = 0
+    ) -> list[str]:
+        """ssh and its options, up to the destination. Host keys are treated as the default transport treats them."""
+        self._pins.create()
+        by_id = bool(instance) and (not endpoint.strict or bool(self._pins.keys(instance or "")))
+        known = [str(self._pins.path), *(() if by_id else endpoint.known_hosts)]
+        config = config_file(login)
+        argv = ["ssh", *(["-F", config] if config else []), "-p", str(endpoint.port), "-l", endpoint.user]
+        argv += _options(
+            f"StrictHostKeyChecking={'yes' if endpoint.strict else 'accept-new'}",
+            f"UserKnownHostsFile={' '.join(map(_quoted, known))}",
+            *([f"HostKeyAlias={instance}"] if by_id else []),
+            *("HashKnownHosts=no", "UpdateHostKeys=no", "CheckHostIP=no", "ServerAliveInterval=30"),
+            *([f"IdentityFile={_quoted(endpoint.key)}", "IdentitiesOnly=yes"] if endpoint.key else []),
+            *(
+                [f"IdentityFile={_quoted(path)}" for path in endpoint.identity_files if os.path.exists(path)]
+                if hops
+                else []
+            ),
+            *([] if self._may_prompt else ["BatchMode=yes"]),
+        )
+        if endpoint.jump and gate is None:
+            hop = await logins.jump_endpoint(self._resolver, endpoint.jump, login, hops)
+            gate = [*await self.arguments(hop, login, None, hops=hops + 1), hop.alias]
+        if gate:
+            proxy = shlex.join([*gate[:-1], "-W", f"[{endpoint.address}]:{endpoint.port}", gate[-1]])
+            argv += _options("ProxyCommand=" + proxy.replace("%", "%%"))
+        return argv
+
+    async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
+        gate = await self._gate(endpoint.jump, host.login) if endpoint.jump else None
+        argv = await self.arguments(endpoint, host.login, host.instance, gate)
+        # The empty line tells us that the login is over.
+        argv += [*_options(*_FOR_THE_AGENT, "LogLevel=ERROR"), "--", endpoint.alias, f"echo; {command}"]
+        return await self._log_in(argv, endpoint, host.name, timeout_s)
+
+    async def _log_in(self, argv: list[str], endpoint: Endpoint, name: str, timeout_s: float) -> Pipes:
+        try:
+            async with asyncio.timeout(timeout_s + _PROMPT_S * self._may_prompt):
+                for tries in range(1, logins.ATTEMPTS + 1):
+                    pipes = await spawn(*argv, detach=not self._may_prompt)
+                    try:
+                        if await pipes.has_output() or await pipes.exit_status() != 255:
+                            return pipes
+                        said = (await pipes.complaint()).decode(errors="replace")
+                    except BaseException:
+                        pipes.close()
+                        raise
+                    pipes.close()
+                    failure = self._explain(said, endpoint, name)
+                    if failure.message != logins.dropped().message or tries == logins.ATTEMPTS:
+                        break
+                    await asyncio.sleep(random.uniform(0.05, 0.15) * 2**tries)
+        except TimeoutError:
+            raise logins.no_answer(timeout_s) from None
+        raise failure
+
+    def _explain(self, said: str, endpoint: Endpoint, name: str) -> FleetError:
+        if "IDENTIFICATION HAS CHANGED" in said or "REVOKED" in said:
+            where = re.search(r"Offending \S+ key in (.*):\d+", said)
+            ours = not where or where[1] == str(self._pins.path)
+            return changed_key(
+                forget_command(name) if ours or not where else keygen_command(where[1], endpoint.known_as)
+            )
+        if "Host key verification failed" in said:
+            return unknown_key()
+        if "Permission denied (" in said or "authentication failures" in said:
+            return logins.refused(endpoint.user, endpoint.key)
+        if "Could not resolve" in said:
+            return logins.unresolved()
+        if failed := re.search(
+            r"connect to host .* port \d+: (.*)|open failed: (.*)|(Stdio forwarding .*failed)", said
+        ):
+            return Unreachable(excerpt(failed[failed.lastindex or 0]).lower())
+        if _DROPPED.search(said) or not said.strip():
+            return logins.dropped()
+        return FleetError("ssh", f"ssh failed: {excerpt(said)}", "check that `ssh HOST true` works")
+
+    async def _gate(self, chain: str, login: Login) -> list[str]:
+        """The ssh command that goes through the jump host's one shared connection."""
+        key = logins.jump_key(chain, login)
+        if key not in self._gates:
+            self._gates[key] = asyncio.create_task(self._open_gate(*key))
+        try:
+            return await asyncio.shield(self._gates[key])
+        except FleetError as error:
+            raise logins.at_jump_host(chain, error) from None
+
+    async def _open_gate(self, chain: str, login: Login) -> list[str]:
+        hop = await logins.jump_endpoint(self._resolver, chain, login, 0)
+        argv = await self.arguments(hop, login, None, hops=1)
+        self._folder = self._folder or tempfile.mkdtemp(prefix="fleetctl-", dir="/tmp")  # A socket's path is short.
+        socket = self._masters.setdefault((chain, login), f"{self._folder}/{len(self._masters)}")
+        # The user's own master comes first: it may have taken a second factor to open.
+        for shared in ([], ["-S", socket]):
+            with contextlib.closing(await spawn(*argv, *shared, "-O", "check", hop.alias)) as check:
+                if await check.exit_status() == 0:
+                    return [*argv, *shared, hop.alias]
+        # It goes by itself soon after its last user, even if we are killed.
+        master = ["-S", socket, "-fN", *_options("ControlMaster=yes", "ControlPersist=30", *_FOR_THE_AGENT)]
+        (await self._log_in([*argv, *master, hop.alias], hop, chain, login.timeout_s)).close()
+        return [*argv, "-S", socket, hop.alias]
+
+    def close(self) -> None:
+        for task in self._gates.values():
+            task.cancel()
+        for socket in filter(os.path.exists, self._masters.values()):
+            subprocess.run(["ssh", "-F", os.devnull, "-S", socket, "-O", "exit", "gate"], capture_output=True)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)

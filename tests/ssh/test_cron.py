@@ -1,0 +1,117 @@
+"""The schedule, with Debian's real cron. It runs in namespaces with an empty spool, never on this machine's crontab."""
+
+import os
+import plistlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fleetctl import UsageError
+from fleetctl.schedule.crontab import times
+from fleetctl.schedule.launchd import LaunchAgent
+from tests.driver import FLEETCTL, pool, require_programs
+from tests.lab import until
+
+BOOT = """
+set -e
+for folder in /var/spool/cron /run /etc/cron.d; do mount -t tmpfs tmpfs $folder; done
+mkdir -m 1730 /var/spool/cron/crontabs
+mount --bind "$1/nothing" /etc/crontab
+mount --bind "$1/passwd" /etc/passwd
+echo ready
+exec /usr/sbin/cron -f
+"""
+THEIRS = b'# caf\xe9  \nMAILTO=""\n\n@yearly true # fleetctl:someone-elses\n'
+
+
+@pytest.fixture
+def inside(lab, home, tmp_path):
+    """Runs a command where the private cron is."""
+    require_programs("/usr/sbin/cron", "crontab")
+    (tmp_path / "nothing").touch()
+    (tmp_path / "passwd").write_text(f"root:x:0:0::{home}:/bin/sh\n")
+    unshare = [
+        "setpriv",
+        "--pdeathsig",
+        "KILL",
+        "unshare",
+        "--mount",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+    ]
+    with subprocess.Popen([*unshare, "sh", "-c", BOOT, "sh", tmp_path], stdout=subprocess.PIPE) as outer:
+        try:
+            assert outer.stdout.readline() == b"ready\n"
+            init = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text().strip()
+
+            def run(*command, status=0, input=b"", env=None):
+                argv = ["nsenter", "-t", init, "-m", "-p", *command]
+                done = subprocess.run(argv, input=input, capture_output=True, env={**os.environ, **(env or {})})
+                assert done.returncode == status and b"Traceback" not in done.stderr, done.stdout + done.stderr
+                return done.stdout + done.stderr
+
+            yield run
+        finally:
+            outer.kill()
+
+
+def test_cron_runs_the_installed_line_and_the_fleet_fills(lab, ctl, inside):
+    host = lab.add()
+    ctl.folder = ctl.folder / "my 100% 'fleet'"
+    ctl.folder.mkdir()
+    ctl.write(host, encode=pool(secrets=["TOKEN"]))
+    cron = [FLEETCTL, "-i", ctl.folder / "inventory.yaml", "cron"]
+    inside("crontab", "-", input=THEIRS)
+
+    said = inside(*cron, "install", status=1, env={"TOKEN": "only in this shell"})
+    assert b"TOKEN was not found" in said and b"fleetctl secret set TOKEN --store file" in said
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET")
+    inside(*cron, "install", "--every", "7m", status=2)
+    inside(*cron, "install", "--dry-run")
+    assert inside("crontab", "-l") == THEIRS
+    assert b"No pass has run" in inside(*cron, "show")
+
+    inside(*cron, "install", "--every", "1h")
+    inside(*cron, "install", "--every", "1m")
+    installed = inside("crontab", "-l")
+    assert installed.startswith(THEIRS + b"* * * * * /") and installed.count(b"\n") == THEIRS.count(b"\n") + 1
+    assert b"FAKE-SECRET" not in installed
+    until(lambda: len(host.workers()) == 2, 150)
+    until(lambda: b"ended well: 1 host up" in inside(*cron, "show"))
+    inside(*cron, "remove")
+    assert inside("crontab", "-l") == THEIRS
+
+
+def test_a_key_that_needs_an_ssh_agent_is_found_out_before_installing(lab, ctl, inside):
+    ctl.write(lab.add(), encode=pool())
+    subprocess.run(["ssh-keygen", "-q", "-p", "-a", "1", "-P", "", "-N", "passphrase", "-f", lab.key], check=True)
+    said = inside(FLEETCTL, "-i", ctl.folder / "inventory.yaml", "cron", "install", status=1)
+    assert b"is encrypted" in said and b"a key without a passphrase" in said
+    inside("crontab", "-l", status=1)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fields"),
+    [(60, "* * * * *"), (300, "*/5 * * * *"), (3600, "0 * * * *"), (21600, "0 */6 * * *"), (86400, "0 0 * * *")],
+)
+def test_even_intervals(seconds, fields):
+    assert times(seconds) == fields
+    with pytest.raises(UsageError):
+        times(seconds * 7)
+
+
+def test_the_launch_agents_plist(home):
+    agent, argv = LaunchAgent("abc"), [sys.executable, "-i", "/Users/me/a & <b> 100%/inventory.yaml"]
+    assert agent.path == home / "Library/LaunchAgents/fleetctl.rebalance.abc.plist"
+    assert plistlib.loads(agent.entry(argv, {"PATH": "/usr/bin"}, 420).encode()) == {
+        "Label": "fleetctl.rebalance.abc",
+        "ProgramArguments": argv,
+        "EnvironmentVariables": {"PATH": "/usr/bin"},
+        "StartInterval": 420,
+        "RunAtLoad": True,
+        "LimitLoadToSessionType": "Aqua",
+    }

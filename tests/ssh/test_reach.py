@@ -1,0 +1,86 @@
+"""exec, push and pull."""
+
+import os
+
+from tests.driver import codes, pool
+from tests.lab import until
+
+
+def test_exec_folds_equal_outputs_and_a_failing_host_sets_the_status(lab, ctl):
+    hosts = lab.add_many(["nc-001", "nc-002", "nc-003"])
+    ctl.write(*hosts, encode=pool(env={"BUCKET": "b", "ID": "{worker}"}, activate="A=1", hosts=["nc-001"]))
+    for host in hosts[:2]:
+        host.path("/root/version").write_text("\x1b[2Jv1\n")
+    shown = ctl("exec", "--", "cat version", status=1).stdout
+    assert shown == "── nc-001, nc-002 (2)\nv1\n\n── nc-003: exit 1\ncat: version: No such file or directory\n"
+    assert (
+        ctl("exec", "nc-001", "--", "printf", "%s\\n", "a b", "$(c);", "--json").stdout
+        == "── nc-001\na b\n$(c);\n--json\n"
+    )
+    assert ctl("exec", "--pool", "encode", "--", "echo $PWD $BUCKET $A").stdout == "── nc-001\n/srv/app b 1\n"
+    ctl("exec", "--dry-run", "--", "touch ran")
+    ctl("exec", "nc-001", "touch", "ran", status=2)
+    assert not hosts[0].path("/root/ran").exists()
+
+
+def test_exec_ends_with_its_command_its_timeout_or_its_controller(lab, ctl):
+    host = lab.add()
+    ctl.write(host)
+
+    def sleepers():
+        return [process.argv[1] for process in host.processes() if process.argv[0] == "sleep" and process.pid != 1]
+
+    assert "done" in ctl("exec", "--", "sleep 1001 & echo done").stdout
+    assert "killed after 1 s" in ctl("exec", "--timeout", "1", "--", "sleep 1002; true", status=1).stderr
+    assert "only the last MiB" in ctl("exec", "--", "yes $(printf %099d 0) | head -c 3000000").stdout
+    running = ctl.start("exec", "--", "sleep 1003; true")
+    until(lambda: "1003" in sleepers())
+    running.kill()
+    until(lambda: sleepers() == ["1001"])
+
+
+def test_push_puts_files_where_cp_would_and_sends_only_what_differs(lab, ctl):
+    hosts = lab.add_many(["nc-001", "nc-002"])
+    ctl.write(*hosts)
+    (ctl.folder / "conf").mkdir()
+    (ctl.folder / "conf/a").write_text("1")
+    (ctl.folder / "conf/a").chmod(0o600)
+    for local, remote, lands in [
+        ("conf/a", "/srv/app", "/srv/app/a"),
+        ("conf/a", "renamed", "/root/renamed"),
+        ("conf/a", "~/new/", "/root/new/a"),
+        ("conf", "/srv/etc", "/srv/etc/a"),
+        ("conf", "/srv/", "/srv/conf/a"),
+    ]:
+        ctl("push", local, remote, "nc-001")
+        assert (hosts[0].path(lands).read_text(), hosts[0].path(lands).stat().st_mode & 0o777) == ("1", 0o600)
+    assert {r["host"]: r["files"] for r in ctl.json("push", "conf", "/srv/")["results"]} == {
+        "nc-001": [],
+        "nc-002": ["a"],
+    }
+    assert codes(ctl.json("push", "conf", "/proc/x", "nc-001", status=1)) == [("nc-001", "not_writable")]
+    ctl("push", "nothing", "/srv", status=2)
+
+
+def test_pull_gives_each_host_a_folder(lab, ctl):
+    hosts = lab.add_many(["nc-001", "nc-002", "nc-003"])
+    ctl.write(*hosts)
+    blob = os.urandom(700_000)
+    for host in hosts[:2]:
+        host.run(
+            "mkdir -p /srv/out/deep; cd /srv/out; hostname >who.txt; touch empty $'odd\\n\\377.txt'"
+            "; ln -s / root; mkfifo pipe"
+        )
+        host.path("/srv/out/deep/blob").write_bytes(blob)
+        host.run("find /srv/out -type f -exec touch -d yesterday {} +")
+    assert codes(ctl.json("pull", "/srv/out", "got", status=1)) == [("nc-003", "no_file")]
+    got = ctl.folder / "got"
+    assert sorted(str(path.relative_to(got / "nc-002")) for path in (got / "nc-002").rglob("*") if path.is_file()) == [
+        "out/deep/blob",
+        "out/empty",
+        "out/odd%0A%FF.txt",
+        "out/who.txt",
+    ]
+    assert ((got / "nc-001/out/deep/blob").read_bytes(), (got / "nc-002/out/who.txt").read_text()) == (blob, "nc-002\n")
+    assert ctl.json("pull", "/srv/out", "got", "nc-001")["results"][0]["files"] == []
+    assert ctl.json("pull", "/srv/out/w*.txt", "got", "nc-001")["results"][0]["files"] == ["who.txt"]

@@ -1,0 +1,78 @@
+"""The journal, and the notifications that are made from it."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from fleetctl import FleetError, files, journal
+from fleetctl.fleet import notifying
+from fleetctl.fleet.throughput import rate_per_hour
+from fleetctl.journal import Event
+from fleetctl.model import Seen
+
+
+def event(message):
+    return Event(0, "start", "h", None, message)
+
+
+def test_the_journal_is_bounded_and_keeps_inventories_apart():
+    with journal.opened(Path("a.yaml")) as book:
+        book.add(event(f"{number} {'x' * 1000}") for number in range(journal.MAX_EVENTS + 5))
+        kept = book.events()
+    assert (len(kept), kept[0].message[:2], len(kept[0].message)) == (journal.MAX_EVENTS, "5 ", 500)
+    with journal.opened(Path("b.yaml")) as book:
+        assert book.events() == []
+
+
+def test_a_newer_or_damaged_journal_is_refused_and_left_alone():
+    with journal.opened():
+        path = files.state_folder() / "journal.sqlite"
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    for content, words in ((path.read_bytes(), "format 2"), (b"not a database" * 99, "move it away")):
+        path.write_bytes(content)
+        with pytest.raises(FleetError, match=words), journal.opened():
+            pass
+        assert path.read_bytes() == content
+
+
+def test_samples_give_the_oldest_count_of_the_last_hour():
+    with journal.opened() as book:
+        found = [book.sample({"run": count}, 10_000 + at) for at, count in ((0, 1), (30, 2), (100, 3), (3650, 4))]
+    assert found == [{}, {"run": (30, 1)}, {"run": (100, 1)}, {"run": (3550, 3)}]
+
+
+@pytest.mark.parametrize(
+    ("facts", "earlier", "rate"),
+    [
+        ({"count": 110, "first_count": 100, "age_s": 600}, (60, 109), 60),
+        ({"count": 110, "first_count": 0, "age_s": 7200}, (1800, 100), 20),
+        ({"count": 110, "age_s": 7200}, None, None),
+        ({"count": 5, "age_s": 7200}, (1800, 100), None),
+    ],
+    ids=["a young run's average", "an old run's last hour", "no second point", "a counter that went back"],
+)
+def test_rates(facts, earlier, rate):
+    assert rate_per_hour(Seen(name="w", pool="p", state="running", **facts), earlier) == rate
+
+
+@pytest.mark.parametrize(
+    ("url", "style"),
+    [
+        ("https://hooks.slack.com/services/T/B/x", "slack"),
+        ("https://discord.com/api/webhooks/1/x", "discord"),
+        ("https://discord.com/api/webhooks/1/x/slack", "slack"),
+        ("https://ntfy.sh/topic", "ntfy"),
+        ("https://example.com/hook", "json"),
+    ],
+)
+def test_each_service_gets_its_own_shape_within_its_limit(url, style):
+    assert notifying.format_of(url) == style
+    request = notifying.request_for(style, [event(f"<@U{number}> is unreachable") for number in range(500)])
+    text = (
+        request["content"].decode() if style == "ntfy" else request["json"]["content" if style == "discord" else "text"]
+    )
+    assert len(text) <= 2000 and "more; see fleetctl events" in text and not {"<", "@"} & set(text)
+    assert style != "discord" or request["json"]["allowed_mentions"] == {"parse": []}
