@@ -11,7 +11,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fleetctl.errors import FleetError, UsageError
     from fleetctl.fleet import Fleet
-    from fleetctl.report import Gpu, HostReport, LogLine, Problem, Report, Step, Summary, Worker
+    from fleetctl.report import (
+        Gpu,
+        HostReport,
+        JobReport,
+        JobsReport,
+        LogLine,
+        Outputs,
+        Problem,
+        Report,
+        Step,
+        Summary,
+        Task,
+        Worker,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,11 +32,15 @@ __all__ = [
     "FleetError",
     "Gpu",
     "HostReport",
+    "JobReport",
+    "JobsReport",
     "LogLine",
+    "Outputs",
     "Problem",
     "Report",
     "Step",
     "Summary",
+    "Task",
     "UsageError",
     "Worker",
 ]

@@ -115,6 +115,23 @@ class Seen(Struct, frozen=True, kw_only=True):
     leftovers: bool = False
     """It is dead, but processes that it started are not."""
 
+    # A task has these too. Its `pool` is its job's name.
+    key: Annotated[str, Meta(pattern=r"^[\w@]{1,64}$")] | None = None
+    owner: str | None = None
+    claim: str | None = None
+    shares_mib: tuple[Amount, ...] = ()
+    """Where its `vram` is spread over a group of cards: the part of each."""
+    began: bool = True
+    """Its command was run. A launch can be cut off before that."""
+    ran_s: Seconds | None = None
+    cut_short: str | None = None
+    log_path: str | None = None
+    log: tuple[str, ...] = ()
+
+    @property
+    def holds_cards(self) -> bool:
+        return self.present or self.leftovers
+
     @property
     def running(self) -> bool:
         return self.state in ("starting", "running")
@@ -131,6 +148,10 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     cards: Annotated[tuple[Card, ...], Meta(max_length=256)] | None
     cards_problem: Problem | None = None
     workers: tuple[Seen, ...] = ()
+    tasks: tuple[Seen, ...] = ()
+    claim: str | None = None
+    """Whose the job that was asked about is, as far as this host knows."""
+    locked: bool = False
     drained: bool = False
     no_workdir: tuple[str, ...] = ()
     """The pools whose folder is missing."""

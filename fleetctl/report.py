@@ -41,7 +41,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
 class Worker(Struct, frozen=True, kw_only=True):
     name: str
     pool: str | None
-    """None for an adopted process that fits two pools."""
+    """None for an adopted process that fits two pools. For a task, its job."""
     gpus: tuple[int, ...]
     state: str
     pid: int | None
@@ -103,13 +103,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     """Units of the pool's `progress` counter, in an hour and for a dollar."""
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class _Document(Struct, frozen=True, kw_only=True):
     version: int = 1
     ok: bool
     dry_run: bool = False
     errors: tuple[Problem, ...] = ()
-    hosts: tuple[HostReport, ...] = ()
-    summary: tuple[Summary, ...] = ()
     notes: tuple[str, ...] = ()
     """Things that are no failure, and may be a mistake."""
 
@@ -117,6 +115,45 @@ class Report(Struct, frozen=True, kw_only=True):
         """The document that `--json` prints."""
         document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
         return document
+
+
+class Report(_Document, frozen=True, kw_only=True):
+    hosts: tuple[HostReport, ...] = ()
+    summary: tuple[Summary, ...] = ()
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    name: str
+    params: dict[str, str]
+    state: str
+    host: str | None
+    gpus: tuple[int, ...]
+    attempts: int
+    exit_code: int | None
+    reason: str | None
+
+
+class Outputs(Struct, frozen=True):
+    expected: int
+    found: int
+    missing: tuple[str, ...]
+
+
+class JobReport(Struct, frozen=True, kw_only=True):
+    name: str
+    """The inventory's name for the job, with the parameters that are not the default."""
+    job: str
+    params: dict[str, str]
+    state: str
+    controlled: bool
+    """A controller on this machine is running it."""
+    waiting_for: tuple[str, ...]
+    outputs: Outputs | None
+    tasks: tuple[Task, ...]
+
+
+class JobsReport(_Document, frozen=True, kw_only=True):
+    jobs: tuple[JobReport, ...] = ()
 
 
 class LogLine(Struct, frozen=True):

@@ -49,6 +49,15 @@ def up(report):
     return [host["state"] for host in report["hosts"]]
 
 
+def job_of(report):
+    (job,) = report["jobs"]
+    return job
+
+
+def task_states(report):
+    return [task["state"] for task in job_of(report)["tasks"]]
+
+
 def codes(report):
     return [(error["host"], error["code"]) for error in report["errors"]]
 

@@ -34,6 +34,7 @@ def mentioning(folder):
 def check_tour(done):
     assert (done.returncode, done.stderr) == (0, "")
     assert "simulated" in done.stdout and "20/20" in done.stdout and "DATABASE_URL=***" in done.stdout
+    assert "8/8" in done.stdout.rpartition("jobs sweep")[2]
     assert "not-a-real-password" not in done.stdout
 
 
@@ -67,14 +68,8 @@ def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home,
 
 
 def test_the_demo_needs_no_root_and_ignores_the_machines_own_gpu(lab):
-    # The project and its Python may lie where only root can read, so the host gets them under /mnt.
-    packages = next(path for path in sys.path if path.endswith("site-packages"))
-    parts = {"site": packages, "fleetctl": ROOT / "fleetctl", "python": sys.base_prefix}
-    mounts = "".join(f"; mkdir /mnt/{name}; mount --rbind '{path}' /mnt/{name}" for name, path in parts.items())
-    host = lab.add(gpus=[A100], early=f"mount -t tmpfs tmpfs /mnt{mounts}")
-    env = ["env", "-C", "/tmp", "PYTHONPATH=/mnt:/mnt/site", "LD_LIBRARY_PATH=/mnt/python/lib"]
-    python = "/mnt/python/bin/python{}.{}".format(*sys.version_info)
-    command = host.inside(*env, python, "-m", "fleetctl", "demo", user="dev")
+    host = lab.add(gpus=[A100], with_fleetctl=True)
+    command = host.fleetctl("demo", user="dev")
     before = host.processes()
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     check_tour(done)

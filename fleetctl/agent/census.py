@@ -78,6 +78,9 @@ class Census:
         self.cards: list[Json] | None = None
         self.cards_problem: Json | None = None
         self.entries: dict[str, Entry] = {}
+        self.tasks: dict[str, Entry] = {}
+        self.spent: list[str] = []
+        """The records of commands that ran in a terminal, and have ended."""
         self.table = procs.Table()
         if gpus:
             began = time.monotonic()
@@ -87,12 +90,13 @@ class Census:
                 self.cards_problem = refusal.problem
             if time.monotonic() - began > 0.5:
                 self.table = procs.Table()
-        for name in records.names():
-            found = current(records, name)
-            if found:
-                self.entries[name] = entry = recorded_entry(*found, self.table)
-                entry.seen.update(self._locate(entry.record["gpus"]))
-        taken = {pid for entry in self.entries.values() for pid in entry.members}
+        self.entries.update(self._read(records))
+        for key, entry in self._read(Records("tasks")).items():
+            if entry.record.get("in_terminal") and not entry.seen["pid"]:
+                self.spent.append(key)
+            else:
+                self.tasks[key] = entry
+        taken = {pid for entry in (*self.entries.values(), *self.tasks.values()) for pid in entry.members}
         setups = Records("setups")
         taken.update(self.table.tree((setups.read(name) or {}).get("keeper") for name in setups.names()))
         for launch in adopt.find(self.table, taken, view["pools"]):
@@ -106,7 +110,32 @@ class Census:
 
                 entry.seen.update(read_counter(entry.record, patterns[entry.seen["pool"]]))
 
-    def snapshot(self) -> Json:
+    def _read(self, records: Records) -> dict[str, Entry]:
+        entries = {}
+        for name in records.names():
+            found = current(records, name)
+            if found:
+                entries[name] = entry = recorded_entry(*found, self.table)
+                entry.seen.update(self._locate(entry.record["gpus"]), name=entry.record.get("title", name))
+        return entries
+
+    def _task(self, key: str, entry: Entry, owner: str | None) -> Json:
+        record = entry.record
+        seen = {**entry.seen, "key": key, "owner": record.get("owner"), "claim": record.get("claim")}
+        seen.update(shares_mib=[gpu["vram_mib"] for gpu in record["gpus"] if "vram_mib" in gpu], log_path=record["log"])
+        if owner and record.get("owner") == owner and seen["state"] not in ("starting", "running", "stopping"):
+            from .tail import last_words
+
+            cut_short = next((mark for mark in ("timed_out", "stalled") if mark in record), None)
+            seen.update(
+                began="ran_at" in record, cut_short=cut_short, log=last_words(record["log"], record["log_start"])
+            )
+            seen["ran_s"] = max(0, record["since"] - record.get("ran_at", record["since"]))
+        return seen
+
+    def snapshot(self, job: Json | None) -> Json:
+        """`job` is the one whose controller asks: it gets to know the job's claim, and how its tasks ended."""
+        claim = job and Records("jobs").read(job["claim"])
         cards = self.cards and [
             {**card, "pids": None, "processes": None if card.get("pids") is None else len(card["pids"])}
             for card in self.cards
@@ -116,6 +145,8 @@ class Census:
             "cards": cards,
             "cards_problem": self.cards_problem,
             "workers": [entry.seen for entry in self.entries.values()],
+            "tasks": [self._task(key, entry, job["owner"] if job else None) for key, entry in self.tasks.items()],
+            "claim": claim and claim["launch"],
             "drained": os.path.exists(f"{self.records.folder}/drained"),
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }
@@ -172,11 +203,12 @@ class Census:
 
     def _measure(self) -> None:
         """Each worker's memory on a card. In a container the driver's pids are usually not the ones that we see."""
-        owners = {pid: entry for entry in self.entries.values() for pid in entry.members}
+        entries = [*self.entries.values(), *self.tasks.values()]
+        owners = {pid: entry for entry in entries for pid in entry.members}
         listed = [pair for card in self.cards or () for pair in card.get("pids") or ()]
         if not any(pid in owners and mib is not None for pid, mib in listed):
             return
-        totals = {entry: 0 for entry in self.entries.values() if entry.members}
+        totals = {entry: 0 for entry in entries if entry.members}
         for pid, mib in listed:
             if pid in owners:
                 totals[owners[pid]] += mib or 0

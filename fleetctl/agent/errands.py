@@ -105,3 +105,31 @@ class Errands:
 
         self.do_make_folder(order["workdir"])
         return ensure(self.link, self.locks, order, wait_s)
+
+    def do_nothing(self) -> None:
+        """Its arrival ends a watch."""
+
+    def do_forget_tasks(self, keys: list[str]) -> None:
+        from .tasks import forget
+
+        forget(self.locks, keys)
+
+    def do_claim(self, name: str, owner: str | None) -> None:
+        from .tasks import set_claim
+
+        set_claim(name, owner)
+
+    def do_missing(self, workdir: str | None, paths: list[str]) -> list[int]:
+        from .tasks import missing
+
+        return missing(self.link, workdir, paths)
+
+    def do_read_rows(self, workdir: str | None, path: str) -> Json:
+        from .tasks import read_rows
+
+        return {"data": read_rows(workdir, path)}
+
+    def do_mark(self, workdir: str | None, stem: str, ending: str | None, text: str) -> None:
+        from .tasks import mark
+
+        mark(workdir, stem, ending, text)

@@ -138,6 +138,7 @@ class Keeper(Warden):
         self.child: int | None = None
         self.exit_code: int | None = None
         self.heard_at = 0.0
+        self.interrupted = False
 
     def run(self) -> None:
         self.rest(self.record["turn"] - time.time())
@@ -146,7 +147,9 @@ class Keeper(Warden):
             began = time.monotonic()
             succeeded = self.run_once()
             self.sleep(0)
-            if self.intent is not None or not self.owns_record():
+            # A task that had ended by itself when it was told to stop has its result all the same.
+            ended_first = "owner" in self.record and self.intent == "stop" and not self.interrupted
+            if (self.intent is not None and not ended_first) or not self.owns_record():
                 break
             failures = 1 if time.monotonic() - began >= GOOD_RUN_S else failures + 1
             self.record["failures"] = 0 if succeeded else failures
@@ -179,7 +182,9 @@ class Keeper(Warden):
             self.record["exit_code"] = 126
             return False
         cut_short = self.watch()
-        grace_s = self.record["stop_timeout_s"]
+        grace_s, self.interrupted = self.record["stop_timeout_s"], self.child is not None
+        # When a machine shuts down, our own SIGTERM may come just after the command's.
+        self.sleep(0.2 if self.exit_code == 128 + signal.SIGTERM and not self.interrupted else 0)
         if self.child is not None:
             self.log.note(f"{cut_short}: stopping" if cut_short else "stopping")
             self.save(state="stopping", intent=self.intent)

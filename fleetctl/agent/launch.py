@@ -43,6 +43,7 @@ class Launcher:
         """Fork a keeper for the order, and return its record. `unless` is asked once the name is ours."""
         import ctypes
 
+        self.link.pause(0)
         name, previous = order["name"], self.entries.get(order["name"])
         if previous and previous.keeper:
             procs.send(previous.keeper, GIVE_WAY)
@@ -68,10 +69,21 @@ class Launcher:
             remove(self.records.path(order["replaces"]))
         return record
 
+    def try_start(self, order: Json) -> tuple[Json | None, Json | None]:
+        """The record, or else the problem."""
+        try:
+            return self.start(order), None
+        except Refusal as refusal:
+            return None, refusal.problem
+        except OSError as error:
+            message = f"cannot start a process: {error.strerror}"
+            return None, {"code": "start_failed", "message": message, "fix": "check the host's memory and limits"}
+
     def stop(self, order: Json) -> list[int] | None:
         """Have a worker stopped, and return the process that will be gone once it is."""
         entry = self.entries[order["name"]]
-        if entry.keeper and procs.alive(entry.keeper):
+        if entry.keeper:
+            # If it has ended since the count, its own last word stands.
             procs.send(entry.keeper, INTENTS[order["intent"]])
             return entry.keeper
         record = {**entry.record, "state": "stopping", "intent": order["intent"]}
@@ -108,7 +120,11 @@ class Launcher:
         env = {**inherited(order["container_env"]), **{key: fill(text) for key, text in order["env"].items()}}
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
         order.update(workdir=workdir, env=env, argv=shell_command(fill(order["script"]), env))
-        path = host_path(fill(order["log"]), workdir) if order["log"] else self.records.log_path(name)
+        path = (
+            host_path(fill(order["log"]), workdir)
+            if order["log"]
+            else self.records.log_path(order["extra"].get("title", name))
+        )
         try:
             log = LogFile(path, rotate=not order["log"], secrets=list(secrets.values()))
         except OSError as error:
@@ -117,7 +133,7 @@ class Launcher:
         copied = ("name", "pool", "gpus", "place", "vram_mib", "recipe", "revision", "stop_timeout_s")
         record = {key: order[key] for key in copied}
         record.update(launch=launch, state="starting", roots=[], restarts=0, port=port, turn=turn)
-        record.update(log=path, log_start=log.size)
+        record.update(log=path, log_start=log.size, **order["extra"])
         return record, log
 
     def _free_port(self, preferred: int | None) -> int:
@@ -146,7 +162,7 @@ class Launcher:
             child = os.fork()
             if not child:
                 try:
-                    procs.detach(f"fleetctl-keeper {record['name']}", [gate, *keep])
+                    procs.detach(f"fleetctl-keeper {record.get('title', record['name'])}", [gate, *keep])
                     os.chdir("/")
                     me = procs.find(os.getpid())
                     if me and os.read(gate, 1):

@@ -66,7 +66,7 @@ class Link:
             self.send("beat", 1)
         return ready
 
-    def polls(self, limit_s: float) -> Iterator[None]:
+    def polls(self, limit_s: float, longest_s: float = 0.1) -> Iterator[None]:
         """Yield now, and again at growing intervals until the time is up."""
         deadline, interval = time.monotonic() + limit_s, 0.004
         while True:
@@ -75,7 +75,7 @@ class Link:
             if left <= 0:
                 return
             self.pause(min(interval, left))
-            interval = min(interval * 1.5, 0.1)
+            interval = min(interval * 1.5, longest_s)
 
     def _read(self) -> None:
         data = os.read(0, 1 << 18)

@@ -33,11 +33,11 @@ def write_refusal(path: str, error: OSError) -> Refusal:
     )
 
 
-def write_atomically(path: str, data: bytes) -> None:
+def write_atomically(path: str, data: bytes, private: bool = True) -> None:
     draft = f"{path}.{os.getpid()}.new"
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    os.makedirs(os.path.dirname(path), 0o700 if private else 0o777, exist_ok=True)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600 if private else 0o666), "wb") as file:
             file.write(data)
         os.replace(draft, path)
     except OSError:

@@ -7,7 +7,7 @@ import signal
 import sys
 
 from . import Refusal, procs
-from .census import Census
+from .census import Census, Entry
 from .errands import Errands
 from .link import Link
 from .records import write_refusal
@@ -29,11 +29,46 @@ class Server(Errands):
         self.lock_refusal: Refusal | None = None
         self.census: Census | None = None
 
-    def do_observe(self, view: Json, lock: bool = False, gpus: bool = True) -> Json:
+    def do_observe(
+        self, view: Json, lock: bool = False, gpus: bool = True, job: Json | None = None, watch: Json | None = None
+    ) -> Json:
+        """With `watch`, it first waits for one of a job's tasks to end."""
+        if watch:
+            from .tasks import await_end
+
+            lock |= await_end(self.link, watch["keys"], watch["wait_s"]) and watch["lock_at_an_end"]
         if lock:
             self._lock()
         self.census = Census(self.link, self.records, view, gpus)
-        return self.census.snapshot()
+        return {**self.census.snapshot(job), "locked": bool(self.lock or self.lock_refusal)}
+
+    def _locked_census(self) -> Census:
+        if not (self.census and (self.lock or self.lock_refusal)):
+            raise Refusal("agent", "asked to act without the host lock", "report this as a bug in fleetctl")
+        return self.census
+
+    def do_start_tasks(self, orders: list[Json]) -> dict[str, Json | None]:
+        from .tasks import start
+
+        census, refusal = self._locked_census(), self.lock_refusal
+        problems = (
+            {o["name"]: refusal.problem for o in orders} if refusal else start(self.link, self.locks, census, orders)
+        )
+        self.do_unlock()
+        return dict(problems)
+
+    def do_stop_tasks(self, intents: dict[str, str]) -> None:
+        from .tasks import stop
+
+        assert self.census
+        stop(self.link, self.locks, self.census, intents)
+
+    def do_reserve(self, order: Json) -> str:
+        from .tasks import reserve
+
+        launch = reserve(self._locked_census(), order)
+        self.do_unlock()
+        return launch
 
     def do_unlock(self) -> None:
         if self.lock is not None:
@@ -56,24 +91,18 @@ class Server(Errands):
         """Act on the count that was made under the lock; then let go of it, wait for the results, and count again."""
         from .launch import Launcher, Probation
 
-        if not (self.census and (self.lock or self.lock_refusal)):
-            raise Refusal("agent", "asked to act without the host lock", "report this as a bug in fleetctl")
-        entries = self.census.entries
-        launcher = Launcher(self.link, self.records, self.locks, entries)
+        census = self._locked_census()
+        entries = census.entries
+        launcher = Launcher(self.link, self.records, self.locks, {**census.tasks, **entries})
         results: dict[str, Json] = {}
         ending = {order["name"]: launcher.stop(order) for order in stops}
         launched = {}
         for order in starts:
-            try:
-                if self.lock_refusal:
-                    raise self.lock_refusal
-                launched[order["name"]] = Probation(self.records, launcher.start(order), order)
-            except Refusal as refusal:
-                results[order["name"]] = {"ok": False, "problem": refusal.problem}
-            except OSError as error:
-                problem = {"code": "start_failed", "message": f"cannot start a process: {error.strerror}"}
+            record, problem = (None, self.lock_refusal.problem) if self.lock_refusal else launcher.try_start(order)
+            if record:
+                launched[order["name"]] = Probation(self.records, record, order)
+            else:
                 results[order["name"]] = {"ok": False, "problem": problem}
-            self.link.pause(0)
         self.do_unlock()
 
         for _ in self.link.polls(wait_s):
@@ -93,10 +122,10 @@ class Server(Errands):
         for _ in self.link.polls(min(wait_s, 60)):
             if not any((self.records.read(name) or {}).get("state") == "stopping" for name in awaited):
                 break
-        return {"results": results, "snapshot": self.do_observe(self.census.view)}
+        return {"results": results, "snapshot": self.do_observe(census.view)}
 
-    def do_logs(self, names: list[str], lines: int, pattern: str | None, follow: bool) -> None:
-        """Send the logs of workers from the last count, as events."""
+    def do_logs(self, names: list[str], paths: dict[str, str], lines: int, pattern: str | None, follow: bool) -> None:
+        """Send the logs of workers from the last count, and those at these paths, as events."""
         from .tail import Follower, last_lines, size_of
 
         assert self.census
@@ -107,8 +136,9 @@ class Server(Errands):
                 self.link.send("event", {"worker": name, "lines": found[start : start + _LINES_PER_FRAME]})
                 self.link.pause(0)
 
+        entries = {**{task.seen["name"]: task for task in self.census.tasks.values()}, **self.census.entries}
         for name in names:
-            entry = self.census.entries[name]
+            entry = entries.get(name) or Entry({}, {"log": paths[name]}, set())
             path = entry.record.get("log")
             # No keeper masked an adopted worker's log, and once the process is gone we cannot either.
             if not path or (entry.record.get("unmasked") and not entry.members):
@@ -173,9 +203,9 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
                 place = trace and f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
                 message = f"the agent failed with {type(error).__name__} at {place}"
                 kind, body = "refused", {"code": "agent", "message": message, "fix": "report this as a bug in fleetctl"}
-            if kind == "refused":
+            if kind == "refused" and request["reply"]:
                 server.do_unlock()
-            if request.get("reply", True):
+            if request["reply"]:
                 link.send(kind, body)
             _reap()
     except SystemExit:

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 import click
 
 from fleetctl import __version__
-from fleetctl.cli import looking, reach, secret, setup, unattended, workers
+from fleetctl.cli import jobs, looking, reach, secret, setup, unattended, workers
 from fleetctl.cli.options import given, inventory_option
 
 _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Begin": (setup.demo, setup.init, secret.secret, setup.doctor, setup.completion),
     "Look": (looking.ps, looking.gpus, looking.hosts, looking.logs, unattended.events),
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.drain, workers.undrain),
+    "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),
     "Leave it running": (unattended.rebalance, unattended.cron),
     "Reach in": (reach.exec_, reach.ssh, reach.push, reach.pull),
 }
@@ -45,10 +46,10 @@ def fleetctl() -> None:
 def _tell_scripts(code: str, message: str) -> None:
     arguments = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv
     if "--json" in arguments and not given.get("streaming"):
-        from fleetctl.cli.running import print_json
-        from fleetctl.report import Problem, Report
+        from fleetctl.cli.running import print_failure
+        from fleetctl.report import Problem
 
-        print_json(Report(ok=False, errors=(Problem(code, message),)))
+        print_failure(Problem(code, message))
 
 
 def main() -> None:

@@ -38,5 +38,6 @@ def recall(kind: str, given: str | None) -> list[str]:
     names["hosts"] += [host.name for host in spec.hosts]
     names["selectors"] = names["hosts"] + names["workers"]
     names["pools"] = [pool.name for pool in spec.pools]
+    names["jobs"] = [job.name for job in spec.jobs]
     names["secrets"] = spec.secret_names()
     return sorted(set(names[kind]))

@@ -55,7 +55,7 @@ dry_run_option = click.option(
 )
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only changes and problems.")
 hosts_argument = click.argument("selectors", nargs=-1, metavar="[HOST]...", shell_complete=_completer("hosts"))
-complete_hosts, complete_secrets = _completer("hosts"), _completer("secrets")
+complete_hosts, complete_secrets, complete_jobs = map(_completer, ("hosts", "secrets", "jobs"))
 
 
 def combined(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

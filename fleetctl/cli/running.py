@@ -15,7 +15,7 @@ from fleetctl.cli.draw import problems
 from fleetctl.cli.draw.screen import Line, Screen
 from fleetctl.cli.options import given
 from fleetctl.errors import FleetError, UsageError
-from fleetctl.report import Report
+from fleetctl.report import JobsReport, Problem, Report
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fleetctl.fleet import Fleet
 
 T = TypeVar("T")
+R = TypeVar("R", Report, JobsReport)
 
 
 class _Bar:
@@ -89,14 +90,12 @@ def print_json_line(report: Report) -> None:
     print(json.dumps(report.to_dict()), flush=True)
 
 
-def finish(
-    report: Report, draw: Callable[[Report, int | None], Iterable[Line]], whole: bool = False, **more: object
-) -> int:
+def finish(report: R, draw: Callable[[R, int | None], Iterable[Line]], whole: bool = False, **more: object) -> int:
     """Print a report, and return the exit status. `whole` says that it covers the whole fleet.
 
     `more` are further fields for the JSON.
     """
-    if whole:
+    if whole and isinstance(report, Report):
         names.remember(given["inventory_path"], report)
     if given.get("as_json"):
         print_json(report.to_dict() | more)
@@ -109,11 +108,16 @@ def finish(
     return 0 if report.ok else 1
 
 
+def print_failure(problem: Problem) -> None:
+    """The document of a command that got nowhere. It has the lists of both shapes."""
+    print_json(Report(ok=False, errors=(problem,)).to_dict() | {"jobs": []})
+
+
 def explain(error: Exception) -> int:
     """Print a failure that ended the command, and return the exit status."""
     if not isinstance(error, FleetError):
         raise error
     if given.get("as_json"):
-        print_json(Report(ok=False, errors=(error.problem(),)))
+        print_failure(error.problem())
     Screen(stderr=True).show(problems.fatal(error.problem()))
     return 2 if isinstance(error, UsageError) else 1

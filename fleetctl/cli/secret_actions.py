@@ -120,7 +120,7 @@ def remove(name: str, kind: str | None, dry_run: bool) -> None:
 
 def list_all(as_json: bool) -> None:
     spec = _inventory()
-    secrets, pools = _secrets(spec), spec.pools if spec else ()
+    secrets, pools = _secrets(spec), (*spec.pools, *spec.jobs) if spec else ()
 
     async def look() -> dict[str, str | None]:
         names = set(spec.secret_names() if spec else ())

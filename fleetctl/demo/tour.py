@@ -26,6 +26,8 @@ _STOPS = (
     ("This worker prints its secret. The log does not keep it.", "logs nc-048b -n 4"),
     ("Stop one worker.", "stop nc-048b"),
     ("The next top-up brings it back under its name, and starts nothing else.", "top-up"),
+    ("Finite work fits in beside them: eight seeds, each on a card with 9000 MiB to spare.", "run sweep"),
+    ("Each card took the next seed as soon as it was free.", "jobs sweep"),
 )
 
 

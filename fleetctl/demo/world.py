@@ -43,6 +43,15 @@ _PLUMBING = """\
     settle: 1s
     container_env: false
 
+jobs:
+  sweep:
+    command: python3 worker.py --worker-id run_{task_number} --vram 9000 --seconds 0.5 --touch out/{seed}
+    workdir: app
+    each: {seed: 0..7}
+    vram: 9000 MiB
+    expect: out/{seed}
+    container_env: false
+
 # These keep the demo away from your own keys and keyring.
 ssh: {key: id_ed25519, config: ssh_config, known_hosts: known_hosts}
 secret_stores: [file]

@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Self
 
 from fleetctl import inventory as inventories
 from fleetctl.errors import UsageError
 from fleetctl.fleet import changes, history, logs, reports, rollout
 from fleetctl.fleet.engine import Engine, Visit
+from fleetctl.fleet.jobs import commands, task_logs
 from fleetctl.fleet.selection import OneOrMore, Selection
-from fleetctl.report import LogLine, Problem, Report
+from fleetctl.report import JobsReport, LogLine, Problem, Report
 
 
 class Fleet:
@@ -144,9 +145,35 @@ class Fleet:
     ) -> AsyncGenerator[LogLine | Problem]:
         """The last lines of each log, and with `follow` those still to come. What cannot be read is a Problem."""
         logs.check_pattern(grep)
+        known, rest = task_logs.known_logs(self._engine.inventory.path, selectors)
         async with (
-            self._engine.begin(Selection(selectors, pool, gpu)) as run,
-            contextlib.aclosing(logs.stream(run, lines, follow, grep)) as stream,
+            self._engine.begin(Selection(rest, pool, gpu)) as run,
+            contextlib.aclosing(logs.stream(run, lines, follow, grep, known, bool(rest) or not known)) as stream,
         ):
             async for item in stream:
                 yield item
+
+    async def run(
+        self, job: str, params: Mapping[str, str] | None = None, *, fresh: bool = False, dry_run: bool = False
+    ) -> JobsReport:
+        """Run or resume a job, to its end. If this is cancelled, the tasks that have started go on."""
+        return await commands.run_job(self._engine, job, params or {}, fresh, dry_run, commands.Hooks())
+
+    async def retry(
+        self,
+        job: str,
+        params: Mapping[str, str] | None = None,
+        *,
+        tasks: Sequence[str] = (),
+        lost: bool = False,
+        dry_run: bool = False,
+    ) -> JobsReport:
+        """Run the failed tasks again, or the named ones, with the command as it now stands."""
+        return await commands.retry(self._engine, job, params or {}, tasks, lost, dry_run, commands.Hooks())
+
+    async def cancel(self, job: str, params: Mapping[str, str] | None = None, *, dry_run: bool = False) -> JobsReport:
+        return await commands.cancel(self._engine, job, params or {}, dry_run)
+
+    async def jobs(self, job: str | None = None, params: Mapping[str, str] | None = None) -> JobsReport:
+        """The jobs that were run from this machine."""
+        return await commands.status(self._engine, job, params or {})

@@ -86,7 +86,7 @@ def _home(path: str) -> str:
 
 def host_values(program: Program, host: Host) -> dict[str, str]:
     """The placeholders that have one value on a host."""
-    return {"host": host.name, "pool": program.name}
+    return {"host": host.name, "pool": program.name, **program.constants}
 
 
 def workdir_of(program: Program, host: Host) -> str | None:

@@ -179,6 +179,9 @@ async def stop(run: Pass, visit: Visit, agent: Agent, adopted: bool) -> None:
     # With --gpu, a worker whose card cannot be read may or may not be meant.
     chosen = [] if snapshot.cards is None and run.selection.models else run.selection.workers(visit.host, snapshot)
     moves = plan_stop(chosen, run.pools, run.selection.selectors, adopted)
+    for task in (task for task in run.selection.tasks(visit.host, snapshot) if task.running):
+        reason = f"it is a task: `fleetctl cancel {task.pool}` stops those" if task.owner else "it runs in a terminal"
+        moves.append(Move.hold(task, reason))
     if not run.dry_run:
         await apply(run, visit, agent, [move for move in moves if move.action == "stop"])
     note(run, visit, [move for move in moves if run.dry_run or move.action == "hold"])

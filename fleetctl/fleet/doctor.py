@@ -132,5 +132,6 @@ async def examine(engine: Engine, selection: Selection) -> tuple[list[Check], Re
         }
     topics = {next((name for name, codes in _CODES.items() if error.code in codes), "ssh") for error in report.errors}
     details |= dict.fromkeys(sorted(topics - details.keys()), "see below")
-    checks = [Check("inventory", True, f"{run.inventory.path.name}, {count(len(run.inventory.pools), 'pool')}")]
+    defined = f"{count(len(run.inventory.pools), 'pool')}, {count(len(run.inventory.jobs), 'job')}"
+    checks = [Check("inventory", True, f"{run.inventory.path.name}, {defined}")]
     return checks + [Check(name, name not in topics, detail) for name, detail in details.items()], report

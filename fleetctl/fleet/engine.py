@@ -102,6 +102,7 @@ class Pass:
         self.engine = engine
         self.inventory = engine.inventory
         self.listing = listing
+        self.listed_at = time.monotonic()
         self.secrets = secrets
         self.selection = selection
         self.dry_run = dry_run
@@ -132,6 +133,7 @@ class Pass:
                 error.code, f"the files of {program.name}: {error.message}", fix=error.fix
             )
             return
+        self.blocked.pop(program.name, None)
         self.manifests[program.name] = items
         self.revisions[program.name] = program.revision([(item.name, item.digest, item.executable) for item in items])
 
@@ -149,15 +151,27 @@ class Pass:
     def view(self, host: Host) -> dict[str, Any]:
         return {"host": host.name, "pools": [describe(pool, host) for pool in self.inventory.pools_on(host)]}
 
-    async def observe(self, visit: Visit, agent: Agent, lock: bool = False, gpus: bool = True) -> Snapshot:
+    async def relist(self) -> None:
+        self.listing = await list_hosts(self.inventory, self.secrets, self.engine.addresses)
+        self.listed_at = time.monotonic()
+        self.problems = list(self.listing.problems)
+
+    def leave(self, visit: Visit) -> None:
+        """A host has left the listing, or will come back under another address."""
+        self._accounts = {account: host for account, host in self._accounts.items() if host is not visit.host}
+
+    async def observe(self, visit: Visit, agent: Agent, lock: bool = False, gpus: bool = True, **more: Any) -> Snapshot:
         """Count. With `lock`, the host is ours until the next `apply` or `unlock`."""
-        snapshot = await agent.call("observe", Snapshot, view=self.view(visit.host), lock=lock, gpus=gpus)
+        takes_s = more.get("watch", {}).get("wait_s", 0)
+        snapshot = await agent.call(
+            "observe", Snapshot, takes_s, view=self.view(visit.host), lock=lock, gpus=gpus, **more
+        )
         first = self._accounts.setdefault(snapshot.account, visit.host)
         if first is not visit.host:
             message = f"this is the same account on the same machine as {first.name}"
             raise FleetError("duplicate_host", message, "take one of the two out of the inventory")
         self.selection.note(snapshot)
-        visit.state, visit.snapshot = "up", snapshot
+        visit.state, visit.reason, visit.snapshot = "up", None, snapshot
         return snapshot
 
     async def look(self, visit: Visit, agent: Agent) -> None:

@@ -1,5 +1,6 @@
 """What a pass leaves in the journal: its steps, and each condition once, when it begins."""
 
+import contextlib
 import time
 
 from fleetctl import journal
@@ -50,7 +51,7 @@ def _conditions_of(visit: Visit) -> Conditions:
         elif _unsettled(worker):
             found.setdefault(name, None)
     states = {worker.state for worker in snapshot.workers}
-    if "finished" in states and states <= {"finished", "stopped"}:
+    if "finished" in states and states <= {"finished", "stopped"} and not any(task.present for task in snapshot.tasks):
         cost = f", and it costs ${host.usd_per_hour:.2f} an hour" if host.usd_per_hour else ""
         found["idle"] = f"{host.name} is idle: its workers have all finished{cost}"
     return found
@@ -116,3 +117,34 @@ async def record(run: Pass, watching: bool = False) -> None:
                 book.note_pass(now, *outcome(run))
     except FleetError as error:
         run.problems.append(Problem(error.code, error.message, fix=error.fix))
+
+
+def note_health(run: Pass, visit: Visit) -> None:
+    """For a job, which sees only whether a host answers and whether its cards are well."""
+    name, now, kinds = visit.host.name, time.time(), ("unreachable", "sick_card")
+    found = {key: text for key, text in _conditions_of(visit).items() if text and key.startswith(kinds)}
+    with contextlib.suppress(FleetError), journal.opened(run.inventory.path) as book:
+        before = {key for host, key in book.conditions() if host == name and key.startswith(kinds)}
+        ended = set() if "unreachable" in found else before - found.keys()
+        events = [Event(now, "back", name, None, f"{name} is back")] if "unreachable" in ended else []
+        events += [Event(now, key.split()[0], name, None, text) for key, text in found.items() if key not in before]
+        book.change_conditions([(name, key) for key in found.keys() - before], [(name, key) for key in ended])
+        book.add(events)
+        book.post(events if run.inventory.notify else [])
+
+
+async def deliver_quietly(run: Pass) -> None:
+    """What fails now is tried again, and reported, when the job ends."""
+    with contextlib.suppress(FleetError):
+        await notifying.deliver(run.inventory, run.secrets)
+
+
+async def job_ended(run: Pass, state: str, message: str) -> None:
+    events = [Event(time.time(), f"job_{state}", None, None, message)]
+    try:
+        with journal.opened(run.inventory.path) as book:
+            book.add(events)
+            book.post(events if run.inventory.notify else [])
+        run.problems += filter(None, [await notifying.deliver(run.inventory, run.secrets)])
+    except FleetError as error:
+        run.problems.append(error.problem())

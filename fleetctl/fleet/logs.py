@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from fleetctl.errors import UsageError
 from fleetctl.fleet.engine import Pass, Visit
+from fleetctl.fleet.jobs.task_logs import Known
 from fleetctl.plan.names import name_order
 from fleetctl.report import LogLine, Problem
 from fleetctl.transport.agent import Agent
@@ -25,7 +26,17 @@ def check_pattern(grep: str | None) -> None:
         raise UsageError("usage", f"{grep!r} is not a regular expression: {error}", "correct it") from None
 
 
-async def stream(run: Pass, lines: int, follow: bool, grep: str | None) -> AsyncGenerator[LogLine | Problem]:
+async def stream(
+    run: Pass, lines: int, follow: bool, grep: str | None, known: Known, others: bool
+) -> AsyncGenerator[LogLine | Problem]:
+    """`known` are logs of tasks, found in the journal. With `others`, the pass's own selection is meant too."""
+    chosen = {visit.host.name for visit in run.visits} if others else set()
+    run.visits = [visit for visit in run.visits if visit.host.name in chosen]
+    run.visits += [Visit(host) for host in run.listing.hosts if host.name in known.keys() - chosen and not host.skipped]
+    for name in known.keys() - {visit.host.name for visit in run.visits}:
+        run.problems.append(
+            Problem("no_log", "the host of that task is no longer listed", name, "see `fleetctl hosts`")
+        )
     # Bounded, so that a slow reader slows the hosts instead of filling our memory.
     queue: asyncio.Queue[list[LogLine] | list[Problem] | None] = asyncio.Queue(16)
     found = 0
@@ -33,10 +44,13 @@ async def stream(run: Pass, lines: int, follow: bool, grep: str | None) -> Async
     async def read(visit: Visit, agent: Agent) -> None:
         nonlocal found
         snapshot = await run.observe(visit, agent, gpus=bool(run.selection.models))
-        names = sorted((worker.name for worker in run.selection.workers(visit.host, snapshot)), key=name_order)
+        host, paths = visit.host.name, known.get(visit.host.name, {})
+        live = [*run.selection.workers(visit.host, snapshot), *run.selection.tasks(visit.host, snapshot)]
+        names = sorted({*paths, *(worker.name for worker in live if host in chosen)}, key=name_order)
         found += len(names)
-        host = visit.host.name
-        async for batch in agent.events("logs", _Lines, names=names, lines=lines, pattern=grep, follow=follow):
+        async for batch in agent.events(
+            "logs", _Lines, names=names, paths=paths, lines=lines, pattern=grep, follow=follow
+        ):
             if batch.lines is not None:
                 await queue.put([LogLine(host, batch.worker, text) for text in batch.lines])
                 continue

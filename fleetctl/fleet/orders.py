@@ -8,7 +8,7 @@ from fleetctl.fleet.adoption import host_values, workdir_of
 from fleetctl.fleet.manifest import Item
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program, digest
-from fleetctl.inventory.template import fill, fill_command, placeholders
+from fleetctl.inventory.template import Value, fill, fill_command, placeholders
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan.pools import Move
 
@@ -23,6 +23,7 @@ _ONCE: Order = {
     "restart": "never",
     "stagger_s": 0,
     "settle_s": 0,
+    "extra": {},
 }
 """An order's defaults: run once, on no card."""
 
@@ -50,7 +51,7 @@ def with_activation(activate: str | None, command: str) -> str:
 
 
 def launch_order(
-    program: Program, name: str, host: Host, snapshot: Snapshot, gpus: tuple[int, ...], values: Mapping[str, str]
+    program: Program, name: str, host: Host, snapshot: Snapshot, gpus: tuple[int, ...], values: Mapping[str, Value]
 ) -> Order:
     """What a worker and a task have in common."""
     values = {"port": FREE_PORT, **host_values(program, host), **card_values(gpus, program.pin), **values}

@@ -2,6 +2,8 @@
 
 import collections
 
+from msgspec.structs import replace
+
 from fleetctl.fleet import throughput
 from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.inventory.gpu_names import short_name
@@ -92,7 +94,11 @@ def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
         drained=snapshot.drained if snapshot else None,
         gpus=gpus,
         workers=workers,
-        tasks=() if snapshot else None,
+        tasks=tuple(
+            _task(run, task) for task in sorted(run.selection.tasks(host, snapshot), key=lambda t: name_order(t.name))
+        )
+        if snapshot
+        else None,
         steps=tuple(visit.steps),
         gpu_count=len(snapshot.cards) if snapshot and snapshot.cards is not None else None,
         source=host.source,
@@ -136,6 +142,11 @@ def _worker(run: Pass, worker: Seen, rate: float | None) -> Worker:
         used_mib=worker.used_mib,
         per_hour=rate and round(rate, 2),
     )
+
+
+def _task(run: Pass, task: Seen) -> Worker:
+    state = "running" if task.present else {"finished": "done", "stopped": "cancelled"}.get(task.state, task.state)
+    return _worker(run, replace(task, state=state), None)
 
 
 def _summary(pool: str, model: str | None, slots: list[tuple[Visit, Slot]], rates: Rates) -> Summary:

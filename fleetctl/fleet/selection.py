@@ -4,6 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from fleetctl.errors import UsageError
 from fleetctl.inventory.program import host_matches
 from fleetctl.model import Host, Seen, Snapshot
@@ -71,18 +73,24 @@ class Selection:
             and (snapshot.cards is None or on_model(worker.gpus, snapshot, self.models))
         ]
 
+    def tasks(self, host: Host, snapshot: Snapshot) -> list[Seen]:
+        return self.workers(host, replace(snapshot, workers=snapshot.tasks))
+
     def shows(self, host: Host, snapshot: Snapshot) -> bool:
         if not self.whole(host):
-            return bool(self.workers(host, snapshot))
+            return bool(self.workers(host, snapshot) or self.tasks(host, snapshot))
         return snapshot.cards is None or on_model([card.index for card in snapshot.cards], snapshot, self.models)
 
     def note(self, snapshot: Snapshot) -> None:
         """Tick off what this host has."""
         if self.unmatched:
-            names = [worker.name for worker in snapshot.workers]
+            names = [worker.name for worker in (*snapshot.workers, *snapshot.tasks)]
             self._names.update(names)
             self.unmatched = [selector for selector in self.unmatched if not fnmatch.filter(names, selector)]
-        pools, cards = {worker.pool for worker in snapshot.workers}, [card.index for card in snapshot.cards or ()]
+        pools, cards = (
+            {worker.pool for worker in (*snapshot.workers, *snapshot.tasks)},
+            [card.index for card in snapshot.cards or ()],
+        )
         self._unseen_pools = [name for name in self._unseen_pools if name not in pools]
         self._unseen_models = [model for model in self._unseen_models if not on_model(cards, snapshot, [model])]
 

@@ -39,6 +39,12 @@ class Node:
         node.key, node.size = key, self.size
         return node
 
+    def with_text(self, text: str) -> "Node":
+        """To blame this place for one of the values below it."""
+        node = self.under(self.key, self.line)
+        node.value = text
+        return node
+
     def text(self) -> str:
         if not isinstance(self.value, str):
             raise self.mismatch("text", 'put the value in quotes: "..."')

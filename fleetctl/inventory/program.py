@@ -33,6 +33,8 @@ def digest(*parts: object) -> str:
 
 class Program(Struct, frozen=True, kw_only=True):
     name: str
+    constants: dict[str, str] = {}
+    """A job's parameters, once they are given."""
     command: Annotated[str, values.words]
     workdir: Annotated[str | None, values.words] = None
     activate: Annotated[str | None, values.words] = None

@@ -13,6 +13,7 @@ from fleetctl.errors import FleetError
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.hosts import check_jump, default_name, is_user, parse_hosts, safe_name
+from fleetctl.inventory.job import Job, read_job
 from fleetctl.inventory.pool import Pool, read_pool
 from fleetctl.inventory.program import check_placeholders
 from fleetctl.model import DEFAULT_STORES, Host, Login, Route, Store
@@ -72,15 +73,8 @@ class HostEntry(Struct, frozen=True, kw_only=True):
     address: Annotated[str | None, values.words] = None
     port: Annotated[int | None, values.whole(1, 65535)] = None
     tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
-    gpus: Annotated[tuple[int, ...] | None, lambda node: _gpus(node)] = None
+    gpus: Annotated[tuple[int, ...] | None, values.cards] = None
     usd_per_hour: Annotated[float | None, values.price] = None
-
-
-def _gpus(node: Node) -> tuple[int, ...]:
-    if not isinstance(node.value, list):
-        # `gpus: 2` could be a count or an index.
-        raise node.mismatch("a list of the cards' indices", "write them in brackets: `gpus: [0, 1]`")
-    return values.list_of(values.whole(0, 255))(node)
 
 
 def _host(node: Node) -> list[Host]:
@@ -189,6 +183,10 @@ def _pools(node: Node) -> tuple[Pool, ...]:
     return tuple(read_pool(name, pool) for name, pool in node.mapping().items())
 
 
+def _jobs(node: Node) -> tuple[Job, ...]:
+    return tuple(read_job(name, job) for name, job in node.mapping().items())
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     path: Path
     ssh: Annotated[Login, _ssh] = Login()
@@ -196,11 +194,12 @@ class Inventory(Struct, frozen=True, kw_only=True):
     sources: Annotated[tuple[Source, ...], values.list_of(_source)] = ()
     secret_stores: Annotated[tuple[Store, ...], values.list_of(_store)] = DEFAULT_STORES
     pools: Annotated[tuple[Pool, ...], _pools] = ()
+    jobs: Annotated[tuple[Job, ...], _jobs] = ()
     notify: Annotated[Notify | None, _notify] = None
 
     def secret_names(self) -> list[str]:
         webhook = self.notify and self.notify.webhook and self.notify.webhook.secret
-        names = [name for pool in self.pools for name in pool.secrets]
+        names = [name for program in (*self.pools, *self.jobs) for name in program.secrets]
         return list(dict.fromkeys([*names, *([str(webhook)] if webhook else [])]))
 
     def pools_on(self, host: Host) -> list[Pool]:
@@ -211,4 +210,6 @@ def read_inventory(root: Node, path: Path) -> Inventory:
     inventory = values.read_struct(Inventory, root, path=path)
     if not inventory.hosts and not inventory.sources:
         raise root.error("the inventory names no hosts", "add `hosts: [gpu1, gpu2]`, or a `sources:` entry")
+    for name in {pool.name for pool in inventory.pools} & {job.name for job in inventory.jobs}:
+        raise root.mapping()["jobs"].mapping()[name].error("a pool has this name too", "rename one of the two")
     return inventory

@@ -7,18 +7,24 @@ from collections.abc import Mapping
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)?"
 _PLACEHOLDER = re.compile(rf"(?<!\$)(?:\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}})")
 _HARMLESS = re.compile(r"[A-Za-z0-9_@%+:,./\0-]+")
+Value = str | tuple[str, ...]
+"""Several values are an argument each."""
+
+
+def _joined(value: Value) -> str:
+    return value if isinstance(value, str) else " ".join(value)
 
 
 def placeholders(template: str) -> list[str]:
     return [match[2] for match in _PLACEHOLDER.finditer(template) if match[2]]
 
 
-def fill(template: str, values: Mapping[str, str]) -> str:
+def fill(template: str, values: Mapping[str, Value]) -> str:
     """For paths and variables, which no shell reads."""
-    return _PLACEHOLDER.sub(lambda match: values[match[2]] if match[2] else f"{{{match[1]}}}", template)
+    return _PLACEHOLDER.sub(lambda match: _joined(values[match[2]]) if match[2] else f"{{{match[1]}}}", template)
 
 
-def fill_command(template: str, values: Mapping[str, str]) -> str:
+def fill_command(template: str, values: Mapping[str, Value]) -> str:
     shell, pieces, done = _Quoting(), [], 0
     for match in _PLACEHOLDER.finditer(template):
         before = template[done : match.start()]
@@ -55,7 +61,9 @@ class _Quoting:
             elif inside != '"' and (character in "'\"" or (character == "#" and previous in " \t\n;&|(")):
                 self.open.append(character)
 
-    def quote(self, value: str) -> str:
+    def quote(self, value: Value) -> str:
+        if not isinstance(value, str):
+            return " ".join(map(self.quote, value))
         self.previous = "x"
         if self.inside == "#":
             return value.replace("\n", " ")

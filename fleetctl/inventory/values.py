@@ -117,6 +117,13 @@ def list_of(reader: Reader[T]) -> Reader[tuple[T, ...]]:
     return lambda node: tuple(reader(item) for item in node.items())
 
 
+def cards(node: Node) -> tuple[int, ...]:
+    if not isinstance(node.value, list):
+        # `gpus: 2` could be a count or an index.
+        raise node.mismatch("a list of the cards' indices", "write them in brackets: `gpus: [0, 1]`")
+    return tuple(dict.fromkeys(list_of(whole(0, 255))(node)))
+
+
 def pattern(node: Node) -> str:
     try:
         return re.compile(words(node)).pattern

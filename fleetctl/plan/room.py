@@ -27,20 +27,36 @@ class Room:
         self._ours: dict[int, list[Seen]] = {index: [] for index in self._cards}
         self._planned: dict[int, list[int]] = {index: [] for index in self._cards}
         self._vram_by_pool = vram_by_pool
-        for worker in snapshot.workers:
-            if (worker.present or worker.leftovers) and not worker.stranded:
+        for worker in (*snapshot.workers, *snapshot.tasks):
+            if worker.holds_cards and not worker.stranded:
                 for index in self._cards.keys() & worker.gpus:
                     self._ours[index].append(worker)
 
-    def _vram(self, worker: Seen) -> int:
-        return self._vram_by_pool.get(worker.pool or "") or worker.vram_mib or 0
+    def _vram(self, worker: Seen, index: int) -> int:
+        if len(worker.shares_mib) == len(worker.gpus):
+            return worker.shares_mib[worker.gpus.index(index)]
+        return (None if worker.key else self._vram_by_pool.get(worker.pool or "")) or worker.vram_mib or 0
 
-    def _pending(self, worker: Seen) -> int:
+    def _is_loading(self, worker: Seen) -> bool:
+        if worker.leftovers or worker.state == "stopping":
+            return False
+        return worker.state != "running" or (worker.age_s or 0) < LOADING_S
+
+    def _pending(self, worker: Seen, index: int) -> int:
+        vram = self._vram(worker, index)
+        if worker.key and not vram:
+            # A task with no `vram` was given the card for being empty. Until it shows its size, it may want it all.
+            return (self._cards[index].total_mib or 0) if self._is_loading(worker) and not worker.used_mib else 0
         if worker.used_mib is not None:
-            return max(0, self._vram(worker) - worker.used_mib)
-        loaded = worker.leftovers or worker.state == "stopping"
-        loaded |= worker.state == "running" and (worker.age_s or 0) >= LOADING_S
-        return 0 if loaded else self._vram(worker)
+            return max(0, vram - worker.used_mib)
+        return vram if self._is_loading(worker) else 0
+
+    def holders(self, index: int) -> list[Seen]:
+        return self._ours[index]
+
+    def loading(self, index: int) -> int:
+        """How many have been given this card, and do not show in its readings yet."""
+        return len(self._planned[index]) + sum(self._is_loading(w) and not w.used_mib for w in self._ours[index])
 
     def running(self, index: int) -> int:
         return sum(worker.running for worker in self._ours[index])
@@ -49,14 +65,15 @@ class Room:
         card, ours = self._cards[index], self._ours[index]
         if card.free_mib is None or card.total_mib is None:
             return None
-        spare = min(card.free_mib - sum(map(self._pending, ours)), card.total_mib - sum(map(self._vram, ours)))
+        pending, promised = (sum(size(worker, index) for worker in ours) for size in (self._pending, self._vram))
+        spare = min(card.free_mib - pending, card.total_mib - promised)
         return max(0, spare - sum(self._planned[index]))
 
     def others_mib(self, index: int) -> int | None:
         """What anything but our workers holds. None if that cannot be told from theirs."""
         used = self._cards[index].used_mib
         alive = [worker for worker in self._ours[index] if worker.pid or worker.leftovers]
-        shares = [self._vram(worker) or None if worker.used_mib is None else worker.used_mib for worker in alive]
+        shares = [self._vram(worker, index) or None if worker.used_mib is None else worker.used_mib for worker in alive]
         if used is None or None in shares:
             return None
         return max(0, used - sum(filter(None, shares)))

@@ -39,12 +39,12 @@ def _capacity() -> int:
 
 
 class Connections:
-    def __init__(self) -> None:
+    def __init__(self, raise_limit: bool = True) -> None:
         self.resolver = Resolver()
         self.ask_passphrase: Callable[[str], str | None] | None = None
         self._transports: dict[str, Library | OpenSsh] = {}
         self._idle: dict[object, Agent] = {}
-        self._capacity = _capacity()
+        self._capacity = _capacity() if raise_limit else 1
         self._visiting = 0
         self._places = asyncio.Semaphore(self._capacity)
         self._handshakes = asyncio.Semaphore(HANDSHAKES)

@@ -13,6 +13,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -97,6 +98,14 @@ def build_tools(tools):
     return tools
 
 
+def _project_mounts():
+    """The project and its Python may lie where a host cannot see, or only root can read, so it gets them in /mnt."""
+    packages = next(path for path in sys.path if path.endswith("site-packages"))
+    parts = {"site": packages, "fleetctl": RIG.parent.parent, "python": sys.base_prefix}
+    mounts = (f"mkdir /mnt/{name}; mount --rbind '{path}' /mnt/{name}\n" for name, path in parts.items())
+    return "mount -t tmpfs tmpfs /mnt\n" + "".join(mounts)
+
+
 class Process(NamedTuple):
     pid: int
     parent: int
@@ -120,6 +129,7 @@ class Host:
         early="",
         late="",
         env=None,
+        with_fleetctl=False,
     ):
         """`early` and `late` are shell lines for the boot, before and after the host's own folders are mounted."""
         self.lab, self.name, self.nvml, self.env = lab, name, nvml, env or {}
@@ -137,7 +147,7 @@ class Host:
             os.chown(folder / "home" / user, uid, 100)
             accounts.append(f"{user}:*:{uid}:100::/home/{user}:{shell}")
         (folder / "passwd").write_text("\n".join(accounts) + "\n")
-        (folder / "early.sh").write_text(early)
+        (folder / "early.sh").write_text(_project_mounts() * with_fleetctl + early)
         (folder / "late.sh").write_text(late)
         shutil.copy(RIG / "worker.py", folder / "srv/app")
         shutil.copy(f"{lab.key}.pub", folder / "authorized_keys")
@@ -211,6 +221,12 @@ class Host:
         identity = [] if user == "root" else ["-S", str(USERS[user]), "-G", "100"]
         env = ["env", "-i", "PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", f"HOME={home}"]
         return ["nsenter", "-t", str(self.init), "-p", "-m", "-u", *identity, *env, *command]
+
+    def fleetctl(self, *arguments, user="root", env=(), through=()):
+        """The command line of a controller on this host, which must be `with_fleetctl`."""
+        settings = ["PYTHONPATH=/mnt:/mnt/site", "LD_LIBRARY_PATH=/mnt/python/lib", *env]
+        python = "/mnt/python/bin/python{}.{}".format(*sys.version_info)
+        return self.inside(*through, "env", "-C", "/tmp", *settings, python, "-m", "fleetctl", *arguments, user=user)
 
     def run(self, script, user="root"):
         command = self.inside("bash", "-c", script, user=user)

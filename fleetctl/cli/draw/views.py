@@ -17,7 +17,14 @@ History = Mapping[str, Iterable[int | None]]
 MOST_WORKER_ROWS = 40
 """Beyond this, `ps` has a row for each host."""
 
-_STATES = {"running": "green", "starting": "cyan", "stopping": "yellow", "stopped": "yellow", "finished": "blue"}
+_STATES = {
+    "running": "green",
+    "starting": "cyan",
+    "stopping": "yellow",
+    "stopped": "yellow",
+    "finished": "blue",
+    "done": "blue",
+}
 _METERS = ["MEMORY|bar", ">GiB", "|util", ">UTIL"]
 _SPARE = ["PID", "|util", "MEMORY|bar", "AGE", "GiB"]
 _SPARE_IN_A_WATCH = ["PID", "MEMORY|bar", "AGE", "|util", "GiB"]

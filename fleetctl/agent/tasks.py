@@ -1,0 +1,121 @@
+"""The requests of a job's controller. A task's record stays until the controller has noted how it ended."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+
+from . import Refusal, procs
+from .census import current
+from .environment import host_path
+from .launch import Launcher
+from .records import Records, remove, write_atomically, write_refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .census import Census
+    from .link import Link
+    from .locks import Locks
+
+MAX_ROWS_BYTES = 16 << 20
+
+
+def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
+    """Wait for one of these tasks to end, or for another request. Says whether one has ended."""
+    records, watched = Records("tasks"), []
+    for key in keys:
+        record, keeper = current(records, key) or ({"roots": []}, None)
+        watched.append([keeper] if keeper else record["roots"])
+    for _ in link.polls(wait_s, longest_s=0.05):
+        if not all(any(map(procs.alive, identities)) for identities in watched):
+            return True
+        if link.interrupted:
+            break
+    return False
+
+
+def start(link: Link, locks: Locks, census: Census, orders: list[Json]) -> dict[str, Json | None]:
+    """The problem of each start that was not made."""
+    launcher = Launcher(link, Records("tasks"), locks, {**census.entries, **census.tasks})
+    return {order["name"]: launcher.try_start(order)[1] for order in orders}
+
+
+def stop(link: Link, locks: Locks, census: Census, intents: dict[str, str]) -> None:
+    launcher = Launcher(link, Records("tasks"), locks, census.tasks)
+    for key, intent in intents.items():
+        launcher.stop({"name": key, "intent": intent, "stop_timeout_s": 30})
+
+
+def forget(locks: Locks, keys: list[str]) -> None:
+    """No key is ever used again, so its lock can go too."""
+    records = Records("tasks")
+    for key in keys:
+        remove(records.path(key))
+        remove(f"{locks.folder}/{records.unique(key)}.name")
+
+
+def reserve(census: Census, order: Json) -> str:
+    """Record cards as taken by a process that is not ours to keep: `run -- CMD`, which becomes its command."""
+    records, process, launch = Records("tasks"), procs.find(order["pid"]), os.urandom(8).hex()
+    if process is None:
+        raise Refusal("host", "the agent cannot see the command's process", "check that /proc is this machine's")
+    for key in census.spent:
+        remove(records.path(key))
+    record: Json = {**order, "name": f"run@{launch}", "launch": launch, "roots": [process.identity], "keeper": None}
+    record.update(state="running", boot=procs.boot_id(), since=time.time(), restarts=0, in_terminal=True, log=None)
+    try:
+        records.write(record)
+    except OSError as error:
+        raise write_refusal(records.path(record["name"]), error) from None
+    return launch
+
+
+def set_claim(name: str, owner: str | None) -> None:
+    """Mark a job as one controller's, or as nobody's."""
+    records = Records("jobs")
+    try:
+        remove(records.path(name)) if owner is None else records.write({"name": name, "launch": owner})
+    except OSError as error:
+        raise write_refusal(records.path(name), error) from None
+
+
+def missing(link: Link, workdir: str | None, paths: list[str]) -> list[int]:
+    base, absent = host_path(workdir), []
+    for place, path in enumerate(paths):
+        try:
+            info = os.stat(host_path(path, base))
+            present = os.listdir(host_path(path, base)) if stat.S_ISDIR(info.st_mode) else info.st_size
+        except (OSError, ValueError):
+            present = False
+        absent += [] if present else [place]
+        if place % 100 == 99:
+            link.pause(0)
+    return absent
+
+
+def read_rows(workdir: str | None, path: str) -> str | None:
+    import binascii
+
+    path = host_path(path, host_path(workdir))
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        data = file.read(MAX_ROWS_BYTES + 1)
+    if len(data) > MAX_ROWS_BYTES:
+        raise Refusal("rows", f"{path} is larger than {MAX_ROWS_BYTES >> 20} MiB", "split the job")
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def mark(workdir: str | None, stem: str, ending: str | None, text: str) -> None:
+    """Leave one marker, or none. The other goes first, so that there are never two."""
+    path = host_path(stem + ".", host_path(workdir))
+    try:
+        for other in {"complete", "incomplete"} - {ending}:
+            if os.path.lexists(path + other):
+                os.unlink(path + other)
+        if ending:
+            write_atomically(path + ending, text.encode(errors="replace"), private=False)
+    except OSError as error:
+        raise write_refusal(path, error) from None

@@ -1,0 +1,176 @@
+"""A job: finite work, as a command and the values that it is run with."""
+
+import re
+from typing import Annotated
+
+from msgspec import Struct, field
+
+from fleetctl.inventory import values
+from fleetctl.inventory.document import Node
+from fleetctl.inventory.program import Program, check_placeholders, check_program
+from fleetctl.inventory.rows import SUFFIXES, Row
+from fleetctl.inventory.template import placeholders
+
+FREE_BELOW_MIB = 2000
+OF_THE_JOB = ("job", "task_count")
+OF_A_TASK = ("task", "task_number")
+OF_A_LAUNCH = ("worker", "host", "gpus", "devices", "gpu_count", "port")
+BUILT_IN = (*OF_THE_JOB, *OF_A_TASK, *OF_A_LAUNCH)
+
+
+class Span(Struct, frozen=True):
+    """`0..5`, both ends included."""
+
+    first: int
+    last: int
+    width: int
+
+
+Choices = dict[str, tuple[str | Span, ...]]
+Each = Choices | tuple[Row, ...] | str
+
+
+def _choice(node: Node) -> str | Span:
+    match = re.fullmatch(r"(-?[0-9]{1,15}) ?\.\. ?(-?[0-9]{1,15})", node.text())
+    if not match:
+        return node.text()
+    if int(match[1]) > int(match[2]):
+        raise node.error("this range runs backwards", f"write {match[2]}..{match[1]}")
+    return Span(int(match[1]), int(match[2]), len(match[1]) if re.match(r"0\d", match[1]) else 0)
+
+
+def _named(node: Node) -> dict[str, Node]:
+    for name, value in node.mapping().items():
+        values.variable(Node(name, node.file, value.line))
+        if name in BUILT_IN:
+            raise value.error(f"{{{name}}} is one of fleetctl's own placeholders", "give it another name")
+    return node.mapping()
+
+
+def _each(node: Node) -> Each:
+    if isinstance(node.value, str):
+        if not node.value.lower().endswith(SUFFIXES) and not placeholders(node.value):
+            raise node.mismatch("a mapping such as {seed: 0..5}, a list of mappings, or a .csv, .jsonl or .txt file")
+        return node.value
+    if isinstance(node.value, list):
+        rows = tuple({name: value.text() for name, value in _named(item).items()} for item in node.items())
+        for row, item in zip(rows, node.items(), strict=True):
+            if row.keys() != rows[0].keys():
+                raise item.error("this row has other keys than the first", f"give each row {', '.join(rows[0])}")
+        each: Each = rows
+    else:
+        each = {name: tuple(map(_choice, value.items())) for name, value in _named(node).items()}
+    if not each or (isinstance(each, dict) and not all(each.values())):
+        raise node.error("this gives no tasks", "list at least one value for each name")
+    return each
+
+
+def _params(node: Node) -> dict[str, str | None]:
+    return {name: None if value.value is None else value.text() for name, value in _named(node).items()}
+
+
+class Expect(Struct, frozen=True, kw_only=True):
+    rows: Annotated[str | None, values.words] = None
+    paths: Annotated[tuple[str, ...], values.list_of(values.words)] = field(default=(), name="path")
+    more_paths: Annotated[tuple[str, ...], values.list_of(values.words)] = field(default=(), name="paths")
+
+    @property
+    def templates(self) -> tuple[str, ...]:
+        return self.paths + self.more_paths
+
+
+def _expect(node: Node) -> Expect:
+    mapping = isinstance(node.value, dict)
+    expect = values.read_struct(Expect, node) if mapping else Expect(paths=values.list_of(values.words)(node))
+    if not expect.templates:
+        raise node.error("this names no output", "add `path: ...`")
+    return expect
+
+
+class Then(Struct, frozen=True, kw_only=True):
+    command: Annotated[str, values.words]
+    gpu_count: Annotated[int, values.whole(0, 256)] = 0
+
+
+def _then(node: Node) -> Then:
+    return values.read_struct(Then, node) if isinstance(node.value, dict) else Then(command=values.words(node))
+
+
+def _per_gpu(node: Node) -> int | None:
+    return None if str(node.value).lower() == "auto" else values.whole(1, 1000)(node)
+
+
+def _free_below(node: Node) -> int:
+    mib = values.unless_off(values.size)(node)
+    return 1 << 40 if mib is None else mib
+
+
+class Job(Program, frozen=True, kw_only=True):
+    each: Annotated[Each | None, _each] = None
+    params: Annotated[dict[str, str | None], _params] = field(default_factory=dict)
+    split: Annotated[int | None, values.whole(1, 10**14)] = None
+    shards: Annotated[int | None, values.whole(1, 10**14)] = None
+    per_gpu: Annotated[int | None, _per_gpu] = 1
+    """None is `auto`."""
+    group_gpus: Annotated[bool, values.flag] = False
+    gpus: Annotated[tuple[int, ...] | None, values.cards] = None
+    when_busy: Annotated[str, values.one_of("wait", "share")] = "wait"
+    free_below_mib: Annotated[int | None, _free_below] = field(default=None, name="free_below")
+    retries: Annotated[int, values.whole(0, 1000)] = 0
+    timeout_s: Annotated[float | None, values.unless_off(values.duration)] = field(default=None, name="timeout")
+    lost_after_s: Annotated[float | None, values.unless_off(values.duration)] = field(default=None, name="lost_after")
+    expect: Annotated[Expect | None, _expect] = None
+    skip_existing: Annotated[bool, values.flag] = False
+    then: Annotated[Then | None, _then] = None
+    markers: Annotated[str | None, values.words] = None
+
+    def _commands(self) -> list[str]:
+        return [self.command, self.activate or "", self.log or "", *self.env.values()]
+
+    def own_names(self) -> set[str]:
+        """The placeholders that a task has, but for those of `each`."""
+        return {*BUILT_IN, *self.params, *(("start", "end") if self.split else ())}
+
+    def used_by_tasks(self) -> list[str]:
+        """The placeholders that each task must have a value for."""
+        outputs = [] if not self.expect else [self.expect.rows] if self.expect.rows else self.expect.templates
+        names = (name for text in [*self._commands(), *outputs] for name in placeholders(text))
+        return [name for name in dict.fromkeys(names) if not name.startswith("rows.")]
+
+    def listed_columns(self, then: bool = True) -> list[str]:
+        """The columns of {rows.COLUMN}."""
+        texts = [*self._commands(), self.then.command if self.then and then else ""]
+        return list(dict.fromkeys(n[5:] for text in texts for n in placeholders(text) if n.startswith("rows.")))
+
+
+def read_job(name: str, node: Node) -> Job:
+    job, keys = values.read_struct(Job, node, name=name), node.mapping()
+    given = [] if isinstance(job.each, str | None) else list(job.each[0] if isinstance(job.each, tuple) else job.each)
+    if clash := next((column for column in given if column in job.own_names()), None):
+        raise keys["each"].error(f"`{clash}` has a value already, from `params` or `split`", "give it another name")
+    has_rows = bool(job.expect and job.expect.rows) or isinstance(job.each, str)
+    lists = [f"rows.{column}" for column in (job.listed_columns() if has_rows else given)]
+    # A file's columns are checked when it is read.
+    known = [*sorted(job.own_names()), *given, *lists, *(job.used_by_tasks() if isinstance(job.each, str) else ())]
+    once = ("job", *job.params)
+    check_program(job, node, known, ("host", *once), pinned=True)
+    check_placeholders(keys.get("markers"), once)
+    check_placeholders(keys.get("each"), once)
+    for text in [job.then.command] if job.then else []:
+        check_placeholders(keys["then"].with_text(text), [*OF_THE_JOB, *OF_A_LAUNCH, *job.params, *lists])
+    if job.expect:
+        stable = [name for name in known if name not in (*OF_A_LAUNCH, *lists)] + ["host"]
+        for text in [job.expect.rows] if job.expect.rows else job.expect.templates:
+            check_placeholders(keys["expect"].with_text(text), stable)
+    for wrong, key, message, fix in [
+        (job.per_gpu is None and not job.vram_mib, "per_gpu", "`auto` must know what a task needs", "add `vram`"),
+        (job.group_gpus and not job.vram_mib, "group_gpus", "this must know what a task needs", "add `vram`"),
+        (job.group_gpus and (job.gpus or job.gpu_count > 1), "group_gpus", "the cards are fixed", "remove one key"),
+        (job.gpus and "gpu_count" in keys and job.gpu_count != len(job.gpus), "gpus", "gpu_count differs", "remove it"),
+        (job.gpus == (), "gpus", "this names no card", "list at least one"),
+        (job.skip_existing and not job.expect, "skip_existing", "this must know the outputs", "add `expect`"),
+        (job.split and job.shards and job.shards > job.split, "shards", "some would be empty", "use at most `split`"),
+    ]:
+        if wrong:
+            raise keys[key].error(message, fix)
+    return job

@@ -1,0 +1,163 @@
+"""Rows from CSV, JSONL and plain text, as people and spreadsheets save them. Every value stays text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from fleetctl.errors import FleetError
+
+Row = dict[str, str]
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt")
+LINE = "line"
+"""The one column of a plain text file."""
+_TITLE_ROWS = 20
+
+
+def _wrong(origin: str, line: int, message: str, fix: str) -> FleetError:
+    return FleetError("rows", f"{origin}:{line}: {message}", fix)
+
+
+def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> list[Row]:
+    """`wanted` are the columns that will be used. It stops at one row more than `most`."""
+    if origin.lower().endswith(".txt"):
+        numbered = _text_rows(text)
+    elif origin.lower().endswith((".csv", ".tsv")):
+        numbered = table_rows(text, origin, wanted)
+    else:
+        numbered = _json_rows(text, origin)
+    rows = []
+    for line, row in numbered:
+        for column in wanted:
+            if column not in row:
+                fix = f"add it, or use a column that there is: {', '.join(list(row)[:12])}"
+                raise _wrong(origin, line, f"this row has no `{column}`", fix)
+            if "\0" in row[column] or not row[column].encode(errors="replace").decode() == row[column]:
+                raise _wrong(origin, line, f"`{column}` holds a character that no command can take", "remove it")
+        rows.append(row)
+        if len(rows) > most:
+            break
+    if not rows:
+        raise FleetError("rows", f"{origin} has no rows", "check that this is the right file, and that it is whole")
+    return rows
+
+
+def _text_rows(text: str) -> Iterator[tuple[int, Row]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            yield number, {LINE: line.strip()}
+
+
+def plain_name(heading: str) -> str:
+    """`Case ID` is the column case_id."""
+    return re.sub(r"\W+", "_", heading.strip().lower()).strip("_")
+
+
+def _records(text: str, origin: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    # Spaces after the commas are a style if the file's first such line has them, and part of a value if not.
+    first = re.search(f"(?m)^.*[^{re.escape(delimiter)}\\s]{re.escape(delimiter)}.*", text[:65536])
+    spaced = delimiter != "\t" and bool(first) and f"{delimiter} " in (first[0] if first else "")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise _wrong(origin, line, f"this row cannot be read: {error}", "check its quotes") from None
+
+
+def find_header(text: str, wanted: Collection[str], any_of: Collection[str] = ()) -> tuple[str, int] | None:
+    """The delimiter and the line of the first row that names the columns. A title may stand above it."""
+    needed = set(map(plain_name, wanted))
+    for number, line in enumerate(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS], 1):
+        options = []
+        for delimiter in ",;\t|":
+            cells = [plain_name(cell) for cell in line[:65536].split(delimiter)]
+            if any(cells) and needed <= set(cells) and (not any_of or set(any_of) & set(cells)):
+                options.append((len(cells), -",;\t|".index(delimiter), delimiter))
+        if options and not re.fullmatch(r'"?sep=."?\s*', line):
+            return max(options)[2], number
+    return None
+
+
+def table_rows(
+    text: str, origin: str, wanted: Collection[str], any_of: Collection[str] = ()
+) -> Iterator[tuple[int, Row]]:
+    if not text.strip():
+        return
+    found = find_header(text, wanted, any_of)
+    if found is None:
+        first = text.strip().partition("\n")[0][:100]
+        fix = f"begin the file with a header that names {', '.join(wanted)}"
+        raise FleetError("rows", f"{origin} has no header with the columns that are used; it begins: {first}", fix)
+    delimiter, start = found
+    records = _records("\n" * (start - 1) + text.split("\n", start - 1)[-1], origin, delimiter)
+    headings = next(records)[1]
+    spelling = {plain_name(column): column for column in wanted}
+    names = [h.strip() if h.strip() in wanted else spelling.get(plain_name(h), plain_name(h)) for h in headings]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise _wrong(origin, start, f"two columns are called `{twice}`", "rename one")
+    width = max(place for place, name in enumerate(names, 1) if name)
+    for line, cells in records:
+        if cells == headings:
+            continue  # Two exports, one after the other.
+        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            fix = f"give it a cell for each column, and put quotes around a value that holds {delimiter!r}"
+            raise _wrong(origin, line, f"this row has {len(cells)} cells, and the header has {width}", fix)
+        row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        for column in wanted:
+            _check_cell(row[column], column, delimiter, origin, line)
+        yield line, row
+
+
+def _check_cell(value: str, column: str, delimiter: str, origin: str, line: int) -> None:
+    if delimiter == ";" and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", value.strip()):
+        fix = f"write {value.replace(',', '.')}; if the comma is meant, save the file with commas between its columns"
+        raise _wrong(origin, line, f"`{column}` is {value}, which may be a number with a decimal comma", fix)
+    if re.fullmatch(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)", value.strip()):
+        raise _wrong(origin, line, f"`{column}` is the spreadsheet error {value.strip()}", "correct that cell")
+
+
+class _Number(str):
+    """A number of JSON's, in its own spelling."""
+
+
+def _as_text(value: Any, inside: bool = False) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_as_text(item, True) for item in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{json.dumps(key)}: {_as_text(item, True)}' for key, item in value.items())}}}"
+    bare = isinstance(value, _Number) or (isinstance(value, str) and not inside)
+    return str(value) if bare else json.dumps(value, ensure_ascii=False)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key stands twice")
+    return found
+
+
+_DECODER = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_object)
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
+
+
+def _json_rows(text: str, origin: str) -> Iterator[tuple[int, Row]]:
+    """One object after another: a line each, spread over lines, or inside one array."""
+    text = text.rstrip()
+    if text.lstrip().startswith("[") and text.endswith("]"):
+        text = text.replace("[", " ", 1)[:-1]
+    at, line = 0, 1
+    while (gap := _BETWEEN.match(text, at)) and gap.end() < len(text):
+        line += gap[0].count("\n")
+        try:
+            value, at = _DECODER.raw_decode(text, gap.end())
+            row = {key: _as_text(item) for key, item in value.items() if item is not None}
+        except (ValueError, AttributeError, RecursionError) as error:
+            why = "it is no object" if isinstance(error, AttributeError) else getattr(error, "msg", str(error))
+            raise _wrong(origin, line, f"this row is not valid JSON: {why}", 'write one {"name": ...} a line') from None
+        yield line, row
+        line += text.count("\n", gap.end(), at)
