@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,7 +36,11 @@ def cache_folder() -> Path:
 
 def decode(data: bytes, origin: str) -> str:
     """Text as editors and shells save it: UTF-8 or UTF-16, with any line ends."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
+        raise FleetError("file", f"{origin} is a workbook or a document, not text", "save it as CSV or plain text")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif b"\0" in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -46,7 +51,10 @@ def decode(data: bytes, origin: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FleetError("file", f"{origin}:{line}: this is not UTF-8 text", "save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Pasted from a chat or a README. The fence's lines are left empty, so that line numbers stay right.
+    fenced = re.fullmatch(r"(\s*)```[\w-]*(\n.*\n)```\s*", text, re.DOTALL) if text.lstrip()[:3] == "```" else None
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:

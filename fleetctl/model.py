@@ -7,6 +7,10 @@ from msgspec import Meta, Struct
 from fleetctl.report import Problem
 
 Amount = Annotated[int, Meta(ge=0, le=1 << 40)]
+Short = Annotated[str, Meta(max_length=300)]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
+MAX_SEEN = 4000
+"""Workers or tasks that one host may report."""
 Count = Annotated[float, Meta(ge=0, le=1e16)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
@@ -68,8 +72,8 @@ class Host(Struct, frozen=True, kw_only=True):
 
 class Card(Struct, frozen=True, kw_only=True):
     index: Amount
-    uuid: str | None = None
-    name: str | None = None
+    uuid: Annotated[str, Meta(pattern=r"^[\w/-]{1,100}$")] | None = None
+    name: Short | None = None
     total_mib: Amount | None = None
     used_mib: Amount | None = None
     free_mib: Amount | None = None
@@ -77,16 +81,18 @@ class Card(Struct, frozen=True, kw_only=True):
     mode: str = "default"
     """default, exclusive, prohibited or mig."""
     processes: Amount | None = None
-    fault: str | None = None
+    fault: Short | None = None
+    shared: bool = False
+    """Its memory is the CPU's."""
 
 
 class Seen(Struct, frozen=True, kw_only=True):
     """A worker, as its host describes it."""
 
-    name: str
-    pool: str | None
-    state: str
-    gpus: tuple[Amount, ...] = ()
+    name: Name
+    pool: Name | None
+    state: Short
+    gpus: Annotated[tuple[Amount, ...], Meta(max_length=256)] = ()
     pid: Amount | None = None
     port: Amount | None = None
     place: Amount | None = None
@@ -147,8 +153,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """Equal for two entries that reach one account on one machine."""
     cards: Annotated[tuple[Card, ...], Meta(max_length=256)] | None
     cards_problem: Problem | None = None
-    workers: tuple[Seen, ...] = ()
-    tasks: tuple[Seen, ...] = ()
+    workers: Annotated[tuple[Seen, ...], Meta(max_length=MAX_SEEN)] = ()
+    tasks: Annotated[tuple[Seen, ...], Meta(max_length=MAX_SEEN)] = ()
     claim: str | None = None
     """Whose the job that was asked about is, as far as this host knows."""
     locked: bool = False

@@ -32,6 +32,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     """Memory held by anything that is not a worker."""
     target: int | None
     """Workers wanted here, over all pools."""
+    shared_memory: bool = False
+    """Its memory is the CPU's."""
     running: int = 0
     """Workers and tasks that run here, whatever the selectors."""
     idle: bool | None = None

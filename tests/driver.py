@@ -83,9 +83,14 @@ class Driver:
         draft.write_text(yaml.safe_dump(document, sort_keys=False))
         draft.replace(self.folder / "inventory.yaml")
 
-    def __call__(self, *arguments, status=0, input="", env=None):
+    def __call__(self, *arguments, status=0, input="", env=None, limits=None):
+        """`limits` are options of `ulimit`."""
         done = subprocess.run(
-            [FLEETCTL, *map(str, arguments)],
+            [
+                *(["bash", "-c", f'ulimit {limits}; exec "$@"', "bash"] if limits else []),
+                FLEETCTL,
+                *map(str, arguments),
+            ],
             input=input,
             capture_output=True,
             text=True,

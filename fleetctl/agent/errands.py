@@ -34,10 +34,10 @@ class Errands:
         self._locks = self._locks or Locks(self.records.folder)
         return self._locks
 
-    def do_checkup(self, pools: list[Json]) -> Json:
+    def do_checkup(self) -> Json:
         from .checkup import examine
 
-        return examine(self.records.folder, pools)
+        return examine(self.records.folder)
 
     def do_run(self, order: Json) -> Json:
         from .command import run

@@ -97,5 +97,5 @@ def _share_memory(cards: list[Json]) -> list[Json]:
             rows = (line.split() for line in procs.read("/proc/meminfo").splitlines())
             mib = {row[0]: int(row[1]) // 1024 for row in rows}
             total, free = mib[b"MemTotal:"], mib[b"MemAvailable:"]
-            card.update(total_mib=total, free_mib=free, used_mib=total - free)
+            card.update(total_mib=total, free_mib=free, used_mib=total - free, shared=True)
     return cards

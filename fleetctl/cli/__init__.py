@@ -3,6 +3,7 @@
 `--help` loads every module that defines a command, so those import nothing but click at the top.
 """
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from fleetctl.cli import jobs, looking, reach, secret, setup, unattended, worker
 from fleetctl.cli.options import given, inventory_option
 
 _SECTIONS: dict[str, Sequence[click.Command]] = {
-    "Begin": (setup.demo, setup.init, secret.secret, setup.doctor, setup.completion),
+    "Begin": (setup.demo, setup.init, secret.secret, setup.doctor, setup.completion, setup.schema),
     "Look": (looking.ps, looking.gpus, looking.hosts, looking.logs, unattended.events),
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.drain, workers.undrain),
     "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),
@@ -53,6 +54,8 @@ def _tell_scripts(code: str, message: str) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         status = fleetctl.main(prog_name="fleetctl", standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()

@@ -52,7 +52,7 @@ def doctor(selectors: tuple[str, ...], as_json: bool) -> int:
     from fleetctl.fleet.selection import Selection
 
     checks, report = with_fleet(lambda fleet: examine(fleet._engine, Selection(selectors)), "Checking")
-    return finish(report, lambda _, width: views.checks(checks, width), not selectors, checks=checks)
+    return finish(report, lambda r, width: views.checks(checks, r.notes, width), not selectors, checks=checks)
 
 
 @click.command()
@@ -70,3 +70,11 @@ def completion(shell: str) -> None:
     shell_complete(
         click.get_current_context().find_root().command, {}, "fleetctl", "_FLEETCTL_COMPLETE", f"{shell}_source"
     )
+
+
+@click.command()
+def schema() -> None:
+    """Print the inventory's JSON Schema, for editors."""
+    from fleetctl.inventory.json_schema import schema_text
+
+    click.echo(schema_text(), nl=False)

@@ -11,6 +11,7 @@ from fleetctl import files
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.document import parse
 from fleetctl.inventory.hosts import parse_hosts
+from fleetctl.inventory.json_schema import FILE_NAME, schema_text
 from fleetctl.inventory.schema import read_inventory
 
 _SSH = """\
@@ -54,7 +55,8 @@ def write_starter(
             parse_hosts(entry, ".")
         except FleetError as error:
             raise UsageError("usage", error.message, error.fix) from None
-    parts = ["# What fleetctl keeps running, and where. `fleetctl doctor` checks it.\n", _SSH]
+    heading = "# What fleetctl keeps running, and where. `fleetctl doctor` checks it.\n"
+    parts = [f"# yaml-language-server: $schema={FILE_NAME}\n{heading}", _SSH]
     if entries:
         lines = "".join(f"  - {_scalar(entry)}\n" for entry in entries)
         parts.append(
@@ -76,6 +78,8 @@ def write_starter(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
+        path.with_name(FILE_NAME).write_text(schema_text())
     except OSError as error:
         raise files.cannot_write(path, error) from None
-    click.echo(f"Wrote {path}. Put in your command and targets, then:\n  fleetctl doctor\n  fleetctl top-up --dry-run")
+    click.echo(f"Wrote {path}, and its schema for editors. Put in your command and targets, then:")
+    click.echo("  fleetctl doctor\n  fleetctl top-up --dry-run")

@@ -93,9 +93,9 @@ def workdir_of(program: Program, host: Host) -> str | None:
     return program.workdir and _home(fill(program.workdir, host_values(program, host)))
 
 
-def reading_of(pool: Pool, host: Host) -> tuple[Reading, dict[str, str]]:
+def reading_of(pool: Program, host: Host) -> tuple[Reading, dict[str, str]]:
     """The pool's command, and the variables that carry a worker's name."""
-    marks = collections.defaultdict(lambda: ANY, worker=WORKER, pool=pool.name)
+    marks = collections.defaultdict(lambda: ANY, {**pool.constants, "worker": WORKER, "pool": pool.name})
     if "{host}" in pool.command:
         marks["host"] = host.name
     reading = read_command(fill(pool.command, marks))

@@ -12,6 +12,7 @@ from fleetctl.fleet.jobs.task_logs import Known
 from fleetctl.plan.names import name_order
 from fleetctl.report import LogLine, Problem
 from fleetctl.transport.agent import Agent
+from fleetctl.transport.frames import garbled
 
 
 class _Lines(Struct, frozen=True):
@@ -48,9 +49,12 @@ async def stream(
         live = [*run.selection.workers(visit.host, snapshot), *run.selection.tasks(visit.host, snapshot)]
         names = sorted({*paths, *(worker.name for worker in live if host in chosen)}, key=name_order)
         found += len(names)
-        async for batch in agent.events(
-            "logs", _Lines, names=names, paths=paths, lines=lines, pattern=grep, follow=follow
-        ):
+        request = {"names": names, "paths": paths, "lines": lines, "pattern": grep, "follow": follow}
+        allowed = (lines + 1) * len(names)
+        async for batch in agent.events("logs", _Lines, None if follow else 60, **request):
+            allowed -= len(batch.lines or ()) or 1
+            if batch.worker not in names or (allowed < 0 and not follow):
+                raise garbled("is more than the logs that were asked for")
             if batch.lines is not None:
                 await queue.put([LogLine(host, batch.worker, text) for text in batch.lines])
                 continue

@@ -25,7 +25,7 @@ class Output(Struct, frozen=True):
     dropped_bytes: int
 
 
-class _Ran(Struct, frozen=True):
+class Ran(Struct, frozen=True):
     exit_code: int | None = None
     lines: tuple[str, ...] = ()
     dropped_bytes: Amount = 0
@@ -66,7 +66,7 @@ async def execute(
 
     async def work(visit: Visit, agent: Agent) -> None:
         order = command_order(script, pool, visit.host) | {"timeout_s": timeout_s}
-        ran = _Ran() if dry_run else await agent.call("run", _Ran, timeout_s, order=order)
+        ran = Ran() if dry_run else await agent.call("run", Ran, timeout_s, order=order)
         outputs[visit.host.name] = Output(visit.host.name, ran.exit_code, ran.lines, ran.dropped_bytes)
         if ran.exit_code:
             visit.complain(Problem("exec_failed", f"the command exited with status {ran.exit_code}"))

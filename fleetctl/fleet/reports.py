@@ -112,8 +112,11 @@ def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
     return Gpu(
         idle=None
         if unknown
-        else not room.running(card.index) and (card.used_mib or 0) < _IDLE_MIB and (card.util or 0) < _IDLE_UTIL,
+        else not room.running(card.index)
+        and (card.shared or (card.used_mib or 0) < _IDLE_MIB)
+        and (card.util or 0) < _IDLE_UTIL,
         index=card.index,
+        shared_memory=card.shared,
         running=room.running(card.index),
         uuid=card.uuid,
         model=card.name and short_name(card.name),

@@ -12,7 +12,7 @@ import yaml
 from fleetctl.errors import UsageError
 
 MAX_DEPTH = 32
-MAX_VALUES = 1_000_000
+MAX_VALUES = 250_000
 
 
 class Node:
@@ -59,6 +59,8 @@ class Node:
         return [item.under(self.key, item.line) for item in self.value] if isinstance(self.value, list) else [self]
 
     def mapping(self) -> "dict[str, Node]":
+        if isinstance(self.value, str) and "\xa0" in self.value:
+            raise self.error("this holds a non-breaking space", "replace it with an ordinary one")
         if self.value is not None and not isinstance(self.value, dict):
             raise self.mismatch("a mapping", "write it as `key: value` lines, with a space after each colon")
         return self.value or {}
@@ -139,10 +141,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> UsageErr
     number = mark.line if mark else 0
     lines = text.split("\n")
     line = lines[min(number, len(lines) - 1)]
+    nearby = "".join(lines[max(0, number - 1) : number + 1])
+    if "nesting depth" in str(error.problem):
+        return Node(None, file, number + 1).error(f"this is nested more than {MAX_DEPTH} deep", "flatten it")
     if "\t" in line:
         fix = "replace the tabs on this line with spaces"
-    elif "\xa0" in line:
-        fix = "replace the non-breaking spaces on this line with ordinary ones"
+    elif "\xa0" in nearby:
+        fix = "replace the non-breaking spaces on or above this line with ordinary ones"
     elif re.search(r"(: |- |\[|, )[*@%`]|\[[^\]]*\[|(: |- )[\[{].*[\]}]\S|: .*: ", line):
         fix = 'put the value in quotes: "..."'
     else:

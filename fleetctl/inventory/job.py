@@ -88,12 +88,12 @@ def _expect(node: Node) -> Expect:
 
 
 class Then(Struct, frozen=True, kw_only=True):
-    command: Annotated[str, values.words]
+    command: Annotated[str, values.shell]
     gpu_count: Annotated[int, values.whole(0, 256)] = 0
 
 
 def _then(node: Node) -> Then:
-    return values.read_struct(Then, node) if isinstance(node.value, dict) else Then(command=values.words(node))
+    return values.read_struct(Then, node) if isinstance(node.value, dict) else Then(command=values.shell(node))
 
 
 def _per_gpu(node: Node) -> int | None:

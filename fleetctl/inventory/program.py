@@ -35,9 +35,9 @@ class Program(Struct, frozen=True, kw_only=True):
     name: str
     constants: dict[str, str] = {}
     """A job's parameters, once they are given."""
-    command: Annotated[str, values.words]
+    command: Annotated[str, values.shell]
     workdir: Annotated[str | None, values.words] = None
-    activate: Annotated[str | None, values.words] = None
+    activate: Annotated[str | None, values.shell] = None
     container_env: Annotated[bool, values.flag] = True
     hosts: Annotated[tuple[str, ...] | None, values.list_of(values.words)] = None
     gpu_count: Annotated[int, values.whole(1, 256)] = 1
@@ -47,7 +47,7 @@ class Program(Struct, frozen=True, kw_only=True):
     secrets: Annotated[tuple[str, ...], values.list_of(values.variable)] = ()
     log: Annotated[str | None, values.words] = None
     files: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
-    setup: Annotated[str | None, values.words] = None
+    setup: Annotated[str | None, values.shell] = None
     stop_timeout_s: Annotated[float, values.duration] = field(default=30.0, name="stop_timeout")
     stall_after_s: Annotated[float | None, values.unless_off(values.duration)] = field(default=None, name="stall_after")
 

@@ -34,7 +34,7 @@ def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> lis
             if column not in row:
                 fix = f"add it, or use a column that there is: {', '.join(list(row)[:12])}"
                 raise _wrong(origin, line, f"this row has no `{column}`", fix)
-            if "\0" in row[column] or not row[column].encode(errors="replace").decode() == row[column]:
+            if "\0" in row[column] or row[column].encode(errors="replace").decode() != row[column]:
                 raise _wrong(origin, line, f"`{column}` holds a character that no command can take", "remove it")
         rows.append(row)
         if len(rows) > most:
@@ -108,16 +108,31 @@ def table_rows(
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             fix = f"give it a cell for each column, and put quotes around a value that holds {delimiter!r}"
             raise _wrong(origin, line, f"this row has {len(cells)} cells, and the header has {width}", fix)
+        _check_is_data([cell.strip() for cell in cells[:width]], origin, line, under_header=line == start + 1)
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         for column in wanted:
             _check_cell(row[column], column, delimiter, origin, line)
         yield line, row
 
 
+def _check_is_data(cells: list[str], origin: str, line: int, under_header: bool) -> None:
+    filled, what = [cell for cell in cells if cell], None
+    if "" in cells and re.fullmatch(r"(grand |sub)?(totals?|sum|summe|average|mean):?", filled[0], re.IGNORECASE):
+        what = "totals"
+    elif under_header and len(cells) > 1 and all(re.fullmatch(r"-|%|\(.{1,12}\)|\[[^\d,]{1,12}\]", c) for c in filled):
+        what = "units"
+    if what:
+        raise _wrong(origin, line, f"this looks like a row of {what}", "delete it; if it is data, use a .jsonl file")
+
+
 def _check_cell(value: str, column: str, delimiter: str, origin: str, line: int) -> None:
     if delimiter == ";" and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", value.strip()):
         fix = f"write {value.replace(',', '.')}; if the comma is meant, save the file with commas between its columns"
         raise _wrong(origin, line, f"`{column}` is {value}, which may be a number with a decimal comma", fix)
+    if re.fullmatch(r"-?\d{1,3}([\xa0\u202f]\d{3})+([.,]\d+)?", value):
+        raise _wrong(
+            origin, line, f"`{column}` is {value}, with a space between its thousands", "write only the digits"
+        )
     if re.fullmatch(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)", value.strip()):
         raise _wrong(origin, line, f"`{column}` is the spreadsheet error {value.strip()}", "correct that cell")
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fleetctl.errors import FleetError
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
-from fleetctl.inventory.hosts import check_jump, default_name, is_user, parse_hosts, safe_name
+from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_user, parse_hosts, safe_name
 from fleetctl.inventory.job import Job, read_job
 from fleetctl.inventory.pool import Pool, read_pool
 from fleetctl.inventory.program import check_placeholders
@@ -117,7 +117,7 @@ class FileSource(Source, frozen=True, kw_only=True):
 
 
 class CommandSource(Source, frozen=True, kw_only=True):
-    command: Annotated[str, values.words]
+    command: Annotated[str, values.shell]
 
 
 SOURCE_TYPES: dict[str, type[Source]] = {
@@ -165,7 +165,7 @@ def _webhook(node: Node) -> Webhook:
 
 class Notify(Struct, frozen=True, kw_only=True):
     webhook: Annotated[Webhook | None, _webhook] = None
-    command: Annotated[str | None, values.words] = None
+    command: Annotated[str | None, values.shell] = None
 
 
 def _notify(node: Node) -> Notify:
@@ -176,7 +176,12 @@ def _notify(node: Node) -> Notify:
 
 
 def _hosts(node: Node) -> tuple[Host, ...]:
-    return tuple(host for item in node.items() for host in _host(item))
+    hosts: list[Host] = []
+    for item in node.items():
+        hosts += _host(item)
+        if len(hosts) > MAX_RANGE:
+            raise item.error(f"this makes more than {MAX_RANGE:,} hosts", "split the fleet among several inventories")
+    return tuple(hosts)
 
 
 def _pools(node: Node) -> tuple[Pool, ...]:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)?"
 _PLACEHOLDER = re.compile(rf"(?<!\$)(?:\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}})")
 _HARMLESS = re.compile(r"[A-Za-z0-9_@%+:,./\0-]+")
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*(\\|['"]?)([\w.-]+)['"]?""")
+_CLOSES = {"'": "'", '"': '"', "(": ")", "`": "`", "#": "\n"}
 Value = str | tuple[str, ...]
 """Several values are an argument each."""
 
@@ -25,50 +27,73 @@ def fill(template: str, values: Mapping[str, Value]) -> str:
 
 
 def fill_command(template: str, values: Mapping[str, Value]) -> str:
-    shell, pieces, done = _Quoting(), [], 0
+    """A value that needs quoting is assigned to a shell variable first, and the placeholder becomes that variable.
+
+    A shell never reads a variable's value as code, so even where we misjudge the quoting, no value can run.
+    """
+    quoting, pieces, done = _Quoting(template), [], 0
+    variables: dict[str, str] = {}
+
+    def reference(value: str, inside: str) -> str:
+        if _HARMLESS.fullmatch(value):
+            return value
+        if inside == "<<'":
+            # Nothing is expanded or run here. Only a line of its own could end the document.
+            return re.sub(r"\n(?=\t*[\w.-]+$)", "\n ", value, flags=re.MULTILINE)
+        name = variables.setdefault(value, f"_fleetctl_{len(variables)}")
+        return {'"': "${%s}", "<<": "${%s}", "'": "'\"${%s}\"'"}.get(inside, '"${%s}"') % name
+
     for match in _PLACEHOLDER.finditer(template):
-        before = template[done : match.start()]
-        shell.advance(before)
-        pieces += [before, shell.quote(values[match[2]]) if match[2] else f"{{{match[1]}}}"]
+        inside, before = quoting.advance_to(match.start()), template[done : match.start()]
+        value = values[match[2]] if match[2] else None
+        if value is None:
+            text = f"{{{match[1]}}}"
+        else:
+            text = " ".join(reference(part, inside) for part in ([value] if isinstance(value, str) else value))
+            # $HOME{name} is two things.
+            before = re.sub(r"(?<!\\)\$([A-Za-z_]\w*)$", r"${\1}", before) if inside not in ("'", "<<'") else before
+        pieces += [before, text]
         done = match.end()
-    return "".join([*pieces, template[done:]])
+    assignments = [f"{name}={shlex.quote(value)}\n" for value, name in variables.items()]
+    return "".join([*assignments, *pieces, template[done:]])
 
 
 class _Quoting:
     """Follows a shell's quoting through a command, far enough to know what surrounds a placeholder."""
 
-    def __init__(self) -> None:
-        self.open: list[str] = []
-        self.previous = " "
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._at = 0
+        self._open = ["("]
+        self._document: tuple[str, str] | None = None
+        """A here-document that is announced or under way: its kind, and the line that ends it."""
 
-    @property
-    def inside(self) -> str:
-        return self.open[-1] if self.open else "("
+    def advance_to(self, end: int) -> str:
+        """What that position is inside of."""
+        while self._at < end:
+            self._at += self._step(self._text[self._at], self._text[self._at - 1] if self._at else "\n")
+        return self._open[-1]
 
-    def advance(self, text: str) -> None:
-        characters = iter(text)
-        for character in characters:
-            inside, previous, self.previous = self.inside, self.previous, character
-            if inside in ("'", "#"):
-                if character == {"'": "'", "#": "\n"}[inside]:
-                    self.open.pop()
-            elif character == "\\":
-                next(characters, "")
-            elif character == "(" and (inside != '"' or previous == "$"):
-                self.open.append("(")
-            elif self.open and character == {'"': '"', "(": ")"}[inside]:
-                self.open.pop()
-            elif inside != '"' and (character in "'\"" or (character == "#" and previous in " \t\n;&|(")):
-                self.open.append(character)
-
-    def quote(self, value: Value) -> str:
-        if not isinstance(value, str):
-            return " ".join(map(self.quote, value))
-        self.previous = "x"
-        if self.inside == "#":
-            return value.replace("\n", " ")
-        if _HARMLESS.fullmatch(value):
-            return value
-        quoted = shlex.quote(value)
-        # Leave the quotes that we are in, give the value in single quotes, and go back.
-        return quoted if self.inside == "(" else self.inside + quoted + self.inside
+    def _step(self, character: str, previous: str) -> int:
+        inside = self._open[-1]
+        if inside.startswith("<<") and self._document:
+            if previous == "\n" and self._text[self._at :].partition("\n")[0].strip() == self._document[1]:
+                self._open.pop()
+                self._document = None
+        elif character == "\\" and inside not in "'#":
+            return 2
+        elif character == _CLOSES[inside] and len(self._open) > 1:
+            self._open.pop()
+        elif inside in "'#":
+            pass
+        elif character == "`" or (character == "(" and (inside != '"' or previous == "$")):
+            self._open.append(character)
+        elif inside != '"':
+            if character in "'\"" or (character == "#" and previous in " \t\n;&|("):
+                self._open.append(character)
+            elif character == "\n" and self._document:
+                self._open.append(self._document[0])
+            elif previous != "<" and (here := _HERE_DOCUMENT.match(self._text, self._at)) and not here[2].isdigit():
+                self._document = ("<<'" if here[1] else "<<", here[2])
+                return len(here[0])
+        return 1

@@ -81,6 +81,22 @@ def words(node: Node) -> str:
     return text(node)
 
 
+_TYPESET = {
+    r"[\xa0\u202f\u200b]": "a non-breaking space",
+    r"(?<!\S)[\u2013\u2014\u2212]-?[A-Za-z]": "a long dash where an option's `-` or `--` should be",
+    r"[\u201c\u201d\u2018\u2019]": "curly quotes",
+}
+
+
+def shell(node: Node) -> str:
+    """A command. What a word processor has done to it would fail on the host, in a way that is hard to see."""
+    unquoted = re.sub(r"""'[^']*'|"[^"]*"|#.*""", "x", words(node))
+    for pattern, what in _TYPESET.items():
+        if re.search(pattern, unquoted):
+            raise node.error(f"this holds {what}", "type it again; if it is meant, put it inside plain quotes")
+    return node.text()
+
+
 def whole(least: int, most: int) -> Reader[int]:
     def parse(value: str) -> int | None:
         return int(value) if re.fullmatch(r"[0-9]{1,15}", value) and least <= int(value) <= most else None

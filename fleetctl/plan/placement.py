@@ -61,7 +61,7 @@ class _Placer:
         others = [worker.name for worker in room.holders(card.index) if worker.pool != self.label or not worker.key]
         if not job.vram_mib and others:
             return f"it is taken by {some(others, 3)}"
-        limit = job.free_below_mib if job.free_below_mib is not None or job.vram_mib else FREE_BELOW_MIB
+        limit = job.free_below_mib if job.free_below_mib is not None or job.vram_mib or card.shared else FREE_BELOW_MIB
         held = room.others_mib(card.index)
         if limit is not None and held is not None and held > limit:
             return f"others hold {gib(held)} of it, which is more than {gib(limit)}"

@@ -33,7 +33,7 @@ class Room:
                     self._ours[index].append(worker)
 
     def _vram(self, worker: Seen, index: int) -> int:
-        if len(worker.shares_mib) == len(worker.gpus):
+        if len(worker.shares_mib) == len(worker.gpus) > 0:
             return worker.shares_mib[worker.gpus.index(index)]
         return (None if worker.key else self._vram_by_pool.get(worker.pool or "")) or worker.vram_mib or 0
 

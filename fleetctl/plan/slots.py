@@ -77,7 +77,7 @@ def _slot(pool: Pool, cards: tuple[Card, ...], workers: list[Seen], room: Room) 
         slot.note = None if target == 1 else "the card is in exclusive mode, and admits one process"
     elif isinstance(target, int):
         slot.wanted = target
-        slot.note = "default" if key == "default" and len(pool.per_gpu or ()) > 1 else None
+        slot.note = None if key == slot.model or list(pool.per_gpu or ()) == ["default"] else key
         return slot
     else:
         spare = min(room.spare_mib(index) or 0 for index in gpus)

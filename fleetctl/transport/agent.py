@@ -81,21 +81,25 @@ class Agent:
 
     async def _call(self, op: str, kind: type[T], takes_s: float, args: dict[str, Any]) -> T:
         self._send(op, args, reply=True)
-        try:
-            async with asyncio.timeout(takes_s + 4 * self._timeout_s + 10):
-                frame, body = await self._next()
-        except TimeoutError:
-            raise Unreachable("the host did not finish in time", _LOST_FIX) from None
+        frame, body = await self._answer(takes_s)
         if frame != "ok":
             self.close()
             raise garbled("is not the one asked for")
         return _convert(body, kind)
 
-    async def events(self, op: str, kind: type[T], **args: Any) -> AsyncGenerator[T]:
-        """A request that sends things as they happen. Leaving early closes the connection."""
+    async def _answer(self, takes_s: float | None) -> tuple[str, Any]:
+        """Signs of life alone do not keep us waiting for ever."""
+        try:
+            async with asyncio.timeout(None if takes_s is None else takes_s + 4 * self._timeout_s + 10):
+                return await self._next()
+        except TimeoutError:
+            raise Unreachable("the host did not finish in time", _LOST_FIX) from None
+
+    async def events(self, op: str, kind: type[T], gap_s: float | None = 60, **args: Any) -> AsyncGenerator[T]:
+        """A request that sends things as they happen, `gap_s` at most apart. Leaving early closes the connection."""
         self._send(op, args, reply=True)
         while True:
-            frame, body = await self._next()
+            frame, body = await self._answer(gap_s)
             if frame == "ok":
                 return
             try:

@@ -33,7 +33,7 @@ def script(python: str | None) -> str:
     candidates = _PYTHONS if python is None else f'~/"{python[2:]}"' if python.startswith("~/") else f'"{python}"'
     # 97 is too old, and 126 and 127 are not there or a broken shim. None of those has read stdin.
     return (
-        f'for p in {candidates}; do command -v "$p" >/dev/null || continue; "$p" -ISc "{_STAGE}"; '
+        f'for p in {candidates}; do command -v "$p" >/dev/null || continue; "$p" -Xutf8 -ISc "{_STAGE}"; '
         f"case $? in 97|126|127) ;; *) exit;; esac; done; echo {NO_PYTHON}"
     )
 

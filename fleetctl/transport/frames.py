@@ -7,6 +7,8 @@ from fleetctl.errors import FleetError
 from fleetctl.text import plain
 
 MAX_FRAME_BYTES = 32 << 20
+MAX_VALUES = 1_500_000
+MAX_TEXT_CHARACTERS = 20_000
 MAX_NOISE_BYTES = 4 << 20
 _KEPT_NOISE_BYTES = 2000
 
@@ -18,11 +20,12 @@ def garbled(what: str) -> FleetError:
 def _cleaned(value: Any) -> Any:
     """A host is someone else's machine, so none of its text reaches a terminal as it came."""
     if isinstance(value, str):
-        return plain(value)
+        return plain(value[:MAX_TEXT_CHARACTERS])
     if isinstance(value, list):
         return [_cleaned(item) for item in value]
     if isinstance(value, dict):
-        return {plain(key): _cleaned(item) for key, item in value.items()}
+        # `data` is a piece of a file, and is only ever decoded to bytes.
+        return {plain(key): item if key == "data" else _cleaned(item) for key, item in value.items()}
     return value
 
 
@@ -60,6 +63,8 @@ class Frames:
 
     @staticmethod
     def _decode(body: bytearray) -> tuple[str, Any]:
+        if len(body) > MAX_VALUES and body.count(b",") + body.count(b"[") > MAX_VALUES:
+            raise garbled(f"holds more than {MAX_VALUES:,} values")
         try:
             ((kind, value),) = json.loads(body).items()
             return kind, _cleaned(value)

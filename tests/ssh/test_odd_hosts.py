@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 
 import pytest
 
-from tests.driver import codes, pool, up
+from tests.driver import acted, codes, pool, up
 from tests.lab import RTX_4090, until
 
 
@@ -75,3 +77,120 @@ def test_hosts_that_share_a_home_keep_their_own_records(lab, ctl):
     ctl("top-up")
     assert list(ctl.states()) == ["lab1a", "lab1b", "lab2a", "lab2b"]
     assert len(list(first.path("/root/.local/state/fleetctl/hosts").iterdir())) == 2
+
+
+def test_a_host_with_no_ps_and_no_bash(lab, ctl):
+    host = lab.add(shell="/bin/dash", late="for p in ps pgrep pkill bash; do mount --bind /dev/null /usr/bin/$p; done")
+    ctl.write(host, encode=pool())
+    assert ctl.json("top-up")["summary"][0]["running"] == 2
+    ctl("stop", "--all")
+    assert host.workers() == []
+
+
+def test_a_python_that_is_too_old_is_passed_over(lab, ctl):
+    host = lab.add()
+    # A stand-in: it answers as the first stage does under Python 3.7.
+    host.run("mount -t tmpfs tmpfs /usr/local/bin; cd /usr/local/bin; echo 'exit 97' >python3; chmod +x python3")
+    ctl.write(host)
+    assert up(ctl.json("ps")) == ["up"]
+
+
+def test_a_worker_that_rewrites_its_title_and_environment_still_counts_once(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool(command="exec -a 'ray::Worker' env -i sh -c 'sleep 1000 & sleep 1000'"))
+    ctl("top-up")
+    assert (acted(ctl.json("top-up"), "start"), len(ctl.states())) == ([], 2)
+    ctl("stop", "--all")
+    assert not [process for process in host.processes() if process.argv == ["sleep", "1000"]]
+
+
+def test_a_worker_inherits_no_descriptor_and_no_ignored_signal(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool(command="sleep 1000", per_gpu=1))
+    pid = ctl.json("top-up")["hosts"][0]["workers"][0]["pid"]
+    status = dict(line.split(":\t") for line in host.path(f"/proc/{pid}/status").read_text().splitlines())
+    assert (int(status["SigIgn"], 16) & 0x7FFFFFFF, int(status["SigBlk"], 16)) == (0, 0)
+    assert sorted(os.listdir(host.path(f"/proc/{pid}/fd"))) == ["0", "1", "2"]
+
+
+def test_values_beyond_ascii_arrive_whatever_the_locales(lab, ctl):
+    host = lab.add(sshd="SetEnv LC_ALL=POSIX PYTHONUTF8=0")
+    ctl.env |= {"LC_ALL": "POSIX", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    ctl.write(host, encode=pool("--say WORD", env={"WORD": "café"}, per_gpu=1))
+    ctl("top-up")
+    assert until(lambda: host.worker("nc-048a")).env["WORD"] == "café"
+    until(lambda: "WORD=caf?" in ctl("logs", "nc-048a").stdout)
+    assert ctl("ps").stdout.isascii()
+
+
+def test_locks_stay_off_a_home_that_is_not_local(lab, ctl):
+    host = lab.add(late="mount -t ramfs ramfs /root")
+    ctl.write(host, encode=pool())
+    ctl("top-up")
+    assert host.state("locks") == [] and len(list(host.path("/tmp").glob("fleetctl-0-*/*"))) == 3
+
+
+def test_a_progress_bar_of_many_megabytes_shows_as_its_last_state(lab, ctl):
+    host = lab.add()
+    bar = "python3 -c \"print(''.join('\\r%d' % n for n in range(1500000)), end='')\"; sleep 1000"
+    ctl.write(host, encode=pool(command=bar, per_gpu=1))
+    ctl("top-up")
+    until(lambda: ctl("logs", "nc-048a", "-n", "1").stdout == "1499999\n")
+
+
+def test_sixteen_logs_are_followed_through_one_channel(lab, ctl):
+    host = lab.add(sshd="MaxSessions 1")
+    ctl.write(host, encode=pool(command="while :; do echo tick; sleep 0.5; done", per_gpu=16))
+    ctl("top-up")
+    following = ctl.start("logs", "nc-048", "-f", "-n", "0")
+    until(lambda: len({line for line in following.output().splitlines() if line.endswith("| tick")}) == 16)
+
+
+def test_the_host_lock_goes_when_its_controller_falls_silent(lab, ctl):
+    host = lab.add()
+    ctl.write(host)
+    hold = (
+        "import asyncio, os, signal, fleetctl\n"
+        "from fleetctl.fleet.selection import Selection\n"
+        "async def main():\n"
+        "    async with fleetctl.Fleet() as fleet, fleet._engine.begin(Selection()) as run:\n"
+        "        await run.each(lambda visit, agent: run.observe(visit, agent, lock=True))\n"
+        "        print(flush=True)\n"
+        "        os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "asyncio.run(main())"
+    )
+    with subprocess.Popen([sys.executable, "-c", hold], stdout=subprocess.PIPE) as frozen:
+        try:
+            frozen.stdout.readline()
+            ctl.write(host, ssh={"timeout": 3}, encode=pool())
+            assert codes(ctl.json("top-up", status=1)) == [("nc-048", "busy")]
+            ctl.write(host, ssh={"timeout": 100}, encode=pool())
+            assert len(acted(ctl.json("top-up"), "start")) == 2
+        finally:
+            frozen.kill()
+
+
+def test_doctor_finds_what_logind_a_full_disk_and_a_broken_activate_would_do(lab, ctl):
+    logind = (
+        "mkdir -p /run/systemd/system; mount -t tmpfs tmpfs /etc/systemd; mount -t tmpfs -o size=1m tmpfs /home/dev"
+    )
+    host = lab.add(late=f"{logind}; printf '[Login]\\nKillUserProcesses=yes\\n' >/etc/systemd/logind.conf")
+    pools = {
+        "conda": pool(activate="conda activate x"),
+        "path": pool(activate="PATH=/nowhere"),
+        "fine": pool(activate="true"),
+    }
+    ctl.env["TOKEN"] = "FAKE-SECRET"
+    jobs = {
+        "j": {"command": "python3 x.py", "workdir": "/nowhere", "secrets": ["TOKEN"]},
+        "big": {"command": "true", "vram": "1 TB"},
+    }
+    ctl.write(host, ssh={"user": "dev"}, pools=pools, jobs=jobs)
+    report = ctl.json("doctor", status=1)
+    found = {error["code"]: error for error in report["errors"]}
+    assert found.keys() == {"killed_at_logout", "disk_full", "activate_failed", "no_program", "no_workdir", "no_place"}
+    assert (
+        "conda: command not found" in found["activate_failed"]["log"][-1]
+        and "conda.sh" in found["activate_failed"]["fix"]
+    )
+    assert [any(words in note for note in report["notes"]) for words in ("enable-linger", "cron")] == [True, True]

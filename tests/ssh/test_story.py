@@ -184,5 +184,5 @@ def test_doctor_names_each_fix(lab, ctl, dead_port):
     found = sorted(code for _, code in codes(report))
     assert found == ["no_hosts", "no_program", "no_program", "no_workdir", "secret_missing", "unreachable"]
     assert all(error["fix"] for error in report["errors"])
-    assert {check["name"] for check in report["checks"] if not check["ok"]} == {"secrets", "ssh", "pools"}
+    assert {check["name"] for check in report["checks"] if not check["ok"]} == {"secrets", "ssh", "commands"}
     assert host.workers() == []

@@ -134,9 +134,9 @@ def test_rentals_are_pinned_by_instance_and_reached_by_proxy_if_need_be(lab, ctl
 
 def test_hosts_behind_a_jump_host_share_one_login_there(lab, ctl):
     gate = lab.add("gate", sshd="MaxStartups 2\nMaxSessions 1")
-    hosts = lab.add_many([f"nc-{number:03}" for number in range(12)])
+    hosts = lab.add_many([f"nc-{number:03}" for number in range(3)])
     ctl.write(*hosts, ssh={"jump": f"dev@127.0.0.1:{gate.port}"}, encode=pool(per_gpu=1))
-    assert up(ctl.json("top-up")) == ["up"] * 12
+    assert up(ctl.json("top-up")) == ["up"] * 3
     assert gate.sshd_log().count("Accepted publickey for dev") == 1
     gate.halt()
     said = ctl("ps", status=1).stderr
@@ -218,3 +218,26 @@ def test_logins_that_a_crowded_sshd_drops_are_tried_again(lab, ctl):
     host = lab.add(sshd="MaxStartups 1")
     ctl.write(*(host.entry | {"name": user, "user": user} for user in ("root", "dev", "other")))
     assert up(ctl.json("ps")) == ["up"] * 3
+
+
+def test_sixty_hosts_behind_one_jump_host_with_few_descriptors(lab, ctl):
+    gate = lab.add("gate", sshd="MaxStartups 3")
+    ctl.write(
+        *lab.add_many([f"nc-{n:03}" for n in range(60)]), ssh={"jump": f"dev@127.0.0.1:{gate.port}", "timeout": 60}
+    )
+    assert up(ctl.json("ps", limits="-n 128")) == ["up"] * 60
+    assert gate.sshd_log().count("Accepted") == 1
+
+
+def test_the_ssh_agent_is_never_forwarded(lab, ctl, ssh_agent):
+    (ctl.folder / "config").write_text("ForwardAgent yes\n")
+    host = lab.add()
+    ctl.write(host, ssh={"config": "config"})
+    watching = ctl.start("ps", "--watch")
+    until(lambda: "RTX 4090" in watching.output())
+    assert not [process for process in host.processes() if "SSH_AUTH_SOCK" in process.env]
+
+
+def test_a_proxy_that_insists_on_a_terminal_is_explained(lab, ctl):
+    ctl.write(lab.add(sshd="ForceCommand echo Error: Your SSH client does not support PTY"))
+    assert "expose the pod's TCP port 22" in ctl("ps", status=1).stderr

@@ -3,10 +3,11 @@
 import ast
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from fleetctl.agent import keeper, procs, smi
+from fleetctl.agent import Refusal, gpus, keeper, procs, smi, tail
 from fleetctl.agent.adopt import WORKER
 from fleetctl.agent.mask import Masker
 from fleetctl.agent.programs import program
@@ -101,3 +102,17 @@ def test_masking_a_byte_at_a_time(printed, logged):
     masker = Masker(["postgres://me:long-password@db/a b"])
     output = b"".join(masker.feed(bytes([byte])) for byte in printed.encode()) + masker.feed(b"", final=True)
     assert output.decode() == logged
+
+
+def test_a_gpu_reader_that_would_not_die_is_not_joined_by_another(monkeypatch):
+    """Only a real driver can make a process unkillable, so its line of /proc is made up."""
+    fields = ["D", "1", "0", "9", *["0"] * 13, "1", "0", "0", *["0"] * 8, "256", *["0"] * 20]
+    table = SimpleNamespace(processes={9: procs.Process(9, f"9 (nvidia-smi) {' '.join(fields)}".encode())})
+    monkeypatch.delattr("os.fork")
+    with pytest.raises(Refusal, match="not responding"):
+        gpus.read_cards(SimpleNamespace(timeout_s=0), table)
+
+
+def test_a_log_line_is_cut_at_its_limit(tmp_path):
+    (tmp_path / "log").write_text("x" * 100_000 + "\nend\n")
+    assert tail.last_lines(str(tmp_path / "log"), 100_005, 2, None) == ["x" * 16_384, "end"]

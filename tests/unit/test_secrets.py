@@ -139,3 +139,10 @@ async def test_stores_are_asked_in_order_and_each_answer_is_reported(monkeypatch
     assert await secrets.get(["A", "B"]) == {"A": "from-command", "B": "from-file"}
     with pytest.raises(FleetError, match=r"exited with status 1; file my\.env: not set; env: not set"):
         await secrets.get(["C"])
+
+
+async def test_systemd_credentials_through_a_command(monkeypatch, tmp_path):
+    (tmp_path / "TOKEN").write_text(VALUE)
+    monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
+    secrets = Secrets([Store("command", 'cat "$CREDENTIALS_DIRECTORY"/{name}')], Path())
+    assert await secrets.get(["TOKEN"]) == {"TOKEN": VALUE}

@@ -267,3 +267,9 @@ async def test_runpods_and_lambdas_errors(provider, monkeypatch, case):
         assert routes(found) == {}
     else:
         assert ("key was refused" in failure(found)) is (case["expect"] == "auth")
+
+
+async def test_a_listing_with_no_last_page_is_cut_off(vast, monkeypatch):
+    monkeypatch.setattr(api, "MAX_PAGES", 5)
+    vast.answer = lambda _: {"status": 200, "body": {"instances": [], "next_token": str(len(vast.requests))}}
+    assert "more than 5 pages" in failure(await listing({"type": "vast"}))

@@ -197,6 +197,7 @@ def gpus(report: Report, width: int | None) -> list[Line]:
                 [(holders, "")] if holders or gpu.problem else [("free" if gpu.used_mib is not None else "?", "green")]
             )
             held += [(("; " if holders else "") + gpu.problem, "red")] if gpu.problem else []
+            held += [(" (memory shared with the CPU)", "dim")] if gpu.shared_memory else []
             rows.append([host.name, str(gpu.index), gpu.model or "?", *_meters([gpu]), held])
     return (
         table(["HOST", "GPU", "MODEL|cut", *_METERS, "HELD BY"], rows, width, _SPARE)
@@ -228,6 +229,8 @@ def hosts(report: Report, width: int | None) -> list[Line]:
     return lines
 
 
-def checks(results: Sequence["Check"], width: int | None) -> list[Line]:
+def checks(results: Sequence["Check"], notes: Sequence[str], width: int | None) -> list[Line]:
     rows: list[list[Cell]] = [[[("✓", "green") if c.ok else ("✗", "red")], c.name, c.detail] for c in results]
-    return table(["", "", ""], rows, width)
+    return table(["", "", ""], rows, width) + [
+        line for note in notes for line in hanging([("! ", "yellow")], note, width)
+    ]

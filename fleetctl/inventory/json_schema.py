@@ -1,0 +1,153 @@
+"""The inventory's JSON Schema, for editors. The keys come from the structs; the readers remain the judge."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from fleetctl.inventory import values
+from fleetctl.inventory.job import Expect, Job, Then
+from fleetctl.inventory.pool import Pool
+from fleetctl.inventory.schema import LOGIN_KEYS, SOURCE_TYPES, HostEntry, Inventory, Notify, Webhook
+
+Json = dict[str, Any]
+FILE_NAME = "inventory.schema.json"
+
+
+def _any(*shapes: Json) -> Json:
+    return {"anyOf": list(shapes)}
+
+
+def _some(shape: Json) -> Json:
+    return _any({"type": "array", "items": shape}, shape)
+
+
+def _map(shape: Json) -> Json:
+    return {"type": "object", "additionalProperties": shape}
+
+
+def _choice(*words: str) -> Json:
+    return {"enum": list(words)}
+
+
+def _ref(name: str) -> Json:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+_TEXT: Json = {"type": "string"}
+_SCALAR: Json = {"type": ["string", "number", "boolean"]}
+_FLAG: Json = _any({"type": "boolean"}, _choice(*values.FLAGS))
+_WHOLE: Json = {"type": "integer", "minimum": 0}
+_AMOUNT: Json = {"type": ["string", "number"], "pattern": r"^[0-9.]"}
+_OR_OFF = _any(_AMOUNT, _choice("off", "never"), {"const": False})
+_TARGET = _any(_WHOLE, _choice("auto"))
+
+_KEYS: dict[str, tuple[Json, str]] = {
+    "ssh": (_ref("ssh"), "How to log in. The same keys on a host or a source win."),
+    "Inventory.hosts": (_some(_any(_SCALAR, _ref("host"))), "gpu1, me@box:2222, gpu[01-08], an ssh command, or local."),
+    "sources": (_some(_any(*map(_ref, SOURCE_TYPES))), "More hosts, from a provider, a file or a command."),
+    "secret_stores": (_some(_any(_choice("keyring", "file", "env"), _ref("store"))), "Where secrets are looked for."),
+    "pools": (_map(_ref("pool")), "Long-running commands, by name."),
+    "jobs": (_map(_ref("job")), "Finite work, by name."),
+    "notify": (_ref("notify"), "Where rebalance and run tell of changes."),
+    "user": (_SCALAR, "The account on the host."),
+    "key": (_TEXT, "The only private key to offer."),
+    "config": (_TEXT, "An ssh config file, in place of the usual ones."),
+    "known_hosts": (_TEXT, "A known_hosts file, in place of the usual ones."),
+    "host_keys": (_choice("accept-new", "strict"), "Whether a new host's key is pinned or refused."),
+    "jump": (_TEXT, "A jump host, such as me@bastion."),
+    "via": (_choice("asyncssh", "openssh"), "openssh runs the ssh program."),
+    "timeout": (_AMOUNT, "For the login, for silence, for the host lock and for the GPU driver."),
+    "python": (_TEXT, "The agent's Python on the host."),
+    "name": (_SCALAR, "The host's name, which its workers' names begin with."),
+    "address": (_SCALAR, "A host in any spelling."),
+    "HostEntry.port": (_WHOLE, "The SSH port."),
+    "tags": (_some(_SCALAR), "For selectors such as tag:eu."),
+    "gpus": ({"type": "array", "items": _WHOLE}, "The indices of the cards to use."),
+    "usd_per_hour": ({"type": ["number", "string"]}, "What the host costs."),
+    "label": (_SCALAR, "A glob that a rental's label must match."),
+    "name_from": (_TEXT, "A regular expression for the part of the label that names the host."),
+    "url": (_TEXT, "An address that begins with https://."),
+    "ProviderSource.url": (_TEXT, "Another base address for the provider's API."),
+    "FileSource.path": (_TEXT, "A host list, an Ansible inventory or a saved listing."),
+    "command": (_SCALAR, "A shell command."),
+    "workdir": (_TEXT, "The folder on the host. Default: the home."),
+    "activate": (_TEXT, "A shell line to run first, such as: source ~/venv/bin/activate"),
+    "container_env": (_FLAG, "In a container, add PID 1's environment, which sshd drops."),
+    "hosts": (_some(_SCALAR), "Names, globs and tag:NAME. Default: all."),
+    "gpu_count": (_WHOLE, "Cards for each worker or task."),
+    "vram": (_AMOUNT, "The memory needed on each card, such as 3 GiB."),
+    "pin": (_FLAG, "Whether to set CUDA_VISIBLE_DEVICES."),
+    "env": (_map(_SCALAR), "Variables. They are not secret."),
+    "secrets": (_some(_TEXT), "Variables whose values come from the secret stores."),
+    "log": (_TEXT, "A log file of your own, which is never rotated."),
+    "files": (_some(_TEXT), "Copied into workdir when they differ."),
+    "setup": (_SCALAR, "Runs once on each host, and again when it or the files change."),
+    "stop_timeout": (_AMOUNT, "Between SIGTERM and SIGKILL."),
+    "stall_after": (_OR_OFF, "No output for this long is a failure."),
+    "Pool.per_gpu": (_any(_TARGET, _map(_TARGET)), "Workers on each card: a number, auto, or a map by GPU model."),
+    "per_host": (_WHOLE, "Workers with no card of their own, in place of per_gpu."),
+    "max_per_host": (_WHOLE, "The most workers on one host."),
+    "free_below": (_OR_OFF, "Leave alone a card on which others hold more than this."),
+    "port": (_WHOLE, "{port} is this plus the worker's place on the host."),
+    "adopt": (_any(_FLAG, _TEXT), "Count workers that run already: true, false, or a regular expression."),
+    "restart": (_choice("on-failure", "always", "never"), "When the keeper starts the worker again."),
+    "max_restarts": (_WHOLE, "In a row."),
+    "stagger": (_AMOUNT, "Between starts on one host."),
+    "settle": (_AMOUNT, "How long a new worker must live to be called started."),
+    "ready": (_TEXT, "A regular expression for the log line that a restart waits for."),
+    "progress": (_TEXT, "A regular expression whose group is a rising counter in the log."),
+    "each": (_any(_TEXT, _map(_some(_SCALAR)), {"type": "array", "items": _map(_SCALAR)}), "The tasks' values."),
+    "params": (_map(_any(_SCALAR, {"type": "null"})), "Values given on the command line. null means required."),
+    "split": (_WHOLE, "Cut 0 to N into ranges {start} and {end}."),
+    "shards": (_WHOLE, "How many tasks. Default with split: one for each usable GPU."),
+    "Job.per_gpu": (_TARGET, "This job's tasks on one card."),
+    "group_gpus": (_FLAG, "Small cards may add up to vram."),
+    "when_busy": (_choice("wait", "share"), "share takes the least used cards now."),
+    "retries": (_WHOLE, "Further tries of a task that fails."),
+    "Job.timeout": (_OR_OFF, "From a task's start."),
+    "lost_after": (_OR_OFF, "Run a silent host's tasks elsewhere after this long."),
+    "expect": (_any(_some(_TEXT), _ref("expect")), "Outputs that must exist for a task to be done."),
+    "skip_existing": (_FLAG, "A task whose outputs exist already is done."),
+    "then": (_any(_TEXT, _ref("then")), "Runs once, when every task is done."),
+    "markers": (_TEXT, "Leaves NAME.complete or NAME.incomplete."),
+    "rows": (_TEXT, "A file on the host, with a row for each output."),
+    "path": (_some(_TEXT), "An output's path."),
+    "paths": (_some(_TEXT), "The outputs' paths."),
+    "webhook": (_any(_TEXT, _ref("webhook")), "Slack, Discord, ntfy, or any address that takes JSON."),
+    "secret": (_TEXT, "The secret that holds the address."),
+    "format": (_choice("slack", "discord", "ntfy", "json"), "Default: told by the address."),
+}
+
+
+def _object(kind: type[msgspec.Struct] | None, login: bool = False, **more: Json) -> Json:
+    keys = [*(values.readers(kind) if kind else ()), *(LOGIN_KEYS if login else ())]
+    described = {key: _KEYS.get(f"{kind and kind.__name__}.{key}") or _KEYS[key] for key in keys}
+    required = [f.encode_name for f in msgspec.structs.fields(kind) if f.required] if kind else []
+    properties = more | {key: {**shape, "description": text} for key, (shape, text) in described.items()}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [key for key in required if key in properties],
+        "additionalProperties": False,
+    }
+
+
+def schema_text() -> str:
+    structs: dict[str, type[msgspec.Struct]] = {
+        "pool": Pool,
+        "job": Job,
+        "expect": Expect,
+        "then": Then,
+        "notify": Notify,
+        "webhook": Webhook,
+    }
+    definitions = {
+        "ssh": _object(None, login=True),
+        "host": _object(HostEntry, login=True),
+        "store": _object(None, file=_TEXT, command=_TEXT),
+        **{name: _object(kind, login=True, type={"const": name}) for name, kind in SOURCE_TYPES.items()},
+        **{name: _object(kind) for name, kind in structs.items()},
+    }
+    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "fleetctl inventory"}
+    return json.dumps({**head, **_object(Inventory), "definitions": definitions}, indent=1) + "\n"
