@@ -1,41 +1,82 @@
-"""What a file or a command holds, told by its content: a list of hosts, or a provider's saved listing."""
+"""What a file or a command holds, told by its content: a host list of some kind, or a provider's saved listing."""
 
 import json
 import re
+import unicodedata
 
 from fleetctl.errors import FleetError
-from fleetctl.inventory.hosts import parse_hosts
+from fleetctl.inventory.hosts import is_address
 from fleetctl.model import Host
+from fleetctl.sources import host_lines, host_table
 from fleetctl.sources.providers import PROVIDERS
 from fleetctl.sources.rentals import Rental
 
+# What comes along from joined files, web pages, terminals and chats: BOMs, unseen spaces, colours and code fences.
+_PASTED = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 _JSON_START = re.compile(r"^(?:\{|\[\s*(?:[{\]\"]|\Z))", re.MULTILINE)
+_YAML_START = re.compile(r"---(\s|$)|%YAML|- |plugin: |\$ANSIBLE_VAULT|[\"']?[\w.-]+[\"']? *:(\s+[#&{\[].*|\s*)$")
+_SECTION = re.compile(r"\[([^\[\]]+)\]\s*([#;].*)?")
+_ANSIBLE_HOST = re.compile(r"[^#]*\sansible_\w+=|[\w.-]*\[([A-Za-z]:[A-Za-z]|\w+:\w+:[0-9]+|:[0-9]+)\]")
 
 
 def read_listing(text: str, origin: str, folder: str) -> list[Host] | list[Rental]:
-    # The Vast CLI may print notices ahead of its JSON.
-    if start := _JSON_START.search(text.strip()):
-        return _saved_listing(text.strip()[start.start() :], origin)
-    hosts: list[Host] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        entry = re.sub(r"(^|\s)#.*", "", line).strip()
-        try:
-            hosts += parse_hosts(entry, folder) if entry else []
-        except FleetError as error:
-            raise FleetError("source", f"{origin}:{number}: {error.message}", error.fix) from None
+    """`origin` is a file's absolute path, or words for a command's output. Paths are relative to `folder`."""
+    text = unicodedata.normalize("NFC", _PASTED.sub("", text).replace("\xa0", " "))
+    try:
+        # The Vast CLI may print notices ahead of its JSON.
+        if start := _JSON_START.search(text.strip()):
+            return _json(text.strip()[start.start() :], origin, folder)
+        return _some(_host_list(text, origin, folder), origin)
+    except FleetError as error:
+        raise FleetError("source", error.message, error.fix) from None
+
+
+def _some(hosts: list[Host], origin: str) -> list[Host]:
+    # `ansible-inventory` prints an empty inventory, with status 0, for a file that it cannot read.
     if not hosts:
         raise FleetError("source", f"{origin} names no hosts", "list one host a line, or write [] for none")
     return hosts
 
 
-def _saved_listing(text: str, origin: str) -> list[Rental]:
+def _host_list(text: str, origin: str, folder: str) -> list[Host]:
+    lines = [line for line in map(str.strip, text.split("\n")) if line and line[0] not in "#;"]
+    is_yaml = bool(lines and _YAML_START.match(lines[0]))
+    if is_yaml or any(map(_is_ini, lines)):
+        from fleetctl.sources import ansible
+
+        return (ansible.from_yaml if is_yaml else ansible.from_ini)(text, origin, folder)
+    return (host_table.read if host_table.recognises(text, origin) else host_lines.read)(text, origin, folder)
+
+
+def _is_ini(line: str) -> bool:
+    if section := _SECTION.fullmatch(line):
+        return not (":" in section[1] and is_address(section[1]))  # [2001:db8::4] is a host.
+    return bool(_ANSIBLE_HOST.match(line))
+
+
+def _is_ansible(document: object) -> bool:
+    if not isinstance(document, dict):
+        return False
+    # Vast's `label_counts` may count a label called `hosts`.
+    members = (
+        group.get(key) for group in document.values() if isinstance(group, dict) for key in ("hosts", "children")
+    )
+    return "_meta" in document or any(isinstance(found, list | dict) for found in members)
+
+
+def _json(text: str, origin: str, folder: str) -> list[Host] | list[Rental]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
         raise FleetError("source", f"{origin} is JSON that is damaged or cut short", "save it again") from None
+    # Ansible comes first, since a group may be called `instances`, `pods` or `data`.
+    if _is_ansible(document):
+        from fleetctl.sources import ansible
+
+        return _some(ansible.from_json(document, origin, folder), origin)
     provider = next((provider for provider in PROVIDERS.values() if provider.recognises(document)), None)
     if provider is None:
-        fix = "save the output of `vastai show instances --raw`, or list one host a line"
+        fix = "save the output of `vastai show instances --raw` or `ansible-inventory --list`, or list one host a line"
         raise FleetError("source", f"{origin} is JSON, but no provider's listing", fix)
     rows, cursor = provider.page(document)
     if cursor:

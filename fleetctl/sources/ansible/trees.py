@@ -1,0 +1,144 @@
+"""Ansible's YAML, the JSON of `ansible-inventory --list`, and the files of group_vars and host_vars."""
+
+import os
+import re
+from pathlib import Path
+
+from fleetctl import files
+from fleetctl.errors import FleetError
+from fleetctl.inventory import document
+from fleetctl.inventory.document import Node
+from fleetctl.sources.ansible.connection import NEEDED, Value, Variables
+from fleetctl.sources.ansible.groups import Groups
+from fleetctl.sources.entries import wrong
+
+_SUFFIXES = ("", ".yml", ".yaml", ".json")
+_ASK_ANSIBLE = "let Ansible read it: {type: command, command: ansible-inventory -i FILE --list}"
+_DEEPEST_FOLDER = 8
+
+
+def _where(node: Node) -> str:
+    return f"{node.file}:{node.line}" if node.line else node.file
+
+
+def _parse(text: str, origin: str) -> Node:
+    if text.lstrip().startswith("$ANSIBLE_VAULT"):
+        raise wrong(f"{origin}:1", "this file is encrypted, and may say how to reach a host", _ASK_ANSIBLE)
+    try:
+        # A vault's text still shows what it is, and is refused only where it is needed.
+        return document.parse(re.sub(r"(?<=\s)!(vault|vault-encrypted|unsafe)(?=\s)", "!!str", text), origin)
+    except FleetError as error:
+        # What YAML takes for a tag or an alias is often a password without quotes.
+        raise FleetError("source", re.sub(r"takes [!*]\S*", "takes this value", error.message), error.fix) from None
+
+
+def _mapping(node: Node, what: str) -> dict[str, Node]:
+    if node.value is not None and not isinstance(node.value, dict):
+        fix = "write `key: value` lines, as in an Ansible inventory, or list one host a line"
+        raise wrong(_where(node), f"{what} must be a mapping", fix)
+    return node.mapping()
+
+
+def _variables(node: Node) -> Variables:
+    return {
+        key: Value(None if isinstance(item.value, list | dict) else item.value or "", _where(item))
+        for key, item in _mapping(node, "variables").items()
+        if key in NEEDED
+    }
+
+
+def _members(node: Node, listed: bool) -> dict[str, Node]:
+    """A group's hosts or children. One name by itself will do, and `ansible-inventory` prints lists of names."""
+    if isinstance(node.value, str) or (listed and isinstance(node.value, list)):
+        return {item.text(): Node(None, item.file, item.line) for item in node.items()}
+    return _mapping(node, f"`{node.key}`")
+
+
+def _add_group(groups: Groups, name: str, node: Node, listed: bool) -> None:
+    group = groups.group(name, _where(node))
+    bare = listed and isinstance(node.value, list)
+    for key, section in ({"hosts": node} if bare else _mapping(node, "a group")).items():
+        if key == "vars":
+            group.variables.update(_variables(section))
+        elif key == "hosts":
+            for pattern, item in _members(section, listed).items():
+                if pattern in NEEDED or pattern in ("vars", "children"):
+                    raise wrong(_where(item), f"`{pattern}` stands where a host should", "check its indentation")
+                groups.add_hosts(pattern, name, _variables(item), _where(item))
+        elif key == "children":
+            for child, item in _members(section, listed).items():
+                _add_group(groups, child, item, listed)
+                groups.groups[child].parents[name] = _where(item)
+        else:
+            cause = f"an Ansible group has hosts, vars and children, and `{name[:40]}` has `{key[:40]}`"
+            raise wrong(_where(section), cause, "check its spelling and its indentation")
+
+
+def read_yaml(text: str, origin: str) -> Groups:
+    top = _mapping(_parse(text, origin), "an Ansible inventory")
+    if "plugin" in top and isinstance(top["plugin"].value, str):
+        raise wrong(_where(top["plugin"]), "this sets up one of Ansible's inventory plugins", _ASK_ANSIBLE)
+    groups = Groups(origin)
+    for name, node in top.items():
+        _add_group(groups, name, node, listed=False)
+    return groups
+
+
+def _tree(value: object, origin: str) -> Node:
+    if isinstance(value, dict):
+        if wrapped := value.get("__ansible_vault") or value.get("__ansible_unsafe"):
+            return _tree(wrapped, origin)
+        return Node({key: _tree(item, origin).under(key, 0) for key, item in value.items()}, origin, 0)
+    if isinstance(value, list):
+        return Node([_tree(item, origin) for item in value], origin, 0)
+    return Node(None if value is None else str(value), origin, 0)
+
+
+def read_json(parsed: object, origin: str) -> Groups:
+    top = _tree(parsed, origin).mapping()
+    meta = _mapping(top.pop("_meta"), "`_meta`") if "_meta" in top else {}
+    groups = Groups(origin)
+    for name, node in top.items():
+        _add_group(groups, name, node, listed=True)
+    for name, node in (_mapping(meta["hostvars"], "`hostvars`") if "hostvars" in meta else {}).items():
+        if name in groups.hosts:
+            groups.hosts[name].variables.update(_variables(node))
+    return groups
+
+
+class VarsFolders:
+    """The group_vars and host_vars beside an inventory. Each file is read once."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folders = {
+            kind: Path(folder, kind)
+            for kind in ("group_vars", "host_vars")
+            if folder and os.path.isdir(os.path.join(folder, kind))
+        }
+        self._read: dict[tuple[str, str], Variables] = {}
+
+    def read(self, kind: str, name: str) -> Variables:
+        if kind not in self._folders or "/" in name or name.startswith("."):
+            return {}
+        if (kind, name) not in self._read:
+            # As in Ansible, the first of these that exists hides the others.
+            found = next(filter(os.path.exists, (self._folders[kind] / (name + end) for end in _SUFFIXES)), None)
+            self._read[kind, name] = _read_vars(found, 0) if found else {}
+        return self._read[kind, name]
+
+
+def _read_vars(path: Path, depth: int) -> Variables:
+    if not os.path.isdir(path):
+        return _variables(_parse(files.read_text(path), str(path)))
+    if depth > _DEEPEST_FOLDER:
+        raise wrong(str(path), f"folders are nested more than {_DEEPEST_FOLDER} deep", "check for a loop of links")
+    try:
+        inside = sorted(path.iterdir())
+    except OSError as error:
+        raise wrong(str(path), f"cannot read this folder: {error.strerror}", "check its mode") from None
+    variables: Variables = {}
+    for item in inside:
+        wanted = item.suffix in (("",) if os.path.isdir(item) else _SUFFIXES)
+        if wanted and not item.name.startswith(".") and not item.name.endswith("~"):
+            variables.update(_read_vars(item, depth + 1))
+    return variables
