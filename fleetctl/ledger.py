@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from fleetctl import files, journal
-from fleetctl.report import Outputs
+from fleetctl.report import Outputs, Problem
 
 FORMAT = 1
 THEN = -1
@@ -45,6 +45,10 @@ class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     state: str = "waiting"
     dropped: bool = False
     """Its row is no longer in the job. It keeps its number, in case the row comes back."""
+    forced: bool = False
+    """A person asked for it again, so outputs that exist do not stand for it."""
+    stale: bool = False
+    """For `then`: it runs now, without the work of a task that has come up since."""
     open: list[Attempt] = []
     attempts: int = 0
     failures: int = 0
@@ -74,6 +78,8 @@ class JobEntry(Struct, kw_only=True):
     announced: str | None = None
     """The ending that was last notified."""
     waiting_for: list[str] = []
+    refusal: Problem | None = None
+    """Why its controller could not take up the last `retry`."""
 
 
 class Request(Struct, frozen=True):

@@ -3,6 +3,7 @@
 `--help` loads every module that defines a command, so those import nothing but click at the top.
 """
 
+import gc
 import io
 import os
 import sys
@@ -54,6 +55,8 @@ def _tell_scripts(code: str, message: str) -> None:
 
 
 def main() -> None:
+    # Most of a short run is imports, whose objects all live to the end, so collecting often finds nothing.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -75,4 +78,5 @@ def main() -> None:
         from fleetctl.cli.running import explain
 
         status = explain(error)
+    gc.freeze()
     sys.exit(status or 0)

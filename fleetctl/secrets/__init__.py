@@ -87,6 +87,10 @@ class Secrets:
             found[name] = self._values[name]
         return found
 
+    def forget_missing(self) -> None:
+        """They may have been stored since."""
+        self._lookups = {name: task for name, task in self._lookups.items() if name in self._values or not task.done()}
+
     def close(self) -> None:
         for task in self._lookups.values():
             task.cancel()

@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import socket
+from typing import Any
 
 import asyncssh
 
@@ -18,6 +19,36 @@ from fleetctl.transport.ssh_config import Endpoint, Resolver
 from fleetctl.transport.trust import Trust
 
 Connection = asyncssh.SSHClientConnection
+
+
+class _Channel(asyncssh.SSHClientSession[bytes]):
+    def __init__(self) -> None:
+        self.stdout, self.stderr = asyncio.StreamReader(1 << 20), asyncio.StreamReader()
+        self.asked: asyncio.Future[asyncssh.SSHClientChannel[bytes]] = asyncio.get_running_loop().create_future()
+
+    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        # asyncssh sends the command before it next yields. The channel can pause reading, as a transport does.
+        self.stdout.set_transport(chan)  # type: ignore[arg-type]
+        if not self.asked.done():
+            self.asked.set_result(chan)
+
+    def opened(self, opening: asyncio.Task[Any]) -> None:
+        error = None if opening.cancelled() else opening.exception()
+        if error and not self.asked.done():
+            self.asked.set_exception(error)
+        elif error:
+            self.connection_lost(None)
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        (self.stderr if datatype else self.stdout).feed_data(data)
+
+    def eof_received(self) -> bool:
+        self.connection_lost(None)
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.stdout.feed_eof()
+        self.stderr.feed_eof()
 
 
 class Library:
@@ -36,9 +67,15 @@ class Library:
 
     async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
         connection = await self._connect(endpoint, host.login, host.instance, host.name, timeout_s, 0)
+        channel = _Channel()
+        opening = asyncio.create_task(
+            connection.create_session(lambda: channel, command, encoding=None, request_pty=False)
+        )
+        opening.add_done_callback(channel.opened)
         try:
+            # Only until the command is asked for. Our first request can follow that without waiting for the answer.
             async with asyncio.timeout(host.login.timeout_s):
-                process = await connection.create_process(command, encoding=None, request_pty=False)
+                stdin = await channel.asked
         except BaseException as error:
             connection.abort()
             if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
@@ -47,7 +84,7 @@ class Library:
             if isinstance(error, asyncssh.Error | OSError):
                 raise Unreachable("the connection was lost after the login") from None
             raise
-        return Pipes(process.stdin, process.stdout, process.stderr, connection.close)
+        return Pipes(stdin, channel.stdout, channel.stderr, connection.close)
 
     async def _connect(
         self, endpoint: Endpoint, login: Login, instance: str | None, name: str, timeout_s: float, hops: int

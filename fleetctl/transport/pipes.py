@@ -19,7 +19,6 @@ class Readable(Protocol):
 
 class Writable(Protocol):
     def write(self, data: bytes, /) -> None: ...
-    async def drain(self) -> None: ...
 
 
 class Unreachable(FleetError):

@@ -7,7 +7,7 @@ rest of a pass.
 import re
 
 _STATEMENT = re.compile(r"\n(?=[A-Za-z_@])(?!(?:else|elif|except|finally)\b)")
-_DEFINES = re.compile(r"(?:@.*\n)*(?:(?:def|class)\s+(\w+)|(\w+)\s*=(?!=)|from \S+ import (\w+)\s*$)")
+_DEFINES = re.compile(r"(?:@.*\n)*(?:(?:def|class)\s+(\w+)|(\w+)\s*=(?!=)|(?:from \S+ )?import (\w+)\s*$)")
 
 
 def trim(source: str, used: set[str], keep_prefix: str) -> str:

@@ -217,7 +217,9 @@ def test_retry_reaches_a_controller_that_is_running(lab, ctl):
     ctl.write(host, jobs={"j": {"command": "[ {task} = 1 ] || exit 1; " + GATED, "shards": 2}})
     run = ctl.start("run", "j")
     until(lambda: (report := ctl.json("jobs"))["jobs"] and task_states(report) == ["failed", "running"])
-    ctl.write(host, jobs={"j": {"command": GATED, "shards": 2}})
+    ctl.write(host, jobs={"j": {"command": '[ "$TOKEN" ] || exit 1; ' + GATED, "shards": 2, "secrets": ["TOKEN"]}})
+    assert "TOKEN was not found" in ctl("retry", "j", status=1).stderr
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET")
     ctl("retry", "j")
     until(lambda: began(host) == ["0", "1"])
     go(host)
@@ -275,3 +277,45 @@ def test_a_job_has_files_setup_and_secrets_and_its_tasks_are_not_adopted(lab, ct
     until(lambda: "TOKEN=***" in ctl("logs", "j.0", status=None).stdout)
     assert "sent\nx y\n" in ctl("logs", "j.0").stdout
     assert ctl.states() == {}
+
+
+def test_what_a_failed_run_left_behind_is_not_skipped_and_a_named_task_runs_again(lab, ctl):
+    host = lab.add()
+    host.run("echo x >/root/out1")
+    command = "echo {task} >>began; echo partial >out{task}; [ -e go ]"
+    ctl.write(host, jobs={"j": {"command": command, "shards": 2, "expect": "out{task}", "skip_existing": True}})
+    assert task_states(ctl.json("run", "j", status=1)) == ["failed", "done"]
+    go(host)
+    ctl("retry", "j")
+    ctl("retry", "j", "1")
+    assert began(host) == ["0", "0", "1"]
+
+
+@pytest.mark.parametrize("how", ["a new row", "a retry"])
+def test_then_runs_again_for_a_task_that_comes_up_while_it_runs(lab, ctl, how):
+    host = lab.add()
+    job = {
+        "command": "echo {n} >>log",
+        "each": {"n": [1]},
+        "then": "echo then {rows.n} >>log; " + GATED.replace("{task}", "x"),
+    }
+    ctl.write(host, jobs={"j": job})
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    if how == "a new row":
+        run.kill()
+        ctl.write(host, jobs={"j": job | {"each": {"n": [1, 2]}}})
+        run = ctl.start("run", "j")
+    else:
+        ctl("retry", "j", "0")
+    until(lambda: len(host.path("/root/log").read_text().splitlines()) == 3)
+    go(host)
+    assert run.wait() == 0
+    later = ["2", "then 1 2"] if how == "a new row" else ["1", "then 1"]
+    assert host.path("/root/log").read_text().splitlines() == ["1", "then 1", *later]
+
+
+def test_a_drained_host_is_named_as_the_cause(lab, ctl):
+    ctl.write(lab.add(), jobs={"j": {"command": "true"}})
+    ctl("drain", "nc-048")
+    assert "fleetctl undrain nc-048" in ctl("run", "j", status=1).stderr

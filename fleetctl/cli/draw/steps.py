@@ -94,7 +94,7 @@ def _outcome(report: Report, steps: Sequence[Step]) -> Line:
         f"{_PAST[action]} {count(done[action, True], noun)}" for action, noun in _COUNTED.items() if done[action, True]
     ]
     parts += [f"{done[action, False]} failed to {action}" for action in _COUNTED if done[action, False]]
-    text = ", ".join(parts) or ("nothing to do" if report.ok else "nothing was changed")
+    text = ", ".join(parts) or ("nothing to do" if report.ok else "no worker was started or stopped")
     return [(text[0].upper() + text[1:] + ".", "bold")]
 
 

@@ -60,15 +60,22 @@ class Board:
 
     def _set(self, task: TaskEntry, state: str) -> None:
         self._changed.add(task.number)
+        if task.stale and state not in ("running", "lost"):
+            task.stale, state = False, state if state == "cancelled" else "waiting"
         if task.number != THEN and not task.dropped and state != task.state:
             self.counts[task.state] -= 1
             self.counts[state] += 1
             if state == "waiting":
                 heapq.heappush(self._queue, task.number)
         task.state = state
-        # What `then` did, it did without this task's work.
-        if state == "waiting" and task.number != THEN and self.then and not self.then.open:
-            self._set(self.then, "waiting")
+        if state == "waiting" and task.number != THEN:
+            self._outdate_then()
+
+    def _outdate_then(self) -> None:
+        """What `then` did, or is doing, lacks the work of a task that is now waiting."""
+        if then := self.then:
+            then.stale = any(not attempt.given_up for attempt in then.open)
+            self._set(then, then.state if then.stale else "waiting")
 
     def update_rows(self, rows: Sequence[Row], has_then: bool) -> None:
         """Tasks keep their numbers, and new rows get the next ones."""
@@ -88,7 +95,9 @@ class Board:
         if has_then or THEN in self.tasks:
             then = self.tasks.setdefault(THEN, TaskEntry(number=THEN))
             then.dropped = not has_then
-            self._set(then, "waiting" if added and not then.open else then.state)
+            self._changed.add(THEN)
+        if added:
+            self._outdate_then()
         self._index()
 
     def on_host(self, name: str) -> list[tuple[TaskEntry, Attempt]]:
@@ -189,7 +198,7 @@ class Board:
 
     def requeue(self, tasks: Iterable[TaskEntry]) -> None:
         for task in tasks:
-            task.failures = task.vanished = 0
+            task.failures, task.vanished, task.forced = 0, 0, task.state == "done"
             for attempt in task.open:
                 attempt.given_up = True
             self._set(task, "waiting")

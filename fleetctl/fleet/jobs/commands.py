@@ -166,16 +166,12 @@ async def _carry_out(runner: Runner, ledger: Ledger, hooks: Hooks, replacing: Jo
 
 
 async def _get_ready(runner: Runner) -> None:
-    """What would fail on every host alike is found before anything starts."""
-    job, run = runner.setting.job, runner.run
     for station in runner.stations.values():
         if station.visit.snapshot:
             runner.refuse_if_foreign(station.visit.host, station.visit.snapshot)
-    if runner.board.state() in ("waiting", "running", "lost") or (runner.board.then and runner.board.state() != "done"):
-        run.read_files(job)
-        if problem := run.blocked.get(job.name):
-            raise FleetError(problem.code, problem.message, problem.fix)
-        runner.secrets = await run.secrets.get(job.secrets)
+    state = runner.board.state()
+    if state in ("waiting", "running", "lost") or (runner.board.then and state != "done"):
+        await runner.load(runner.setting)
 
 
 async def run_job(
@@ -276,6 +272,8 @@ async def retry(
         async with _control(engine, entry.label, lambda _: dry_run or (handed and not ledger.requests(entry))) as ours:
             board = Board(ledger.tasks(entry), setting.job.retries)
             if not ours and not dry_run:
+                if refusal := next(other.refusal for other in ledger.jobs() if other.label == entry.label):
+                    raise FleetError(refusal.code, f"the job's controller says: {refusal.message}", refusal.fix)
                 note = "The job's controller has taken this up."
                 return JobsReport(ok=True, jobs=(reporting.job_report(entry, board, True),), notes=(note,))
             setting.check_values(board.listed())

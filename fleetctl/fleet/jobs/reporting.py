@@ -87,10 +87,12 @@ def nowhere_to_run(runner: Runner) -> Problem:
     job, board = runner.setting.job, runner.board
     reasons = collections.defaultdict[str, list[str]](list)
     for station in runner.stations.values():
-        if station.visit.snapshot and not station.blocked:
-            for line in placement.described(
-                placement.if_empty(job, station.visit.host, station.visit.snapshot).obstacles
-            ):
+        if (
+            (snapshot := station.visit.snapshot)
+            and snapshot.cards is not None
+            and not (station.blocked or snapshot.drained)
+        ):
+            for line in placement.described(placement.if_empty(job, station.visit.host, snapshot).obstacles):
                 reasons[line].append(station.name)
     if board.then_is_due:
         first = board.first()
@@ -102,7 +104,13 @@ def nowhere_to_run(runner: Runner) -> Problem:
         )
     if not reasons:
         message = f"{count(board.counts['waiting'], 'task')} could not start: no host can take them now"
-        return Problem("no_place", message, fix="mend the hosts, and run the job again")
+        drained = [
+            name
+            for name, station in runner.stations.items()
+            if station.visit.snapshot and station.visit.snapshot.drained
+        ]
+        cure = f"`fleetctl undrain {drained[0]}`" if drained else "mend the hosts"
+        return Problem("no_place", message, fix=f"{cure}, and run the job again")
     lines = tuple(f"{some(names, 3)}: even when empty, {line}" for line, names in list(reasons.items())[:8])
     fix = "lower `vram` or `gpu_count`, set `group_gpus: true`, or add a larger host"
     return Problem("no_place", f"no card could ever hold a task of {job.name}", fix=fix, log=lines)

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from fleetctl import inventory as inventories
 from fleetctl.errors import FleetError
 from fleetctl.fleet import history
 from fleetctl.fleet.adoption import workdir_of
@@ -211,7 +212,7 @@ class Runner:
         while True:
             if time.monotonic() - ticked >= _TICK_S:
                 ticked = time.monotonic()
-                self._answer_requests()
+                await self._answer_requests()
                 self._give_up_on_the_lost()
                 self._report()
                 patience_s = self._stuck()
@@ -247,13 +248,17 @@ class Runner:
             return 0
         return self.patience_s or 2 * max(station.visit.host.login.timeout_s for station in hoped_for)
 
-    def _answer_requests(self) -> None:
+    async def _answer_requests(self) -> None:
         requests = self.ledger.requests(self.entry) if self.ledger else {}
         for request in requests.values():
             self.cancelling = request.cancel
-            if not request.cancel:
-                self._take_the_job_as_it_stands()
-                self.board.requeue(self.board.to_retry(request))
+            try:
+                if not request.cancel:
+                    await self._take_the_job_as_it_stands()
+                    self.board.requeue(self.board.to_retry(request))
+                self.entry.refusal = None
+            except FleetError as error:
+                self.entry.refusal = error.problem()
         if self.cancelling:
             self.board.cancel_waiting()
         if requests or self.cancelling:
@@ -261,14 +266,22 @@ class Runner:
         if requests:
             self.wake_all()
 
-    def _take_the_job_as_it_stands(self) -> None:
+    async def load(self, setting: Setting) -> None:
+        """Read a job's files and secrets. What would fail on every host alike is raised before anything starts."""
+        self.run.read_files(setting.job)
+        if problem := self.run.blocked.get(setting.job.name):
+            raise FleetError(problem.code, problem.message, problem.fix)
+        self.run.secrets.forget_missing()
+        self.secrets = await self.run.secrets.get(setting.job.secrets)
+        self.setting, self.board.retries = setting, setting.job.retries
+
+    async def _take_the_job_as_it_stands(self) -> None:
         engine = self.run.engine
-        engine.reload()
-        with contextlib.suppress(FleetError):
-            setting = Setting(engine.inventory, self.entry.name, self.entry.params, self.entry.label)
-            setting.check_values(self.board.listed())
-            self.run.read_files(setting.job)
-            self.setting, self.entry.command = setting, setting.job.command
+        engine.inventory = inventories.load(engine.inventory.path)
+        setting = Setting(engine.inventory, self.entry.name, self.entry.params, self.entry.label)
+        setting.check_values(self.board.listed())
+        await self.load(setting)
+        self.entry.command = setting.job.command
         for station in self.stations.values():
             station.blocked, station.failures = None, 0
             station.visit.prepared.clear()

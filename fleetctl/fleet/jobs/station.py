@@ -145,6 +145,9 @@ class Station:
         if not snapshot.locked and self._places(snapshot):
             snapshot = await self.observe(agent, lock=True)
             self._hear(agent, snapshot)
+        # Outputs take a request to check, and the free cards need not wait for that.
+        for seen in self._ended(snapshot) if not runner.setting.job.expect else ():
+            await self._settle(agent, seen)
         await self._start(agent, snapshot)
         await self.collect(agent, snapshot)
         await runner.tell_of(visit)
@@ -170,11 +173,16 @@ class Station:
         board, job = self.runner.board, self.runner.setting.job
         if not job.expect or not (job.skip_existing or board.counts["incomplete"]):
             return
-        states = ("waiting", "incomplete") if job.skip_existing else ("incomplete",)
-        tasks = [t for t in board.listed() if t.state in states and (t.host == self.name or t.attempts == 0)]
+
+        def eligible(task: TaskEntry) -> bool:
+            # What a run that failed has left behind proves nothing.
+            untried = job.skip_existing and task.state == "waiting" and not task.attempts and not task.forced
+            return untried or (task.state == "incomplete" and task.host == self.name)
+
+        tasks = list(filter(eligible, board.listed()))
         with contextlib.suppress(BadRows):
             for task, result in zip(tasks, await self._checker(agent).check(tasks, required=False), strict=True):
-                if result and result[0].found == result[0].expected and task.state in states:
+                if result and result[0].found == result[0].expected and eligible(task):
                     board.found(task, self.name, *result)
         self.runner.save()
 
@@ -264,18 +272,22 @@ class Station:
 
     async def collect(self, agent: Agent, snapshot: Snapshot, forget: bool = True) -> None:
         """Settle the tasks that have ended, and only then let the host forget them."""
-        runner, board = self.runner, self.runner.board
-        claim, ended = self._job_view()["claim"], [task for task in snapshot.tasks if task.key and not task.holds_cards]
-        for seen in ended:
-            if seen.key in board.open:
-                await self._settle(agent, seen, board.open[seen.key][0])
+        runner, claim = self.runner, self._job_view()["claim"]
+        for seen in self._ended(snapshot):
+            await self._settle(agent, seen)
         runner.save()
-        spent = [s.key for s in ended if s.owner == runner.owner or (runner.fresh and s.claim == claim)]
+        ended = (task for task in snapshot.tasks if task.key and not task.holds_cards)
+        spent = [task.key for task in ended if task.owner == runner.owner or (runner.fresh and task.claim == claim)]
         if spent and forget:
             agent.tell("forget_tasks", keys=spent)
 
-    async def _settle(self, agent: Agent, seen: Seen, task: TaskEntry) -> None:
+    def _ended(self, snapshot: Snapshot) -> list[Seen]:
+        found = {task.key: task for task in snapshot.tasks if task.key in self.runner.board.open}
+        return [task for task in found.values() if not task.holds_cards]
+
+    async def _settle(self, agent: Agent, seen: Seen) -> None:
         board, job, key = self.runner.board, self.runner.setting.job, seen.key or ""
+        task = board.open[key][0]
         if seen.state == "lost":
             board.vanished(key, started=seen.began)
         elif seen.state == "stopped":
