@@ -107,7 +107,7 @@ class Errands:
         return ensure(self.link, self.locks, order, wait_s)
 
     def do_nothing(self) -> None:
-        """Its arrival ends a watch."""
+        """Its arrival ends a watch, and its answer shows that we are here."""
 
     def do_forget_tasks(self, keys: list[str]) -> None:
         from .tasks import forget

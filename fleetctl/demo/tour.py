@@ -23,7 +23,7 @@ _STOPS = (
     ("See what would start, and why. The workers that were there already are counted.", "top-up --dry-run"),
     ("Fill every GPU to the target for its model.", "top-up"),
     ("See who runs where.", "ps"),
-    ("This worker prints its secret. The log does not keep it.", "logs nc-048b -n 4"),
+    ("This worker prints its secret. The log does not keep it.", "logs nc-048b --grep 'starting|DATABASE'"),
     ("Stop one worker.", "stop nc-048b"),
     ("The next top-up brings it back under its name, and starts nothing else.", "top-up"),
     ("Finite work fits in beside them: eight seeds, each on a card with 9000 MiB to spare.", "run sweep"),

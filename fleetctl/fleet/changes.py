@@ -111,10 +111,8 @@ async def apply(
         if result.problem and result.problem.code == "name_taken":
             visit.steps.append(_step(replace(move, action="hold", reason=result.problem.message), True))
             continue
-        done = result.ok and result.exit_code == 0
-        visit.steps.append(
-            _step(replace(move, reason=f"{move.reason}; it finished at once") if done else move, result.ok)
-        )
+        remark = "; it finished at once" if result.ok and result.exit_code == 0 else ""
+        visit.steps.append(_step(replace(move, reason=move.reason + remark), result.ok))
         if not result.ok:
             visit.complain(_failure(move, result))
 

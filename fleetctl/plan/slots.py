@@ -1,7 +1,5 @@
 """A pool's slots on a host: each card or group of cards, the workers on it, and how many it should have."""
 
-import itertools
-
 from msgspec import Struct
 
 from fleetctl.inventory.gpu_names import short_name
@@ -123,8 +121,10 @@ def _cap(slots: list[Slot], most: int) -> None:
 
 def _spread_guesses(slots: list[Slot]) -> None:
     """Adopted workers whose card is unknown sit on the first. Those beyond its target count against other cards."""
-    for crowded, other in itertools.permutations(slots, 2):
+    for crowded in slots:
         guesses = [worker for worker in crowded.workers if worker.guessed]
-        while guesses and crowded.present > (crowded.wanted or 0) and other.present < (other.wanted or 0):
-            crowded.workers.remove(guesses[-1])
-            other.workers.append(guesses.pop())
+        moving = guesses[::-1][: max(0, crowded.present - (crowded.wanted or 0))]
+        for other in slots if moving else ():
+            for _ in range(min(len(moving), (other.wanted or 0) - other.present)):
+                crowded.workers.remove(moving[-1])
+                other.workers.append(moving.pop())

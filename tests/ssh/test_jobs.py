@@ -319,3 +319,17 @@ def test_a_drained_host_is_named_as_the_cause(lab, ctl):
     ctl.write(lab.add(), jobs={"j": {"command": "true"}})
     ctl("drain", "nc-048")
     assert "fleetctl undrain nc-048" in ctl("run", "j", status=1).stderr
+
+
+def test_a_new_rental_under_a_silent_ones_name_does_not_answer_for_its_task(lab, ctl, provider):
+    old, new = lab.add_many(["nc-001", "nc-002"])
+    provider.serve_vast([vast_row(old, "same")])
+    ctl.env["VAST_API_KEY"] = KEY
+    ctl.write(sources=[{"type": "vast", "url": provider.url}], jobs={"j": {"command": GATED}})
+    run = ctl.start("run", "j")
+    until(lambda: began(old))
+    run.kill()
+    provider.serve_vast([vast_row(old, "same", actual_status="offline"), vast_row(new, "same")])
+    go(new)
+    assert (task_states(ctl.json("run", "j", status=1)), began(new)) == (["lost"], [])
+    assert task_states(ctl.json("retry", "j", "--lost")) == ["done"]

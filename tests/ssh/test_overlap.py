@@ -1,6 +1,7 @@
 """Never too many, whatever runs at the same time or is killed."""
 
 import collections
+import contextlib
 import fcntl
 import random
 import threading
@@ -8,6 +9,7 @@ import time
 
 import pytest
 
+from tests.chaos import COUNTS, Chaos
 from tests.driver import acted, codes, pool
 from tests.lab import RTX_4090, until
 
@@ -102,3 +104,9 @@ def test_a_lost_reply_is_counted_again_and_not_resent(lab, ctl, relay):
     assert "the reply was lost" in run.output()
     assert acted(ctl.json("top-up"), "start") == []
     assert len(host.workers()) == 2
+
+
+def test_a_short_chaos_run(lab, tmp_path):
+    with contextlib.closing(Chaos(lab, tmp_path, seed=1, tasks=60, env={})) as chaos:
+        made, counts = chaos.run(60)
+    assert made.total() == 60 and counts == dict.fromkeys(COUNTS, 0), dict(chaos.found)

@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fleetctl.inventory.job import Job
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Card, Host, Seen, Snapshot
 from fleetctl.plan.names import free_names
+from fleetctl.plan.placement import places
 from fleetctl.plan.pools import Goal, plan
+from fleetctl.plan.stops import plan_restart
 
 
 def card(index=0, name="NVIDIA GeForce RTX 4090", used=0, total=24000, **more):
@@ -153,3 +156,51 @@ def test_no_plan_passes_a_target_or_uses_a_live_name(described, target, most, re
         assert sum(other.gpus == move.gpus for other in [*present.values(), *new]) <= target
     for move in found:
         assert move.action != "stop" or (rebalance and not getattr(present.get(move.worker), "adopted", False))
+
+
+amounts = st.one_of(st.none(), st.sampled_from([0, 1, 100, 24000, 1 << 40]))
+indices = st.lists(st.integers(0, 3), max_size=3).map(tuple)
+any_card = st.builds(
+    Card,
+    index=st.integers(0, 3),
+    name=st.sampled_from([None, "", "X", "A100"]),
+    total_mib=amounts,
+    used_mib=amounts,
+    free_mib=amounts,
+    util=amounts,
+    mode=st.sampled_from(["default", "exclusive", "mig", "?"]),
+    fault=st.sampled_from([None, None, "x"]),
+)
+any_worker = st.builds(
+    Seen,
+    name=st.sampled_from(["n1a", "n1b", "x"]),
+    pool=st.sampled_from([None, "p", "q"]),
+    state=st.sampled_from([*STATES, "?"]),
+    gpus=indices,
+    shares_mib=indices,
+    used_mib=amounts,
+    pid=amounts,
+    place=amounts,
+    adopted=st.booleans(),
+    guessed=st.booleans(),
+    stranded=st.booleans(),
+    leftovers=st.booleans(),
+    key=st.sampled_from([None, "k"]),
+)
+some_workers = st.lists(any_worker, max_size=5).map(tuple)
+
+
+@given(
+    st.builds(
+        Snapshot, cards=st.none() | st.lists(any_card, max_size=4).map(tuple), workers=some_workers, tasks=some_workers
+    ),
+    st.booleans(),
+)
+def test_no_snapshot_that_a_host_could_send_crashes_a_planner(snapshot, flag):
+    host, job = Host(name="n1"), Job(name="p", command="x", vram_mib=3000 if flag else None, group_gpus=flag)
+    pools = [Pool(name="p", command="x", per_gpu={"default": "auto" if flag else 2}, vram_mib=3000, max_per_host=9)]
+    found = plan(pools, host, snapshot, Goal(rebalance=flag)).moves
+    found += [move for part in plan_restart(pools, host, snapshot, Goal(), {"n1a"}) for move in part]
+    cards = {card.index for card in snapshot.cards or ()}
+    assert all(set(move.gpus) <= cards for move in found if move.action == "start")
+    assert all(set(place.gpus) <= cards for place in places(job, "p", host, snapshot, {}, 5).free)

@@ -134,6 +134,7 @@ class Board:
         self._by_host[attempt.host].discard(key)
         self._by_host[host.name].add(key)
         attempt.confirmed, attempt.silent_since, attempt.host, attempt.given_up = True, None, host.name, False
+        attempt.instance = host.instance
         if task.state != "done":
             task.host, task.gpus, task.log_path = host.name, attempt.gpus, log_path
         self._set(task, "running" if task.state in ("lost", "waiting") else task.state)

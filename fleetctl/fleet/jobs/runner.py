@@ -227,7 +227,7 @@ class Runner:
         """No host that answers has a task left, or outputs still to look for."""
         for station in self.stations.values():
             visit, heard = station.visit, station.attached
-            if visit.state == "up" and (not heard or self.board.on_host(station.name)):
+            if visit.state == "up" and (not heard or station.attempts()):
                 return False
             if self.cancelling and (not station.surveyed.is_set() or station.still_runs()):
                 return False
@@ -339,7 +339,8 @@ class Runner:
         return lines
 
     def _report(self) -> None:
-        counts, waiting_for = self.board.counts, self.waiting_for()[:20]
+        hopeful = any(station.visit.snapshot is None or station.could_help() for station in self.stations.values())
+        counts, waiting_for = self.board.counts, self.waiting_for()[:20] if hopeful else []
         if self.ledger and len(waiting_for) != len(self.entry.waiting_for):
             self.entry.waiting_for = waiting_for
             self.ledger.save(self.entry, [])
@@ -357,7 +358,8 @@ class Runner:
         board, job, state, first = self.board, self.setting.job, self.board.state(), self.board.first()
 
         async def work(visit: Visit, agent: Agent) -> None:
-            await self.stations[visit.host.name].observe(agent, gpus=False)
+            # A connection that has died meanwhile is opened again by a first request that only reads.
+            await agent.call("nothing", type(None))
             if job.markers and first and first.host == visit.host.name and state not in ("waiting", "running", "lost"):
                 missing = [path for task in board.listed() if task.outputs for path in task.outputs.missing]
                 ending, text = (

@@ -15,7 +15,7 @@ from fleetctl.fleet.jobs.outputs import BadRows, Checker, Columns
 from fleetctl.fleet.orders import SETUP_TIMEOUT_S
 from fleetctl.fleet.preparing import prepare
 from fleetctl.inventory.job import Job
-from fleetctl.ledger import THEN, TaskEntry
+from fleetctl.ledger import THEN, Attempt, TaskEntry
 from fleetctl.model import Seen, Snapshot
 from fleetctl.plan import placement
 from fleetctl.report import Outputs, Problem
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 POLL_S = 2.0
 """How often the cards are read while tasks wait for them."""
 _IDLE_POLL_S = 30.0
+_OFFER_STANDS_S = 5.0
 _MOST_AT_ONCE = 1000
 _FAILURES_OF_A_BAD_HOST = 10
 _LONGEST_RETRY_S = 15.0
@@ -54,6 +55,10 @@ class Station:
     def name(self) -> str:
         return self.visit.host.name
 
+    def attempts(self) -> list[Attempt]:
+        """Those on this very machine. An earlier rental may have had the same name."""
+        return [a for _, a in self.runner.board.on_host(self.name) if a.instance == self.visit.host.instance]
+
     def wake(self) -> None:
         if self._watching and not self._woken.is_set():
             self._watching.tell("nothing")
@@ -79,7 +84,7 @@ class Station:
             if visit.state in ("up", "listed"):
                 self.was_up |= visit.state == "up"
                 delay_s = 0.5 if visit.state == "up" else delay_s
-                if self.attached and not (runner.board.on_host(self.name) or self.still_runs() or self._wanted()):
+                if self.attached and not (self.attempts() or self.still_runs() or self._wanted()):
                     self.offers, self.obstacles = [], {}
                     runner.changed.set()
                     await self._woken.wait()
@@ -124,15 +129,14 @@ class Station:
         return bool(wanted and snapshot and placement.if_empty(wanted[0], self.visit.host, snapshot).free)
 
     async def _step(self, visit: Visit, agent: Agent) -> None:
-        runner, board = self.runner, self.runner.board
+        runner = self.runner
         if not self.attached:
             await self._attach(agent)
         # A start that we cannot account for is looked for under the lock, and so is room for the next.
-        unsure = any(not attempt.confirmed for _, attempt in board.on_host(self.name))
+        unsure = any(not attempt.confirmed for attempt in self.attempts())
         urgent, wanted = self._woken.is_set() or unsure, self._wanted()
         self._woken.clear()
-        here = (attempt for _, attempt in board.on_host(self.name) if attempt.instance == visit.host.instance)
-        keys = list({*(attempt.key for attempt in here), *(task.key for task in self.still_runs())})
+        keys = list({*(attempt.key for attempt in self.attempts()), *(task.key for task in self.still_runs())})
         wait_s = 0 if urgent else POLL_S if wanted else _IDLE_POLL_S
         self._watching = agent
         try:
@@ -195,9 +199,8 @@ class Station:
         records = {task.key: task for task in snapshot.tasks if task.key}
         for key in records.keys() & board.open.keys():
             board.heard(key, self.visit.host, records[key].log_path)
-        for _, attempt in board.on_host(self.name):
-            same_machine = attempt.instance == self.visit.host.instance
-            if attempt.key not in records and same_machine and (attempt.confirmed or snapshot.locked):
+        for attempt in self.attempts():
+            if attempt.key not in records and (attempt.confirmed or snapshot.locked):
                 board.vanished(attempt.key, started=attempt.confirmed)
         intents = {}
         for key, seen in records.items():
@@ -228,9 +231,13 @@ class Station:
     async def _get_ready(self, agent: Agent) -> None:
         """Files, setup and the rows, before the first start here."""
         runner, job, first = self.runner, self.runner.setting.job, self.runner.board.first()
-        self.offers = []
         if job.needs_preparing:
-            self.blocked = await prepare(runner.run, self.visit, agent, job, SETUP_TIMEOUT_S + 60)
+            # Its cards keep their claim to a task through a quick copy, and not through a long setup.
+            withdrawal = asyncio.get_running_loop().call_later(_OFFER_STANDS_S, self.offers.clear)
+            try:
+                self.blocked = await prepare(runner.run, self.visit, agent, job, SETUP_TIMEOUT_S + 60)
+            finally:
+                withdrawal.cancel()
         self.visit.prepared.setdefault(job.name, None)
         if not self.blocked and not await agent.call("is_folder", bool, path=workdir_of(job, self.visit.host) or "."):
             self.blocked = Problem(
