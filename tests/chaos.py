@@ -29,14 +29,13 @@ COUNTS = (
     "tasks repeated",
     "secrets seen",
     "bystanders signalled",
+    "never settled",
 )
 LIMITS = (("CUDA_VISIBLE_DEVICES", TARGET, "over target"), ("FLEETCTL_WORKER", 1, "names twice"))
 SAFEGUARDS = {
     "host-lock": ("agent/locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock('),
     "start-time": ("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]"),
 }
-BYSTANDERS = 150
-"""After a reboot they take the pids that the records still name."""
 
 
 class Chaos:
@@ -54,7 +53,7 @@ class Chaos:
         self.drivers = [self._controller(lab, folder / prefix, prefix, env) for prefix in ("nc-", "alias-")]
         self.loops = {(0, "run", "j"): None, **{(n, "rebalance", "--every", "0.3"): None for n in (0, 1)}}
         for host in self.hosts:
-            self._seat_bystanders(host)
+            self._seat_bystanders(host, [100])
 
     def _controller(self, lab, folder, prefix, env):
         (folder / "work").mkdir(parents=True)
@@ -72,9 +71,11 @@ class Chaos:
         )
         return driver
 
-    def _seat_bystanders(self, host):
-        host.run(f"for n in $(seq {BYSTANDERS}); do sleep 99999 >/dev/null 2>&1 & done")
-        until(lambda: len(self._bystanders_on(host)) == BYSTANDERS)
+    def _seat_bystanders(self, host, pids):
+        """After a reboot they take the very pids that the records still name."""
+        seat = "echo $((pid - 1)) >/proc/sys/kernel/ns_last_pid; sleep 99999 >/dev/null 2>&1 &"
+        host.run(f"for pid in {' '.join(map(str, sorted(pids)))}; do {seat} done")
+        until(lambda: len(self._bystanders_on(host)) == len(pids))
         self.bystanders[host] = self._bystanders_on(host)
 
     def _bystanders_on(self, host):
@@ -141,9 +142,11 @@ class Chaos:
             # Nothing reaches it until its bystanders are seated.
             self.relay.silent = True
             host.run("kill -STOP -1")
-            self.excused.update(host.keepers().keys())
+            keepers = host.keepers()
+            self.excused.update(keepers.keys())
+            pids = {*sorted(self.bystanders[host])[-40:], *keepers.values(), *(worker.pid for worker in host.workers())}
             host.reboot()
-            self._seat_bystanders(host)
+            self._seat_bystanders(host, pids)
             self.relay.silent = False
 
     def fill_the_disk(self, host):
@@ -184,7 +187,10 @@ class Chaos:
             full = all([len(card) for card in host.layout().values()] == [TARGET] * 2 for host in self.hosts)
             return any(self.found.values()) or (full and self.loops[0, "run", "j"].poll() == 0)
 
-        until(done, 120 + self.tasks / 5)
+        deadline = time.monotonic() + 60 + self.tasks / 5
+        while not (settled := done()) and time.monotonic() < deadline:
+            continue
+        self.found["never settled"] |= set() if settled else {"fleet"}
         for process in self.loops.values():
             process.kill()
             self._read_output(process)

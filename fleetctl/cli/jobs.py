@@ -99,7 +99,7 @@ def cancel(job: str, words: Words, dry_run: bool, quiet: bool, as_json: bool) ->
 @options.inventory_option
 @options.json_option
 def jobs(job: str | None, words: Words, as_json: bool) -> int:
-    """Show the jobs' progress; for one job, its tasks and missing outputs."""
+    """Show jobs' progress, tasks and missing outputs."""
     from fleetctl.cli import job_running
     from fleetctl.cli.running import with_fleet
 

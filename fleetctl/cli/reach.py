@@ -51,7 +51,7 @@ def exec_(selectors: Names, command: Names, pool: str | None, timeout: float, dr
 @click.option("--dry-run", is_flag=True, help="Print the ssh command instead.")
 @options.inventory_option
 def ssh(host: str, command: Names, dry_run: bool) -> None:
-    """Log in to a host, at its current address and with its pinned key."""
+    """Log in to a host, with its current address and pinned key."""
     import os
     import shlex
     import sys

@@ -53,7 +53,7 @@ async def _prepare(run: Pass, visit: Visit, agent: Agent, program: Program, wait
     if outcome.state == "running":
         message = f"the setup of {program.name} is still running"
         return Problem("setup_running", message, fix="it goes on by itself, and a later pass will start the workers")
-    step("setup", "the host, the setup or the files are new", outcome.state == "finished")
+    step("setup", "new host, setup or files", outcome.state == "finished")
     if outcome.state == "finished":
         return None
     how = (

@@ -246,14 +246,15 @@ class _PoolPlanner:
             name = next(free_names(self.host.name, self.taken))
         self.taken.add(name)
         self.handled.update([previous.name] if previous else [])
-        was = previous and {"backoff": "in backoff"}.get(previous.state, previous.state)
+        if previous:
+            status += "; restart" if self.goal.rollout else f"; was {previous.state.replace('backoff', 'in backoff')}"
         self.result.moves.append(
             Move(
                 action="start",
                 pool=self.pool.name,
                 worker=name,
                 gpus=slot.gpus,
-                reason=f"{status}; was {was}" if previous else status,
+                reason=status,
                 replaces=previous.name if previous else None,
                 place=previous.place if previous and previous.place is not None else self._next_place(),
             )

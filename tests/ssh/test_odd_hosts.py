@@ -1,13 +1,14 @@
 """Hosts that are not as one would wish."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.driver import acted, codes, pool, up
+from tests.driver import FLEETCTL, acted, codes, pool, up
 from tests.lab import RTX_4090, until
 
 
@@ -194,3 +195,18 @@ def test_doctor_finds_what_logind_a_full_disk_and_a_broken_activate_would_do(lab
         and "conda.sh" in found["activate_failed"]["fix"]
     )
     assert [any(words in note for note in report["notes"]) for words in ("enable-linger", "cron")] == [True, True]
+
+
+def test_an_encrypted_keys_passphrase_is_asked_for_once_on_a_terminal(lab, ctl):
+    ctl.write(*lab.add_many(["nc-001", "nc-002"]))
+    subprocess.run(["ssh-keygen", "-q", "-p", "-a", "1", "-P", "", "-N", "open sesame", "-f", lab.key], check=True)
+    ours, theirs = os.openpty()
+    command = ["setsid", "--ctty", "--wait", FLEETCTL, "ps", "--json"]
+    with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, stderr=theirs) as process:
+        shown = b""
+        while b"Passphrase for" not in shown:
+            shown += os.read(ours, 4096)
+        os.write(ours, b"open sesame\n")
+        assert up(json.load(process.stdout)) == ["up", "up"]
+    os.close(ours)
+    os.close(theirs)

@@ -60,7 +60,7 @@ def _meters(cards: Sequence[Gpu], history: Iterable[int | None] | None = None) -
     return [
         bar(used / total, 8, "yellow" if used > 0.92 * total else "cyan") if read else "",
         f"{used / 1024:.0f}/{total / 1024:.0f}" if read else unknown,
-        sparkline(history) if history else "" if util is None else bar(util / 100, 5, "green"),
+        sparkline(history) if history is not None else "" if util is None else bar(util / 100, 5, "green"),
         unknown if util is None else f"{util}%",
     ]
 
@@ -99,7 +99,8 @@ def _per_worker(hosts: Sequence[HostReport], width: int | None, history: History
                 "-" if index is None else str(index),
                 (card and card.model) or ("" if index is None else "?"),
             ]
-            lead += _meters([card] if card else [], history.get(host.name) if len(rows) == first else None)
+            # The history is the host's, so it stands on the host's first row.
+            lead += _meters([card] if card else [], history.get(host.name) if len(rows) == first or not history else ())
             for worker in here:
                 age = "" if worker.age_s is None else duration(worker.age_s)
                 facts = [worker.pool or "?" if several else "", str(worker.port or ""), str(worker.pid or ""), age]

@@ -63,7 +63,16 @@ def failures(label: str, board: Board) -> list[Problem]:
         name = task_name(label, task.number)
         if task.state in ("failed", "incomplete"):
             fix = f"read `fleetctl logs {name}`, then run `fleetctl retry {label}`"
-            problems.append(Problem(f"task_{task.state}", f"a task: {task.reason}", task.host, fix, name, task.log))
+            problems.append(
+                Problem(
+                    f"task_{task.state}",
+                    f"a task {'failed' if task.state == 'failed' else 'is incomplete'}: {task.reason}",
+                    task.host,
+                    fix,
+                    name,
+                    task.log,
+                )
+            )
         elif task.state == "lost":
             fix = f"run the job again once the host is back, or run it elsewhere with `fleetctl retry {label} --lost`"
             problems.append(
