@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import heapq
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -112,15 +113,13 @@ class Runner:
         for station in self.stations.values():
             station.wake()
 
-    def better_offers(self, station: Station, load: float) -> int:
-        if self.board.counts["waiting"] > 1000 * len(self.stations):
-            return 0
-        return sum(
-            (offer, other.name) < (load, station.name)
-            for other in self.stations.values()
-            if other is not station
-            for offer in other.offers
-        )
+    def share_of(self, station: Station) -> int:
+        """How many of a station's offers are among the least used of all that the waiting tasks can fill."""
+        waiting = self.board.counts["waiting"]
+        if waiting >= sum(len(other.offers) for other in self.stations.values()):
+            return len(station.offers)
+        offers = ((load, other.name) for other in self.stations.values() for load in other.offers)
+        return sum(name == station.name for _, name in heapq.nsmallest(waiting, offers))
 
     def refuse_if_foreign(self, host: Host, snapshot: Snapshot) -> None:
         claim, label = self.setting.claim_name(host), self.setting.label
@@ -357,6 +356,8 @@ class Runner:
         await self.close()
         board, job, state, first = self.board, self.setting.job, self.board.state(), self.board.first()
 
+        marked: list[Visit] = []
+
         async def work(visit: Visit, agent: Agent) -> None:
             # A connection that has died meanwhile is opened again by a first request that only reads.
             await agent.call("nothing", type(None))
@@ -374,12 +375,11 @@ class Runner:
                     ending=ending,
                     text=text,
                 )
-                self.marked = True
+                marked.append(visit)
             if state == "done" or self.cancelling:
                 await agent.call("claim", type(None), name=self.setting.claim_name(visit.host), owner=None)
 
-        self.marked = False
         await asyncio.gather(*(self.run.on(s.visit, work) for s in self.stations.values() if s.visit.state == "up"))
-        if job.markers and first and first.host and not self.marked and state in ("done", "failed", "incomplete"):
+        if job.markers and first and first.host and not marked and state in ("done", "failed", "incomplete"):
             message = f"the marker was not written, because {first.host} could not be reached"
             self.run.problems.append(Problem("marker", message, fix="run the job again once the host is back"))

@@ -223,10 +223,7 @@ class Station:
         self.offers, self.obstacles = [place.load for place in found.free], found.obstacles
         if not found.free or runner.board.then_is_due:
             return found.free
-        waiting = runner.board.counts["waiting"]
-        return [
-            place for rank, place in enumerate(found.free) if runner.better_offers(self, place.load) + rank < waiting
-        ]
+        return found.free[: runner.share_of(self)]
 
     async def _get_ready(self, agent: Agent) -> None:
         """Files, setup and the rows, before the first start here."""
