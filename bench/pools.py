@@ -119,12 +119,13 @@ def small_things(rounds):
 
 
 def scale(rounds):
+    # Here 1,000 hosts share the controller's cores, and some miss the default timeout.
     with raised(1000) as rig:
-        rig.write(encode=pool())
+        rig.write(timeout="5m", encode=pool())
         rig.fleetctl("ps")
         print()
         for size in (100, 1000):
-            rig.write(list(rig.ports)[:size], encode=pool())
+            rig.write(list(rig.ports)[:size], timeout="5m", encode=pool())
             limited = ["bash", "-c", 'ulimit -Sn 256; exec "$0" -m fleetctl ps --json', sys.executable]
             samples = [rig.measure(*limited) for _ in range(rounds)]
             assert all(json.loads(sample.output)["summary"][0]["gpus"] == size for sample in samples)

@@ -44,8 +44,10 @@ class Rig:
         shared = f"Host *\n User root\n IdentityFile {folder}/id_ed25519\n UserKnownHostsFile {folder}/known_hosts\n"
         (folder / "ssh_config").write_text(aliases + shared)
 
-    def write(self, names=None, **sections):
-        Driver(self.folder, "id_ed25519").write(*(names or self.ports), ssh={"config": "ssh_config"}, **sections)
+    def write(self, names=None, timeout=None, **sections):
+        Driver(self.folder, "id_ed25519").write(
+            *(names or self.ports), ssh={"config": "ssh_config", "timeout": timeout}, **sections
+        )
 
     def measure(self, *command):
         """CPU includes the command's children, and peak memory is that of its largest process."""
