@@ -333,3 +333,33 @@ def test_a_new_rental_under_a_silent_ones_name_does_not_answer_for_its_task(lab,
     go(new)
     assert (task_states(ctl.json("run", "j", status=1)), began(new)) == (["lost"], [])
     assert task_states(ctl.json("retry", "j", "--lost")) == ["done"]
+
+
+def test_retry_keeps_what_ended_while_no_controller_ran(lab, ctl):
+    host = lab.add()
+    ctl.write(host, jobs={"j": {"command": GATED}})
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    run.kill()
+    go(host)
+    until(lambda: not host.keepers())
+    assert task_states(ctl.json("retry", "j")) == ["done"]
+    ctl("run", "j")
+    assert began(host) == ["0"]
+
+
+def test_retry_counts_lost_after_from_when_it_finds_the_host_silent(lab, ctl):
+    hosts = lab.add_many(["nc-001", "nc-002"])
+    ctl.write(*hosts, jobs={"j": {"command": GATED, "lost_after": "1h"}})
+    run = ctl.start("run", "j")
+    gone = until(lambda: next(filter(began, hosts), None))
+    run.kill()
+    gone.halt()
+    ctl.start("retry", "j")
+    until(
+        lambda: (
+            task_states(ctl.json("jobs", status=None)) == ["lost"]
+            and job_of(ctl.json("jobs", status=None))["waiting_for"]
+        )
+    )
+    assert (job_of(ctl.json("jobs"))["tasks"][0]["attempts"], began(*hosts)) == (1, ["0"])

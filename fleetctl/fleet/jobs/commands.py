@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from msgspec import Struct
@@ -123,7 +124,7 @@ async def _peek(runner: Runner, outputs: bool) -> None:
     await asyncio.gather(*(runner.run.on(station.visit, look) for station in runner.stations.values()))
     for host in {attempt.host for _, attempt in runner.board.open.values()}:
         if host not in runner.stations or runner.stations[host].visit.snapshot is None:
-            runner.board.silence(host, 0)
+            runner.board.silence(host, time.time())
 
 
 async def _dry_run(runner: Runner) -> JobsReport:

@@ -96,7 +96,8 @@ class Runner:
     # What the stations call.
 
     def save(self, answered: int = 0) -> None:
-        changes = self.board.take_changes()
+        # Until there is a ledger they stay on the board, to be saved once there is one.
+        changes = self.board.take_changes() if self.ledger else []
         if self.ledger and (changes or answered):
             try:
                 self.ledger.save(self.entry, changes, answered=answered)
