@@ -6,6 +6,7 @@ import os
 import signal
 import time
 
+from . import procs
 from .environment import host_path, inherited, shell_command
 from .keeper import become_command, exit_code_of
 
@@ -20,10 +21,12 @@ MAX_OUTPUT_BYTES = 1 << 20
 def run(link: Link, order: Json) -> Json:
     env = {**inherited(order["container_env"]), **order["env"]}
     output, sink = os.pipe()
-    child = os.fork()
-    if not child:
+
+    def become() -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         become_command(shell_command(order["script"], env), env, host_path(order["workdir"]), sink)
+
+    child = procs.fork(become)
     os.close(sink)
     os.set_blocking(output, False)
     kept, dropped, status, watched = b"", 0, None, [output]

@@ -38,15 +38,14 @@ def read_cards(link: Link, table: procs.Table) -> list[Json]:
         if process.name in (_TITLE.encode(), b"nvidia-smi") and process.dying and process.age_s > link.timeout_s:
             raise _hung()
     reader, writer = os.pipe()
-    child = os.fork()
-    if not child:
-        try:
-            procs.detach(_TITLE, [writer])
-            signal.alarm(int(link.timeout_s) + 2)
-            with open(writer, "w") as pipe:
-                pipe.write(json.dumps(_probe(link.timeout_s)) + "\n")
-        finally:
-            os._exit(0)
+
+    def report() -> None:
+        procs.detach(_TITLE, [writer])
+        signal.alarm(int(link.timeout_s) + 2)
+        with open(writer, "wb") as pipe:
+            pipe.write(json.dumps(_probe(link.timeout_s)).encode() + b"\n")
+
+    child = procs.fork(report)
     os.close(writer)
     data, deadline = b"", time.monotonic() + link.timeout_s
     try:

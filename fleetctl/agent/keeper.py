@@ -221,12 +221,14 @@ class Keeper(Warden):
     def spawn(self) -> None:
         """Fork the command, and let it run once its pid is on disk."""
         (output, sink), (gate, opener) = os.pipe(), os.pipe()
+
+        def run() -> None:
+            os.close(opener)
+            become_command(self.order["argv"], self.order["env"], self.order["workdir"], sink, gate)
+
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
-            child = os.fork()
-            if not child:
-                os.close(opener)
-                become_command(self.order["argv"], self.order["env"], self.order["workdir"], sink, gate)
+            child = procs.fork(run)
             self.child, self.output, self.heard_at = child, output, time.monotonic()
             os.set_blocking(output, False)
             process = procs.find(child)

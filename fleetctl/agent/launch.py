@@ -156,21 +156,20 @@ class Launcher:
         """The child waits until its record is on disk. If we die before that, it leaves and nothing has happened."""
         record.update(boot=procs.boot_id(), since=time.time())
         gate, opener = os.pipe()
+
+        def become_keeper() -> None:
+            procs.detach(f"fleetctl-keeper {record.get('title', record['name'])}", [gate, *keep])
+            os.chdir("/")
+            me = procs.find(os.getpid())
+            if me and os.read(gate, 1):
+                os.close(gate)
+                record["keeper"] = me.identity
+                make().run()
+
         # A signal that comes before the child has its handlers must wait for them.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
-            child = os.fork()
-            if not child:
-                try:
-                    procs.detach(f"fleetctl-keeper {record.get('title', record['name'])}", [gate, *keep])
-                    os.chdir("/")
-                    me = procs.find(os.getpid())
-                    if me and os.read(gate, 1):
-                        os.close(gate)
-                        record["keeper"] = me.identity
-                        make().run()
-                finally:
-                    os._exit(0)
+            child = procs.fork(become_keeper)
             process = procs.find(child)
             record["keeper"] = process.identity if process else [child, 0]
             try:

@@ -8,7 +8,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
 
 LAUNCH_MARK = "FLEETCTL_LAUNCH"
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -152,6 +152,17 @@ def pid_namespace(pid: int | str = "self") -> str | None:
 
 def in_container() -> bool:
     return pid_namespace() != _FIRST_PID_NAMESPACE or any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
+
+
+def fork(run: Callable[[], object]) -> int:
+    """Call a function in a child, which ends with it. Returns the child's pid."""
+    child = os.fork()
+    if not child:
+        try:
+            run()
+        finally:
+            os._exit(0)
+    return child
 
 
 def detach(title: str, keep: Iterable[int]) -> None:

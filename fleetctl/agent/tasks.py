@@ -89,7 +89,8 @@ def missing(link: Link, workdir: str | None, paths: list[str]) -> list[int]:
             present = os.listdir(host_path(path, base)) if stat.S_ISDIR(info.st_mode) else info.st_size
         except (OSError, ValueError):
             present = False
-        absent += [] if present else [place]
+        if not present:
+            absent.append(place)
         if place % 100 == 99:
             link.pause(0)
     return absent
