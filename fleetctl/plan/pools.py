@@ -132,22 +132,25 @@ class _PoolPlanner:
                 self._add("hold", slot, slot.note or "")
             if slot.wanted is not None:
                 self._fill(slot, spares, blocker)
-        for slot in chosen if self.goal.rebalance else ():
-            self._trim(slot)
-        for slot in chosen if not self.goal.rebalance and not self.goal.rollout else ():
-            self._explain_passed_over(slot)
+        for slot in chosen:
+            if self.goal.rebalance:
+                self._trim(slot)
+            elif not self.goal.rollout:
+                self._explain_passed_over(slot)
 
     def _explain_passed_over(self, slot: Slot) -> None:
         """Those that a person would expect `top-up` to replace."""
-        for worker in slot.workers if slot.wanted is not None and slot.present >= slot.wanted else ():
+        if slot.wanted is None or slot.present < slot.wanted:
+            return
+        for worker in slot.workers:
             expected = worker.state == "backoff" or self.goal.only is not None
             if expected and self._replaceable(worker) and worker.name not in self.handled:
                 self._add("hold", slot, f"it is beyond the target of {slot.wanted}; `rebalance` clears it away", worker)
 
     def explain_no_cards(self) -> None:
         if self.snapshot.cards is not None:
-            message = "the host has none of the cards that its `gpus` lists" if self.snapshot.cards else None
-            message = message or "the host has no NVIDIA GPU"
+            lack = "none of the cards that its `gpus` lists" if self.snapshot.cards else "no NVIDIA GPU"
+            message = f"the host has {lack}"
             fix = "check nvidia-smi there, or leave the host out of the pool with `hosts:`"
             self._add("hold", Slot(wanted=0), message, shortfall=Problem("no_gpu", message, fix=fix))
 
@@ -245,8 +248,8 @@ class _PoolPlanner:
         else:
             name = next(free_names(self.host.name, self.taken))
         self.taken.add(name)
-        self.handled.update([previous.name] if previous else [])
         if previous:
+            self.handled.add(previous.name)
             status += "; restart" if self.goal.rollout else f"; was {previous.state.replace('backoff', 'in backoff')}"
         self.result.moves.append(
             Move(

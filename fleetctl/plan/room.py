@@ -1,5 +1,6 @@
 """The room on a host's cards, counting the memory that workers have been promised and have not taken yet."""
 
+import math
 from collections.abc import Mapping
 
 from fleetctl.model import Card, Seen, Snapshot
@@ -38,9 +39,10 @@ class Room:
         return (None if worker.key else self._vram_by_pool.get(worker.pool or "")) or worker.vram_mib or 0
 
     def _is_loading(self, worker: Seen) -> bool:
-        if worker.leftovers or worker.state == "stopping":
+        """One that is stopping may be too: its keeper may be clearing up after a crash, and about to restart it."""
+        if worker.leftovers:
             return False
-        return worker.state != "running" or (worker.age_s or 0) < LOADING_S
+        return worker.state != "running" or worker.pid is None or (worker.age_s or 0) < LOADING_S
 
     def _pending(self, worker: Seen, index: int) -> int:
         vram = self._vram(worker, index)
@@ -92,6 +94,12 @@ class Room:
         if vram_mib and spare < vram_mib:
             return f"a worker needs {gib(vram_mib)}, and there is room for {gib(spare)}"
         return None
+
+    def fits(self, index: int, vram_mib: int | None, free_below_mib: int | None) -> float:
+        """How many more workers a card has room for."""
+        if self.obstacle(index, vram_mib, free_below_mib):
+            return 0
+        return (self.spare_mib(index) or 0) // vram_mib if vram_mib else math.inf
 
     def take(self, index: int, vram_mib: int | None) -> None:
         self._planned[index].append(vram_mib or 0)

@@ -1,5 +1,8 @@
 """A pool's slots on a host: each card or group of cards, the workers on it, and how many it should have."""
 
+import math
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from fleetctl.inventory.gpu_names import short_name
@@ -38,14 +41,16 @@ def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slo
         return [Slot(model=UNKNOWN, wanted=None, note="the GPUs cannot be read", limited=True, workers=workers)]
     else:
         slots = [_slot(pool, cards, workers, room) for cards in _groups(pool, host, snapshot.cards)]
+        if any(card.fault for card in snapshot.cards):
+            _doubt_shifted(slots)
         slots += _outside(workers, slots, snapshot.cards)
-    _cap(slots, pool.max_per_host)
+    _cap(slots, pool, room)
     _spread_guesses(slots)
     return slots
 
 
 def _groups(pool: Pool, host: Host, cards: tuple[Card, ...]) -> list[tuple[Card, ...]]:
-    """Runs of one model, cut into groups. A sick card stays in its group, so that the groups never shift."""
+    """Runs of one model, cut into groups. A sick card that gives no name is taken to be like the one before it."""
     runs: list[list[Card]] = []
     for card in cards:
         if host.gpus is not None and card.index not in host.gpus:
@@ -88,6 +93,14 @@ def _slot(pool: Pool, cards: tuple[Card, ...], workers: list[Seen], room: Room) 
     return slot
 
 
+def _doubt_shifted(slots: list[Slot]) -> None:
+    """A worker that lies across two groups shows that they may not be what they were while all cards were well."""
+    for slot in slots:
+        if slot.wanted is not None and any(not w.adopted and set(w.gpus) - set(slot.gpus) for w in slot.workers):
+            slot.wanted, slot.firm, slot.limited = None, False, True
+            slot.note = "while a card is faulty, the groups of cards cannot be told"
+
+
 def _outside(workers: list[Seen], slots: list[Slot], cards: tuple[Card, ...]) -> list[Slot]:
     """Slots for the workers that are on none of the pool's cards."""
     placed = {worker.name for slot in slots for worker in slot.workers}
@@ -102,16 +115,25 @@ def _outside(workers: list[Seen], slots: list[Slot], cards: tuple[Card, ...]) ->
     return [slot for slot in extra if slot.workers]
 
 
-def _cap(slots: list[Slot], most: int) -> None:
-    """Share `max_per_host` out evenly: first among the workers that there are, then among those still wanted."""
-    open_slots = [slot for slot in slots if slot.wanted]
+def _claims(slot: Slot, pool: Pool, room: Room) -> Iterator[tuple[bool, ...]]:
+    """For each of a slot's places, what counts against it when there are not enough to go round."""
+    adopted = sum(worker.adopted for worker in slot.workers)
+    kept = slot.present + sum(worker.state in ("stopped", "finished", "failed") for worker in slot.workers)
+    fits = min((room.fits(index, pool.vram_mib, pool.free_below_mib) for index in slot.gpus), default=math.inf)
+    for number in range(min(slot.wanted or 0, pool.max_per_host)):
+        yield number >= slot.present, number >= kept, number >= slot.present + fits, number >= adopted
+
+
+def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:
+    """Share `max_per_host` out evenly: first among the workers that there are, then among the cards that have room."""
+    most, open_slots = pool.max_per_host, [slot for slot in slots if slot.wanted]
     left = most - sum(slot.present for slot in slots if slot.wanted is None)
     if sum(slot.wanted or 0 for slot in open_slots) <= left:
         return
     turns = sorted(
-        (number >= slot.present, number >= sum(worker.adopted for worker in slot.workers), number, place)
+        (claim, number, place)
         for place, slot in enumerate(open_slots)
-        for number in range(min(slot.wanted or 0, most))
+        for number, claim in enumerate(_claims(slot, pool, room))
     )
     granted = [place for *_, place in turns[: max(0, left)]]
     for place, slot in enumerate(open_slots):
@@ -124,7 +146,7 @@ def _spread_guesses(slots: list[Slot]) -> None:
     for crowded in slots:
         guesses = [worker for worker in crowded.workers if worker.guessed]
         moving = guesses[::-1][: max(0, crowded.present - (crowded.wanted or 0))]
-        for other in slots if moving else ():
+        for other in slots:
             for _ in range(min(len(moving), (other.wanted or 0) - other.present)):
                 crowded.workers.remove(moving[-1])
                 other.workers.append(moving.pop())

@@ -69,10 +69,5 @@ def with_shards(job: Job, rows: Sequence[Row], shards: int | None) -> list[Row]:
         return list(rows)
     if job.split:
         parts = [{"start": str(start), "end": str(end)} for start, end in ranges(job.split, shards)]
-    else:
-        parts = [{SHARD: str(number)} for number in range(shards)]
-    return (
-        [part | row for row in rows for part in parts]
-        if not job.split
-        else [row | part for row in rows for part in parts]
-    )
+        return [row | part for row in rows for part in parts]
+    return [{SHARD: str(number)} | row for row in rows for number in range(shards)]

@@ -65,10 +65,14 @@ TOP_UP = {
     "max_per_host is spread evenly": ({"cards": TWO, "per_gpu": 4, "max_per_host": 3}, ["start n1a 0", "start n1b 0", "start n1c 1"]),
     "max_per_host counts what runs": ({"cards": TWO, "per_gpu": 4, "max_per_host": 4, "workers": map(seen, "abc")}, ["start n1d 1"]),
     "max_per_host counts a crowded card": ({"cards": TWO, "per_gpu": 2, "max_per_host": 4, "workers": map(seen, "abc")}, ["start n1d 1", "hold 1"]),
+    "max_per_host goes to a card that has room": ({"cards": [card(0, used=23000), card(1)], "max_per_host": 1, "vram_mib": 3000}, ["start n1a 1"]),
+    "max_per_host goes to a card that others leave free": ({"cards": [card(0, used=9000), card(1)], "max_per_host": 2, "free_below_mib": 2000}, ["start n1a 1", "start n1b 1"]),
     "per_host workers have no card": ({"per_gpu": None, "per_host": 1}, ["start n1a"]),
     "others' memory is counted": ({"cards": [card(used=19000)], "vram_mib": 3000}, ["start n1a 0", "hold 0"]),
     "a loading worker's memory is promised": ({"cards": [card(used=19000)], "vram_mib": 3000, "workers": [seen("a", age_s=299)]}, ["hold 0"]),
     "after five minutes it is taken to be loaded": ({"cards": [card(used=19000)], "vram_mib": 3000, "workers": [seen("a", age_s=300)]}, ["start n1b 0"]),
+    "a crashed worker's memory is promised while its children are ended": ({"cards": [card(used=19000)], "vram_mib": 3000, "per_gpu": 2, "workers": [seen("a", "stopping")]}, ["hold n1a 0", "hold 0"]),
+    "and before its keeper has noticed": ({"cards": [card(used=19000)], "vram_mib": 3000, "workers": [seen("a", pid=None)]}, ["hold 0"]),
     "measured use is not promised twice": ({"cards": [card(used=20000)], "vram_mib": 3000, "workers": [seen("a", age_s=1, used_mib=2000)]}, ["start n1b 0"]),
     "a worker keeps its vram while it uses less": ({"vram_mib": 13000, "workers": [seen("a")]}, ["hold 0"]),
     "unreadable memory is no room": ({"cards": [Card(index=0, name="X")], "vram_mib": 1}, ["hold 0"]),
@@ -97,6 +101,8 @@ REBALANCE = {
     "stops what is on a card taken from it": ({"cards": TWO, "host": Host(name="n1", gpus=(1,)), "per_gpu": 1, "workers": [seen("a"), seen("b", gpu=1)]}, ["stop n1a 0"]),
     "stops what is on a host taken from it": ({"hosts": ("other",), "workers": [seen("a")]}, ["stop n1a 0"]),
     "leaves a pool that it does not name": ({"per_gpu": 0, "workers": [seen("a", pool="q")]}, []),
+    "max_per_host does not move a stopped worker to another card": ({"cards": TWO, "max_per_host": 1, "workers": [seen("a", "stopped", 1)]}, []),
+    "stops nothing where a sick card may have shifted the groups": ({"cards": [card(0, "L4"), Card(index=1, fault="lost"), card(2), card(3), card(4)], "gpu_count": 2, "per_gpu": 1, "workers": [seen("a", gpus=(1, 2)), seen("b", gpus=(3, 4))]}, ["hold 0,1", "hold 2,3", "hold 4"]),
     "a lower max_per_host": ({"cards": TWO, "max_per_host": 2, "workers": [seen("a"), seen("b"), seen("c", gpu=1), seen("d", gpu=1)]}, ["stop n1b 0", "stop n1d 1"]),
 }  # fmt: skip
 
