@@ -1,6 +1,7 @@
 """Logins, keys, host keys, jump hosts and the agent's start, against real sshd and through both transports."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -76,6 +77,25 @@ def test_a_refused_login_is_not_retried(lab, ctl):
     ctl.write(host, ssh={"key": str(keygen(ctl.folder / "wrong"))})
     assert codes(ctl.json("ps", status=1)) == [("nc-048", "auth")]
     assert host.sshd_log().count("Connection from") == 1
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa", "ecdsa"])
+def test_our_own_login_is_one_request(lab, ctl, kind):
+    keygen(lab.key, "-t", kind)
+    host = lab.add(sshd="LogLevel DEBUG1")
+    ctl.write(host)
+    assert up(ctl.json("ps")) == ["up"]
+    methods = re.findall(r"userauth-request for user root .* method (\w+)", host.sshd_log())
+    assert methods == (["publickey"] if ctl.via == "asyncssh" else ["none", "publickey", "publickey"])
+
+
+def test_a_server_that_wants_no_key_lets_us_in(lab, ctl):
+    host = lab.add(sshd="Match User dev\nPubkeyAuthentication no\nPasswordAuthentication yes\nPermitEmptyPasswords yes")
+    passwd = host.folder / "passwd"
+    passwd.write_text(passwd.read_text().replace("dev:*:", "dev::"))
+    ctl.write(host, ssh={"user": "dev"})
+    assert up(ctl.json("ps")) == ["up"]
+    assert "Accepted none for dev" in host.sshd_log()
 
 
 def test_strict_host_keys_come_from_known_hosts_alone(lab, ctl):
