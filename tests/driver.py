@@ -100,6 +100,7 @@ class Driver:
         )
         done.output = done.stdout + done.stderr
         assert "Traceback" not in done.stderr.replace("       Traceback", ""), done.output
+        assert "fleetctl failed with" not in done.output, done.output
         assert "Warning" not in done.stderr and "FAKE-SECRET" not in done.output, done.output
         assert status is None or done.returncode == status, done.output
         return done

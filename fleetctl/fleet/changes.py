@@ -192,7 +192,7 @@ async def drain(run: Pass, visit: Visit, agent: Agent, drained: bool) -> None:
         agent.tell("unlock")
         return
     if not run.dry_run:
-        await agent.call("drain", type(None), drained=drained)
+        await agent.do("drain", drained=drained)
         visit.snapshot = replace(snapshot, drained=drained)
     action, reason = ("drain", "nothing new starts here") if drained else ("undrain", "workers may start here again")
     visit.steps.append(

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -90,6 +91,13 @@ class Visit:
         self.state = error.code if error.code in ("unreachable", "busy") else "error"
         self.reason, self.snapshot = error.message, None
         self.complain(error.problem())
+
+
+def _bug(error: Exception) -> FleetError:
+    """Even a bug costs only the host that met it. The text of an exception could quote a secret, so it is left out."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"fleetctl failed with {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+    return FleetError("internal", message, "report this as a bug in fleetctl")
 
 
 Work = Callable[[Visit, Agent], Awaitable[None]]
@@ -191,6 +199,10 @@ class Pass:
         except FleetError as error:
             visit.fail(error)
             self.engine.addresses.pop(visit.host.instance or "", None)
+        except BrokenPipeError:
+            raise  # Our own output has been closed.
+        except Exception as error:
+            visit.fail(_bug(error))
 
     async def each(self, work: Work | None, changes: bool = False) -> None:
         """Do some work on every chosen host. With `changes`, none of it begins while a selector may yet be wrong."""
@@ -233,4 +245,5 @@ class Pass:
                 raise error
             message = f"among the hosts that could be read, {error.message}"
             problem = Problem(error.code, message, fix="it may be on one that could not; nothing was done to it")
-            self.problems += [] if problem in self.problems else [problem]
+            if problem not in self.problems:
+                self.problems.append(problem)

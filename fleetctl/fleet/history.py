@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from fleetctl import journal
+from fleetctl.agent.keeper import GOOD_RUN_S
 from fleetctl.errors import FleetError
 from fleetctl.fleet import notifying
 from fleetctl.fleet.engine import Pass, Visit
@@ -13,7 +14,6 @@ from fleetctl.report import Problem
 from fleetctl.text import count
 
 CRASHES_IN_A_LOOP = 3
-_GOOD_RUN_S = 600
 _PASSING = ("busy", "stopping", "setup_running", "no_match", "crash_loop", "start_failed", "gpu_fault")
 """Problems that go by themselves, or that are conditions under another name."""
 Conditions = dict[str, str | None]
@@ -21,7 +21,7 @@ Conditions = dict[str, str | None]
 
 
 def _unsettled(worker: Seen) -> bool:
-    return worker.failures > 0 and (worker.state == "backoff" or (worker.running and (worker.age_s or 0) < _GOOD_RUN_S))
+    return worker.failures > 0 and (worker.state == "backoff" or (worker.running and (worker.age_s or 0) < GOOD_RUN_S))
 
 
 def _conditions_of(visit: Visit) -> Conditions:
@@ -57,26 +57,32 @@ def _conditions_of(visit: Visit) -> Conditions:
     return found
 
 
-def _changes(run: Pass, book: journal.Journal, now: float) -> list[Event]:
-    seen: dict[str, Conditions] = {
-        "": {
-            f"problem {p.code} {p.message.partition(':')[0]}": p.message for p in run.problems if p.code not in _PASSING
-        }
+def _follow(book: journal.Journal, seen: dict[str, Conditions], now: float, kinds: tuple[str, ...]) -> list[Event]:
+    """Note the conditions that have begun and ended on these hosts, among those whose names begin with `kinds`."""
+    before = {(host, name) for host, name in book.conditions() if host in seen and name.startswith(kinds)}
+    begun = {
+        (host, name): text
+        for host, found in seen.items()
+        for name, text in found.items()
+        if text and name.startswith(kinds) and (host, name) not in before
     }
-    seen |= {
-        visit.host.name: _conditions_of(visit) for visit in run.visits if visit.state in ("up", "unreachable", "error")
-    }
-    before, listed = book.conditions(), {"", *(host.name for host in run.listing.hosts)}
-    begun = {(host, name): text for host, found in seen.items() for name, text in found.items() if text}
-    begun = {key: text for key, text in begun.items() if key not in before}
     # Of a host that we could not see, only that is known.
-    ended = [(h, name) for h, name in before if h in seen and name not in seen[h] and "unreachable" not in seen[h]]
-    gone = [key for key in before if key[0] not in listed and not run.listing.problems]
-    book.change_conditions(begun, ended + gone)
-    events = [
-        Event(now, "back", host, None, f"{host} is back") for host, name in sorted(ended) if name == "unreachable"
-    ]
+    ended = sorted((host, name) for host, name in before if not seen[host].keys() & {name, "unreachable"})
+    book.change_conditions(begun, ended)
+    events = [Event(now, "back", host, None, f"{host} is back") for host, name in ended if name == "unreachable"]
     return events + [Event(now, name.split()[0], host or None, None, text) for (host, name), text in begun.items()]
+
+
+def _changes(run: Pass, book: journal.Journal, now: float) -> list[Event]:
+    lasting = [problem for problem in run.problems if problem.code not in _PASSING]
+    seen: dict[str, Conditions] = {"": {f"problem {p.code} {p.message.partition(':')[0]}": p.message for p in lasting}}
+    for visit in run.visits:
+        if visit.state in ("up", "unreachable", "error"):
+            seen[visit.host.name] = _conditions_of(visit)
+    if not run.listing.problems:
+        listed = {"", *(host.name for host in run.listing.hosts)}
+        book.change_conditions((), [(host, name) for host, name in book.conditions() if host not in listed])
+    return _follow(book, seen, now, kinds=("",))
 
 
 def outcome(run: Pass) -> tuple[bool, str]:
@@ -121,14 +127,8 @@ async def record(run: Pass, watching: bool = False) -> None:
 
 def note_health(run: Pass, visit: Visit) -> None:
     """For a job, which sees only whether a host answers and whether its cards are well."""
-    name, now, kinds = visit.host.name, time.time(), ("unreachable", "sick_card")
-    found = {key: text for key, text in _conditions_of(visit).items() if text and key.startswith(kinds)}
     with contextlib.suppress(FleetError), journal.opened(run.inventory.path) as book:
-        before = {key for host, key in book.conditions() if host == name and key.startswith(kinds)}
-        ended = set() if "unreachable" in found else before - found.keys()
-        events = [Event(now, "back", name, None, f"{name} is back")] if "unreachable" in ended else []
-        events += [Event(now, key.split()[0], name, None, text) for key, text in found.items() if key not in before]
-        book.change_conditions([(name, key) for key in found.keys() - before], [(name, key) for key in ended])
+        events = _follow(book, {visit.host.name: _conditions_of(visit)}, time.time(), ("unreachable", "sick_card"))
         book.add(events)
         book.post(events if run.inventory.notify else [])
 

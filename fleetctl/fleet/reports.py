@@ -15,8 +15,6 @@ from fleetctl.plan.slots import Slot
 from fleetctl.report import Gpu, HostReport, Problem, Report, Summary, Worker
 
 Slots = dict[str, list[Slot]]
-
-
 Rates = dict[tuple[str, str], float | None]
 _IDLE_UTIL, _IDLE_MIB = 5, 1024
 
@@ -71,11 +69,13 @@ def _card_problems(visit: Visit, snapshot: Snapshot) -> list[Problem]:
 
 def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
     host, snapshot = visit.host, visit.snapshot
-    gpus = workers = None
+    gpus = workers = tasks = None
     reason = visit.reason
     if snapshot:
         chosen = sorted(run.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
         workers = tuple(_worker(run, worker, rates.get((host.name, worker.name))) for worker in chosen)
+        chosen = sorted(run.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
+        tasks = tuple(_task(run, task) for task in chosen)
         reason = snapshot.cards_problem.message if snapshot.cards_problem else None
     if snapshot and snapshot.cards is not None:
         room = Room(snapshot, {pool.name: pool.vram_mib for pool in run.inventory.pools})
@@ -94,11 +94,7 @@ def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
         drained=snapshot.drained if snapshot else None,
         gpus=gpus,
         workers=workers,
-        tasks=tuple(
-            _task(run, task) for task in sorted(run.selection.tasks(host, snapshot), key=lambda t: name_order(t.name))
-        )
-        if snapshot
-        else None,
+        tasks=tasks,
         steps=tuple(visit.steps),
         gpu_count=len(snapshot.cards) if snapshot and snapshot.cards is not None else None,
         source=host.source,
@@ -108,13 +104,10 @@ def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
 
 def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
     wanted = [slot.wanted for found in slots.values() for slot in found if card.index in slot.gpus]
-    unknown = card.fault or card.used_mib is None
+    empty = card.shared or (card.used_mib or 0) < _IDLE_MIB
+    idle = empty and not room.running(card.index) and (card.util or 0) < _IDLE_UTIL
     return Gpu(
-        idle=None
-        if unknown
-        else not room.running(card.index)
-        and (card.shared or (card.used_mib or 0) < _IDLE_MIB)
-        and (card.util or 0) < _IDLE_UTIL,
+        idle=None if card.fault or card.used_mib is None else idle,
         index=card.index,
         shared_memory=card.shared,
         running=room.running(card.index),

@@ -37,8 +37,10 @@ def _chosen(run: Pass, visit: Visit, outdated: bool, adopted: bool) -> list[Seen
             hold = Move.hold(worker, "the inventory does not say which pool it is of")
         elif worker.state == "stopped" and worker.name not in named:
             hold = Move.hold(worker, "it was stopped: give its exact name, or use top-up")
-        changes.note(run, visit, [hold] if hold else [])
-        chosen += [] if hold else [worker]
+        if hold:
+            changes.note(run, visit, [hold])
+        else:
+            chosen.append(worker)
     # One that is broken already is the cheapest to try the new version on.
     return sorted(chosen, key=lambda w: (w.state not in ("backoff", "failed", "lost"), name_order(w.name)))
 

@@ -87,10 +87,8 @@ class Selection:
             names = [worker.name for worker in (*snapshot.workers, *snapshot.tasks)]
             self._names.update(names)
             self.unmatched = [selector for selector in self.unmatched if not fnmatch.filter(names, selector)]
-        pools, cards = (
-            {worker.pool for worker in (*snapshot.workers, *snapshot.tasks)},
-            [card.index for card in snapshot.cards or ()],
-        )
+        pools = {worker.pool for worker in (*snapshot.workers, *snapshot.tasks)}
+        cards = [card.index for card in snapshot.cards or ()]
         self._unseen_pools = [name for name in self._unseen_pools if name not in pools]
         self._unseen_models = [model for model in self._unseen_models if not on_model(cards, snapshot, [model])]
 

@@ -66,6 +66,10 @@ class Agent:
         if not self.closed:
             self._send(op, args, reply=False)
 
+    async def do(self, op: str, **args: Any) -> None:
+        """A request whose reply says only that it is done."""
+        await self.call(op, type(None), **args)
+
     async def call(self, op: str, kind: type[T], takes_s: float = 0, **args: Any) -> T:
         """`takes_s` is how long the request may rightly take, beyond waiting for the lock and the driver."""
         redial, self.redial = self.redial, None

@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+from fleetctl import Fleet
+from fleetctl.fleet import changes
 from tests.driver import acted, codes, pool, states, steps
 from tests.lab import RTX_4090, until
 from tests.lab.provider import KEY, vast_row
@@ -179,3 +181,19 @@ def test_a_record_of_a_newer_format_is_refused(lab, ctl):
     ctl.write(host, encode=pool())
     assert "format 2" in ctl("top-up", status=1).stderr
     assert len(host.workers()) == 1
+
+
+async def test_a_bug_that_one_host_brings_out_costs_only_that_host(lab, ctl, monkeypatch):
+    hosts = lab.add_many(["nc-001", "nc-002"])
+    ctl.write(*hosts, encode=pool())
+    plan = changes.plan
+
+    def faulty(pools, host, *more):
+        return {}["FAKE-SECRET"] if host.name == "nc-001" else plan(pools, host, *more)
+
+    monkeypatch.setattr(changes, "plan", faulty)
+    async with Fleet() as fleet:
+        report = (await fleet.top_up()).to_dict()
+    assert codes(report) == [("nc-001", "internal")] and "FAKE-SECRET" not in str(report)
+    assert "KeyError at test_failures.py" in report["errors"][0]["message"]
+    assert acted(report, "start") == ["nc-002a", "nc-002b"]

@@ -13,6 +13,7 @@ from fleetctl.report import Outputs
 
 MOST_VANISHINGS = 5
 """A task whose host goes down this many times under it may be the cause."""
+UNDER_WAY = ("waiting", "running", "lost")
 RETRIABLE = ("failed", "incomplete", "cancelled")
 
 
@@ -90,7 +91,8 @@ class Board:
                 self._changed.add(number)
                 added = True
         for task in known.values():
-            self._changed.update([] if task.dropped else [task.number])
+            if not task.dropped:
+                self._changed.add(task.number)
             task.dropped = True
         if has_then or THEN in self.tasks:
             then = self.tasks.setdefault(THEN, TaskEntry(number=THEN))
@@ -207,17 +209,13 @@ class Board:
     def to_retry(self, request: Request) -> list[TaskEntry]:
         """What has failed; or the tasks that are named, even if they are done."""
         states = [*RETRIABLE, *(["lost"] if request.lost else []), *(["done"] if request.numbers else [])]
-        chosen = (
-            [self.tasks[number] for number in request.numbers if number in self.tasks]
-            if request.numbers
-            else self.tasks.values()
-        )
+        chosen = [self.tasks[number] for number in request.numbers or self.tasks if number in self.tasks]
         return [task for task in chosen if task.state in states and not task.dropped]
 
     def cancel_waiting(self) -> None:
-        for task in (
-            self.tasks.values() if self.counts["waiting"] or (self.then and self.then.state == "waiting") else ()
-        ):
+        if not self.counts["waiting"] and not (self.then and self.then.state == "waiting"):
+            return
+        for task in self.tasks.values():
             if task.state == "waiting":
                 self._set(task, "cancelled")
 

@@ -1,25 +1,26 @@
 """A job as a report."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from fleetctl.fleet.jobs.board import Board
+from fleetctl.fleet.jobs.board import UNDER_WAY, Board
 from fleetctl.fleet.jobs.outputs import MOST_MISSING_KEPT
 from fleetctl.fleet.jobs.runner import Runner
 from fleetctl.fleet.jobs.setting import task_name
 from fleetctl.ledger import JobEntry, TaskEntry
 from fleetctl.plan import placement
 from fleetctl.plan.placement import Place
-from fleetctl.report import JobReport, Outputs, Problem, Task
+from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
 from fleetctl.text import count, some
 
 Planned = Mapping[int, tuple[str, Place]]
 
 
 def _task(label: str, task: TaskEntry, planned: Planned) -> Task:
-    host, gpus = (
-        (planned[task.number][0], planned[task.number][1].gpus) if task.number in planned else (task.host, task.gpus)
-    )
+    host, gpus = task.host, task.gpus
+    if task.number in planned:
+        host, place = planned[task.number]
+        gpus = place.gpus
     return Task(
         name=task_name(label, task.number),
         params=task.values,
@@ -50,10 +51,18 @@ def job_report(entry: JobEntry, board: Board, controlled: bool, planned: Planned
         params=entry.params,
         state=state,
         controlled=controlled,
-        waiting_for=tuple(entry.waiting_for) if state in ("waiting", "running", "lost") else (),
+        waiting_for=tuple(entry.waiting_for) if state in UNDER_WAY else (),
         outputs=outputs,
         tasks=tuple(_task(entry.label, task, planned or {}) for task in [*listed, *filter(None, [board.then])]),
     )
+
+
+def result(
+    runner: Runner, problems: Sequence[Problem] = (), planned: Planned | None = None, notes: tuple[str, ...] = ()
+) -> JobsReport:
+    errors = (*runner.run.problems, *_host_problems(runner), *problems)
+    job = job_report(runner.entry, runner.board, False, planned)
+    return JobsReport(ok=not errors, dry_run=runner.run.dry_run, errors=errors, jobs=(job,), notes=notes)
 
 
 def failures(label: str, board: Board) -> list[Problem]:
@@ -63,16 +72,8 @@ def failures(label: str, board: Board) -> list[Problem]:
         name = task_name(label, task.number)
         if task.state in ("failed", "incomplete"):
             fix = f"read `fleetctl logs {name}`, then run `fleetctl retry {label}`"
-            problems.append(
-                Problem(
-                    f"task_{task.state}",
-                    f"a task {'failed' if task.state == 'failed' else 'is incomplete'}: {task.reason}",
-                    task.host,
-                    fix,
-                    name,
-                    task.log,
-                )
-            )
+            message = f"a task {'failed' if task.state == 'failed' else 'is incomplete'}: {task.reason}"
+            problems.append(Problem(f"task_{task.state}", message, task.host, fix, name, task.log))
         elif task.state == "lost":
             fix = f"run the job again once the host is back, or run it elsewhere with `fleetctl retry {label} --lost`"
             problems.append(
@@ -81,7 +82,7 @@ def failures(label: str, board: Board) -> list[Problem]:
     return problems
 
 
-def host_problems(runner: Runner) -> list[Problem]:
+def _host_problems(runner: Runner) -> list[Problem]:
     """What still stands. A host that was away and came back is no failure."""
     problems = []
     for station in runner.stations.values():
@@ -95,12 +96,12 @@ def host_problems(runner: Runner) -> list[Problem]:
 def nowhere_to_run(runner: Runner) -> Problem:
     job, board = runner.setting.job, runner.board
     reasons = collections.defaultdict[str, list[str]](list)
+    drained = []
     for station in runner.stations.values():
-        if (
-            (snapshot := station.visit.snapshot)
-            and snapshot.cards is not None
-            and not (station.blocked or snapshot.drained)
-        ):
+        snapshot = station.visit.snapshot
+        if snapshot and snapshot.drained:
+            drained.append(station.name)
+        elif snapshot and snapshot.cards is not None and not station.blocked:
             for line in placement.described(placement.if_empty(job, station.visit.host, snapshot).obstacles):
                 reasons[line].append(station.name)
     if board.then_is_due:
@@ -113,11 +114,6 @@ def nowhere_to_run(runner: Runner) -> Problem:
         )
     if not reasons:
         message = f"{count(board.counts['waiting'], 'task')} could not start: no host can take them now"
-        drained = [
-            name
-            for name, station in runner.stations.items()
-            if station.visit.snapshot and station.visit.snapshot.drained
-        ]
         cure = f"`fleetctl undrain {drained[0]}`" if drained else "mend the hosts"
         return Problem("no_place", message, fix=f"{cure}, and run the job again")
     lines = tuple(f"{some(names, 3)}: even when empty, {line}" for line, names in list(reasons.items())[:8])

@@ -1,9 +1,10 @@
-"""The controller of one job, from its first look at the hosts to its markers."""
+"""The controller of one job, while its tasks run: a station for each host, and what they share."""
 
 import asyncio
 import collections
 import contextlib
 import heapq
+import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -13,9 +14,8 @@ from msgspec import Struct
 from fleetctl import inventory as inventories
 from fleetctl.errors import FleetError
 from fleetctl.fleet import history
-from fleetctl.fleet.adoption import workdir_of
 from fleetctl.fleet.engine import Pass, Visit
-from fleetctl.fleet.jobs.board import Board
+from fleetctl.fleet.jobs.board import UNDER_WAY, Board
 from fleetctl.fleet.jobs.outputs import Columns, distinct
 from fleetctl.fleet.jobs.setting import Setting
 from fleetctl.fleet.jobs.station import Station
@@ -24,8 +24,6 @@ from fleetctl.inventory.template import Value, fill
 from fleetctl.ledger import THEN, JobEntry, Ledger, TaskEntry
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan.placement import described
-from fleetctl.report import Problem
-from fleetctl.transport.agent import Agent
 
 RELIST_S = 30.0
 _STRAGGLER_S = 3.0
@@ -43,18 +41,18 @@ class Status(Struct, frozen=True):
     waiting_for: list[str]
 
 
-class Halt(Exception):
-    """Carries the error that ends the whole job. A FleetError by itself is taken for the trouble of one host."""
+class Halt(BaseException):
+    """Carries the error that ends the whole job. Any Exception would be taken for the trouble of one host."""
 
 
 class Runner:
-    def __init__(self, run: Pass, setting: Setting, entry: JobEntry, board: Board, ledger: Ledger | None) -> None:
-        """Without a ledger, nothing is saved."""
+    def __init__(self, run: Pass, setting: Setting, entry: JobEntry, board: Board) -> None:
         self.run = run
         self.setting = setting
         self.entry = entry
         self.board = board
-        self.ledger = ledger
+        self.ledger: Ledger | None = None
+        """Until there is one, changes stay on the board."""
         self.stations: dict[str, Station] = {}
         self.vram = {pool.name: pool.vram_mib for pool in run.inventory.pools}
         self.secrets: dict[str, str] = {}
@@ -67,7 +65,7 @@ class Runner:
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._looked: set[str] = set()
         self._told: dict[str, object] = {}
-        self._awake = (0, False)
+        self._was_waiting, self._then_was_due = 0, False
         self._columns: Columns | None = None
         for visit in run.visits:
             self._add_station(visit)
@@ -96,7 +94,6 @@ class Runner:
     # What the stations call.
 
     def save(self, answered: int = 0) -> None:
-        # Until there is a ledger they stay on the board, to be saved once there is one.
         changes = self.board.take_changes() if self.ledger else []
         if self.ledger and (changes or answered):
             try:
@@ -105,10 +102,11 @@ class Runner:
                 raise Halt(error) from None
         self.changed.set()
         # New work, or a copy that has lost its race, is news for the other hosts.
-        awake = (self.board.counts["waiting"], self.board.then_is_due)
-        if awake[0] > self._awake[0] or awake[1] > self._awake[1] or any(t.state == "done" and t.open for t in changes):
+        waiting, then_is_due = self.board.counts["waiting"], self.board.then_is_due
+        new_work = waiting > self._was_waiting or (then_is_due and not self._then_was_due)
+        if new_work or any(task.state == "done" and task.open for task in changes):
             self.wake_all()
-        self._awake = awake
+        self._was_waiting, self._then_was_due = waiting, then_is_due
 
     def wake_all(self) -> None:
         for station in self.stations.values():
@@ -128,15 +126,11 @@ class Runner:
         if self.cancelling or not (live or (snapshot.claim not in (None, self.owner) and not self.fresh)):
             return
         if self.fresh:
-            raise Halt(
-                FleetError(
-                    "job_running", f"tasks of {label} still run on {host.name}", f"run `fleetctl cancel {label}` first"
-                )
-            )
-        fix = (
-            f"go on from that controller; or, if it is gone, run `fleetctl cancel {label}` and begin again with --fresh"
-        )
-        raise Halt(FleetError("foreign_job", f"the job {label} belongs to another controller, says {host.name}", fix))
+            message = f"tasks of {label} still run on {host.name}"
+            raise Halt(FleetError("job_running", message, f"run `fleetctl cancel {label}` first"))
+        message = f"the job {label} belongs to another controller, says {host.name}"
+        otherwise = f"run `fleetctl cancel {label}` and begin again with --fresh"
+        raise Halt(FleetError("foreign_job", message, f"go on from that controller; or, if it is gone, {otherwise}"))
 
     async def all_have_looked(self, station: Station) -> None:
         """With `skip_existing`, a task's outputs may be on a host that has not looked yet."""
@@ -164,9 +158,9 @@ class Runner:
     def values_for(self, task: TaskEntry, host: str, host_columns: Columns) -> dict[str, Value]:
         job, columns = self.setting.job, host_columns
         if task.number == THEN and job.expect and job.expect.rows:
-            done = self.board.listed()
             columns = {
-                c: list(dict.fromkeys(v for t in done for v in t.columns.get(c, ()))) for c in job.listed_columns()
+                column: list(dict.fromkeys(v for done in self.board.listed() for v in done.columns.get(column, ())))
+                for column in job.listed_columns()
             }
         elif job.listed_columns() and not (job.expect and job.expect.rows):
             columns = self._columns = self._columns or self.columns_of([entry.values for entry in self.board.listed()])
@@ -180,11 +174,11 @@ class Runner:
         stations = list(self.stations.values())
         for station in stations:
             self.spawn(("survey", station.name), station.survey())
-        deadline = None
-        while (pending := [s for s in stations if not s.surveyed.is_set()]) and time.monotonic() < (deadline or 1e99):
+        deadline = math.inf
+        while (pending := [s for s in stations if not s.surveyed.is_set()]) and time.monotonic() < deadline:
             self.run.progress(len(stations) - len(pending), len(stations))
-            if not everyone and not deadline and any(station.visit.state == "up" for station in stations):
-                deadline = time.monotonic() + _STRAGGLER_S
+            if not everyone and any(station.visit.state == "up" for station in stations):
+                deadline = min(deadline, time.monotonic() + _STRAGGLER_S)
             await self._pause()
 
     async def _pause(self) -> None:
@@ -219,15 +213,14 @@ class Runner:
                 stuck_since = None if patience_s is None else stuck_since or ticked
                 if patience_s is not None and stuck_since and ticked - stuck_since >= patience_s:
                     return
-            if self.board.state() not in ("waiting", "running", "lost") and self._nothing_to_hear():
+            if self.board.state() not in UNDER_WAY and self._nothing_to_hear():
                 return
             await self._pause()
 
     def _nothing_to_hear(self) -> bool:
         """No host that answers has a task left, or outputs still to look for."""
         for station in self.stations.values():
-            visit, heard = station.visit, station.attached
-            if visit.state == "up" and (not heard or station.attempts()):
+            if station.visit.state == "up" and (not station.attached or station.attempts()):
                 return False
             if self.cancelling and (not station.surveyed.is_set() or station.still_runs()):
                 return False
@@ -327,15 +320,10 @@ class Runner:
         lines = []
         for station in self.stations.values():
             others = {index: why for index, why in station.obstacles.items() if not why.endswith("of this job")}
-            lines += [
-                f"{station.name} {line}" if line.startswith("GPU") else f"{station.name}: {line}"
-                for line in described(others)
-            ]
-            lines += (
-                [f"{station.name}: {station.visit.reason}"]
-                if station.visit.snapshot is None and station.visit.reason
-                else []
-            )
+            for line in described(others):
+                lines.append(f"{station.name} {line}" if line.startswith("GPU") else f"{station.name}: {line}")
+            if station.visit.snapshot is None and station.visit.reason:
+                lines.append(f"{station.name}: {station.visit.reason}")
         return lines
 
     def _report(self) -> None:
@@ -351,36 +339,3 @@ class Runner:
         if self.on_status:
             then = self.board.then
             self.on_status(Status(self.setting.label, +counts, then.state if then else None, remaining_s, waiting_for))
-
-    async def finish(self) -> None:
-        """Leave the marker, and give up the hosts' claims if the job is over."""
-        await self.close()
-        board, job, state, first = self.board, self.setting.job, self.board.state(), self.board.first()
-
-        marked: list[Visit] = []
-
-        async def work(visit: Visit, agent: Agent) -> None:
-            # A connection that has died meanwhile is opened again by a first request that only reads.
-            await agent.call("nothing", type(None))
-            if job.markers and first and first.host == visit.host.name and state not in ("waiting", "running", "lost"):
-                missing = [path for task in board.listed() if task.outputs for path in task.outputs.missing]
-                ending, text = (
-                    "complete" if state == "done" else "incomplete",
-                    "".join(f"{line}\n" for line in [state, *missing]),
-                )
-                await agent.call(
-                    "mark",
-                    type(None),
-                    workdir=workdir_of(job, visit.host),
-                    stem=self.marker(),
-                    ending=ending,
-                    text=text,
-                )
-                marked.append(visit)
-            if state == "done" or self.cancelling:
-                await agent.call("claim", type(None), name=self.setting.claim_name(visit.host), owner=None)
-
-        await asyncio.gather(*(self.run.on(s.visit, work) for s in self.stations.values() if s.visit.state == "up"))
-        if job.markers and first and first.host and not marked and state in ("done", "failed", "incomplete"):
-            message = f"the marker was not written, because {first.host} could not be reached"
-            self.run.problems.append(Problem("marker", message, fix="run the job again once the host is back"))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleetctl.fleet.adoption import workdir_of
 from fleetctl.fleet.engine import Visit
+from fleetctl.fleet.jobs.board import UNDER_WAY
 from fleetctl.fleet.jobs.outputs import BadRows, Checker, Columns
 from fleetctl.fleet.orders import SETUP_TIMEOUT_S
 from fleetctl.fleet.preparing import prepare
@@ -33,6 +34,7 @@ _MOST_AT_ONCE = 1000
 _FAILURES_OF_A_BAD_HOST = 10
 _LONGEST_RETRY_S = 15.0
 _RETRY_AFTER_A_REFUSAL_S = 300.0
+_LIMITS = {"timed_out": "it ran into its timeout", "stalled": "it printed nothing for longer than stall_after"}
 
 
 class Station:
@@ -117,12 +119,8 @@ class Station:
     def still_runs(self) -> list[Seen]:
         """This job's tasks here, whichever controller started them."""
         claim, snapshot = self._job_view()["claim"], self.visit.snapshot
-        ours = (
-            task
-            for task in (snapshot.tasks if snapshot else ())
-            if task.claim == claim or task.owner == self.runner.owner
-        )
-        return [task for task in ours if task.holds_cards]
+        live = (task for task in snapshot.tasks if task.holds_cards) if snapshot else ()
+        return [task for task in live if task.claim == claim or task.owner == self.runner.owner]
 
     def could_help(self) -> bool:
         wanted, snapshot = self._wanted(), self.visit.snapshot
@@ -150,8 +148,9 @@ class Station:
             snapshot = await self.observe(agent, lock=True)
             self._hear(agent, snapshot)
         # Outputs take a request to check, and the free cards need not wait for that.
-        for seen in self._ended(snapshot) if not runner.setting.job.expect else ():
-            await self._settle(agent, seen)
+        if not runner.setting.job.expect:
+            for seen in self._ended(snapshot):
+                await self._settle(agent, seen)
         await self._start(agent, snapshot)
         await self.collect(agent, snapshot)
         await runner.tell_of(visit)
@@ -163,10 +162,10 @@ class Station:
         runner.refuse_if_foreign(host, snapshot)
         self.visit.problems.clear()
         if not runner.cancelling and board.state() != "done":
-            await agent.call("claim", type(None), name=self._job_view()["claim"], owner=runner.owner)
+            await agent.do("claim", name=self._job_view()["claim"], owner=runner.owner)
         agent.tell("unlock")
-        if job.markers and board.state() in ("waiting", "running", "lost"):
-            await agent.call("mark", type(None), workdir=workdir, stem=runner.marker(), ending=None, text="")
+        if job.markers and board.state() in UNDER_WAY:
+            await agent.do("mark", workdir=workdir, stem=runner.marker(), ending=None, text="")
         await self.look_for_outputs(agent)
         await runner.all_have_looked(self)
         self.attached = True
@@ -286,6 +285,7 @@ class Station:
             agent.tell("forget_tasks", keys=spent)
 
     def _ended(self, snapshot: Snapshot) -> list[Seen]:
+        # By key, so that a host that lists a task twice cannot have it settled twice.
         found = {task.key: task for task in snapshot.tasks if task.key in self.runner.board.open}
         return [task for task in found.values() if not task.holds_cards]
 
@@ -297,28 +297,28 @@ class Station:
         elif seen.state == "stopped":
             board.cancelled(key)
         elif seen.state == "failed":
-            limits = {
-                "timed_out": "it ran into its timeout",
-                "stalled": "it printed nothing for longer than stall_after",
-            }
-            reason = limits.get(seen.cut_short or "", f"it exited with status {seen.exit_code}")
+            reason = _LIMITS.get(seen.cut_short or "", f"it exited with status {seen.exit_code}")
             board.failed(key, "failed", reason, seen.exit_code, seen.log[-8:], None)
             self._count_failure()
         elif task.number == THEN or not job.expect:
             self._succeed(seen, None, {})
         else:
-            try:
-                (result,) = await self._checker(agent).check([task])
-            except BadRows as error:
-                board.failed(key, "failed", error.message, 0, (), None)
-                return
-            assert result
-            if result[0].found == result[0].expected:
-                self._succeed(seen, *result)
-            else:
-                board.failed(
-                    key, "incomplete", "it exited with status 0, but outputs are missing", 0, seen.log[-8:], result[0]
-                )
+            await self._settle_by_outputs(agent, seen, task)
+
+    async def _settle_by_outputs(self, agent: Agent, seen: Seen, task: TaskEntry) -> None:
+        board, key = self.runner.board, seen.key or ""
+        try:
+            (result,) = await self._checker(agent).check([task])
+        except BadRows as error:
+            board.failed(key, "failed", error.message, 0, (), None)
+            return
+        assert result
+        outputs, columns = result
+        if outputs.found == outputs.expected:
+            self._succeed(seen, outputs, columns)
+        else:
+            reason = "it exited with status 0, but outputs are missing"
+            board.failed(key, "incomplete", reason, 0, seen.log[-8:], outputs)
 
     def _succeed(self, seen: Seen, outputs: Outputs | None, columns: Columns) -> None:
         self.runner.board.succeeded(seen.key or "", outputs, columns)
