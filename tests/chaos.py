@@ -19,6 +19,7 @@ from pathlib import Path
 from tests.driver import ROOT, Driver, pool
 from tests.lab import RTX_4090, Lab, build_tools, until
 from tests.lab.relay import Relay
+from tests.safeguards import SAFEGUARDS, agent_source
 
 TARGET, SECRET = 2, "FAKE-SECRET-of-the-chaos"
 COUNTS = (
@@ -32,10 +33,6 @@ COUNTS = (
     "never settled",
 )
 LIMITS = (("CUDA_VISIBLE_DEVICES", TARGET, "over target"), ("FLEETCTL_WORKER", 1, "names twice"))
-SAFEGUARDS = {
-    "host-lock": ("agent/locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock('),
-    "start-time": ("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]"),
-}
 
 
 class Chaos:
@@ -106,7 +103,7 @@ class Chaos:
 
     def _read_output(self, process):
         said = process.output() if process else ""
-        assert "Traceback" not in said and "the agent failed" not in said, said[-3000:]
+        assert "Traceback" not in said and " failed with " not in said, said[-3000:]
         self.found["secrets seen"] |= {"output"} if SECRET in said else set()
 
     def kill_a_controller(self, _):
@@ -216,10 +213,9 @@ class Chaos:
 
 def without(safeguard, folder):
     """The environment of controllers that run a copy of the package, less one safeguard."""
-    file, old, new = SAFEGUARDS[safeguard]
-    path = shutil.copytree(ROOT / "fleetctl", folder / "mutant/fleetctl") / file
-    assert path.read_text().count(old) == 1
-    path.write_text(path.read_text().replace(old, new))
+    file = SAFEGUARDS[safeguard].file
+    path = shutil.copytree(ROOT / "fleetctl", folder / "mutant/fleetctl") / "agent" / file
+    path.write_text(agent_source(file, without=safeguard))
     return {"PYTHONPATH": str(folder / "mutant")}
 
 

@@ -1,0 +1,90 @@
+"""A fleetctl process: the real `Fleet`, whose connections are modelled wires."""
+
+import asyncio
+from typing import NamedTuple
+
+from fleetctl import Fleet, FleetError
+from fleetctl.transport.connections import Connections
+from fleetctl.transport.pipes import Unreachable
+from tests.sim.wire import Wire
+
+
+class Order(NamedTuple):
+    """A command as it was given, and the inventory's pools at that time."""
+
+    command: str
+    arguments: tuple
+    options: dict
+    pools: dict
+
+    @property
+    def only_looks(self):
+        return self.command in ("ps", "jobs") or self.options.get("dry_run", False)
+
+
+class _Network(Connections):
+    def __init__(self, controller):
+        super().__init__()
+        self._controller = controller
+
+    async def whereabouts(self, host, agent=None):
+        return host.routes[0].address, 22, "me"
+
+    async def _open(self, entry):
+        controller, world = self._controller, self._controller.world
+        host = world.hosts.get(entry.routes[0].address)
+        await asyncio.sleep(world.timing.choice((0.01, 0.3)) if host else entry.login.timeout_s)
+        if not (host and host.up):
+            raise Unreachable("no answer")
+        wire = Wire(host, world.serve, controller)
+        if controller.killed:
+            wire.cut()
+        controller.wires.append(wire)
+        return wire.pipes
+
+
+class Controller:
+    def __init__(self, world, inventory):
+        self.world, self.wires, self.killed = world, [], False
+        self.order = self.task = None
+        self.trap = None
+        """Called with a wire, before that takes a message in either direction."""
+        self.done_at = []
+        """When each host of the last pass was done."""
+        self.fleet = Fleet(inventory, on_progress=self._progress)
+        self.fleet._engine.connections = _Network(self)
+
+    def _progress(self, done, _):
+        self.done_at[done:] = [self.world.loop.now]
+
+    @property
+    def busy(self):
+        return self.task is not None and not self.task.done()
+
+    def start(self, command, *arguments, stay=False, **options):
+        """With `stay` it keeps its connections for another command, as `rebalance --every` does."""
+        if self.order:
+            self.fleet._engine.reload()
+        self.order = Order(command, arguments, options, self.world.pools)
+        self.task = asyncio.create_task(self._run(self.order, stay))
+        return self.task
+
+    async def _run(self, order, stay):
+        self.world.note(f"{order.command} {order.arguments} {order.options}")
+        try:
+            result = await getattr(self.fleet, order.command)(*order.arguments, **order.options)
+        except FleetError as error:
+            result = error
+        finally:
+            if not stay:
+                await self.fleet.close()
+        self.world.observer.reported(order, result)
+        return result
+
+    def kill(self):
+        """Nothing that it does while it unwinds reaches a host."""
+        self.killed = True
+        for wire in self.wires:
+            wire.cut()
+        if self.task:
+            self.task.cancel()

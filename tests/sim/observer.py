@@ -1,0 +1,162 @@
+"""The promises, checked against what happens in the modelled kernel, at the moment that it happens."""
+
+import collections
+import itertools
+import json
+from signal import SIGURG
+from typing import NamedTuple
+
+from fleetctl import FleetError, Report
+from tests.sim.kernel import UID
+
+SECRET = "FAKE-SECRET-of-the-simulation"
+SHARDS = 4
+
+
+class Launch(NamedTuple):
+    """What a keeper inherits from the agent that forks it."""
+
+    number: int
+    order: object
+    reading: list
+    """Which cards were well when that agent last read them."""
+    drained: bool
+
+
+def target_on(pool, card):
+    return pool["per_gpu"][card.model]
+
+
+class Observer:
+    def __init__(self, world):
+        self.world = world
+        self.broken = []
+        """Each a promise, and how it was broken."""
+        self.seen = collections.Counter()
+        self.finished = collections.Counter()
+        """By task: runs that exited with 0."""
+        self.excused = collections.Counter()
+        """By task: reasons for which it may run once more."""
+        self.copies_allowed = False
+        self._most = collections.Counter()
+        self._numbers = itertools.count()
+
+    def check(self, promise, holds, how):
+        if not holds:
+            self.broken.append((promise, str(how)))
+            self.world.note(f"BROKEN {promise}: {how}")
+
+    def crashed(self, process, trace):
+        self.check("no crash", False, f"{process}\n{trace}")
+
+    def forked(self, parent, child, purpose):
+        child.role = {"become_keeper": "keeper", "report": "probe"}.get(purpose, "fork")
+        if child.role == "keeper":
+            self.world.note(f"{parent.order.command} forks {child}")
+            self.check("looking changes nothing", not parent.order.only_looks, child)
+            drained = any(path.endswith("/drained") for path in child.machine.files)
+            child.order = Launch(next(self._numbers), parent.order, parent.reading, drained)
+
+    def started(self, process):
+        host, run, launch = process.machine, process.run, process.order
+        self.world.note(f"{process} starts on {run.cards}")
+        self.seen[f"{process.role} started"] += 1
+        if process.role == "adopted":
+            return
+        self.check("secrets stay secret", SECRET not in " ".join(process.argv), process)
+        if process.parent:
+            process.parent.run = run
+        self.check("secrets arrive", process.env.get("TOKEN") == SECRET, process)
+        self.check("drained", not launch.drained, process)
+        self.check("unknown is not zero", all(launch.reading[index] for index in run.cards), process)
+        hosts = self.world.hosts.values() if process.role == "task" else [host]
+        others = [p for h in hosts for p in h.living("worker", "task", "adopted", "child") if p is not process]
+        twins = [other for other in others if other.run.name == run.name]
+        self.check("one name once", not twins or (process.role == "task" and self.copies_allowed), [process, *twins])
+        if process.role == "task":
+            self._task_started(process)
+        else:
+            self._worker_started(process)
+
+    def _worker_started(self, process):
+        """The latest launch among the living counted all the others, so its inventory's targets hold."""
+        host, run = process.machine, process.run
+        fellows = [other for other in host.living("worker", "adopted") if other.run.pool == run.pool]
+
+        def pool_of(group):
+            return max(other.order for other in group if other.order).order.pools[run.pool]
+
+        # A resting worker may be replaced on a host that an earlier inventory has filled further.
+        pool = process.order.order.pools[run.pool]
+        most = self._most[host, run.pool] = max(
+            self._most[host, run.pool], pool.get("per_host", pool.get("max_per_host"))
+        )
+        self.check("never too many", len(fellows) <= most, fellows)
+        for index in run.cards:
+            here = [other for other in fellows if index in other.run.cards]
+            self.check("never too many", len(here) <= target_on(pool_of(here), host.cards[index]), here)
+
+    def _task_started(self, process):
+        run = process.run
+        here = [other for other in process.machine.living("task") if set(other.run.cards) & set(run.cards)]
+        self.check("never too many", len(here) <= self.world.job["per_gpu"], here)
+        self.check("a task once", self.finished[run.name] <= self.excused[run.name] or self.copies_allowed, process)
+        if run.name == "j.then":
+            self.check("then comes last", all(self.finished[f"j.{n}"] for n in range(SHARDS)), self.finished)
+
+    def allocated(self, process):
+        host = process.machine
+        for index in process.run.cards:
+            self.check("memory is counted", host.used_mib(index) <= host.cards[index].total_mib, process)
+
+    def ended(self, process):
+        if process.role in ("worker", "task", "keeper", "adopted"):
+            self.world.note(f"{process} ends, status {process.status}")
+        if process.role == "task" and process.status == 0:
+            self.finished[process.run.name] += 1
+        # With its keeper goes the only word of how a task ended.
+        if process.role == "keeper" and process.status and process.run:
+            self.excused[process.run.name] += 1
+
+    def signalled(self, sender, target, number):
+        if target.role == "probe":
+            return
+        self.world.note(f"{sender} sends {number} to {target}")
+        self.seen["signals"] += 1
+        order = sender.order if sender.role == "agent" else sender.order.order
+        how = f"{sender}, for {order.command}, sent {number} to {target}"
+        self.check("others are safe", target.role != "bystander" and target.uid == UID, how)
+        self.check("looking changes nothing", not order.only_looks, how)
+        if target.role == "adopted":
+            meant = target.run.name in order.arguments or order.options.get("adopted")
+            self.check("others are safe", order.command in ("stop", "restart") and meant, how)
+        if sender.role == "agent":
+            self.check("others are safe", target.role == "keeper", how)
+            self.check("top-up stops nothing", order.command != "top_up" or number == SIGURG, how)
+            # A task that exits with 0 after it was told to stop may only have stopped.
+            self.excused.update([target.run.name] if target.run else [])
+            cards = [index for child in target.children() if child.run for index in child.run.cards]
+            known = order.command != "rebalance" or all(sender.reading[index] for index in cards)
+            self.check("unknown is not zero", known, how)
+
+    def wrote(self, process, data):
+        self.check("secrets stay secret", SECRET.encode() not in data, data)
+        if process.role == "agent":
+            self.check("looking changes nothing", not process.order.only_looks, data)
+
+    def replaced(self, process, old, new):
+        if old and process.role == "agent" and process.order.command == "rebalance":
+            before, after = json.loads(old.data), json.loads(new.data)
+            targets_moved = self.seen["edit"] or self.seen["sicken_or_heal"] or self.seen["adopted started"]
+            undone = after["state"] == "starting" or (after.get("intent") == "retire" and not targets_moved)
+            self.check("a person's stop stands", before["state"] != "stopped" or not undone, before)
+
+    def reported(self, order, result):
+        problems = [result.problem()] if isinstance(result, FleetError) else result.errors
+        self.world.note(f"{order.command} says {[(p.host, p.code, p.worker) for p in problems]}")
+        self.seen.update(f"reported {problem.code}" for problem in problems)
+        self.check("no crash", all(problem.code not in ("agent", "internal") for problem in problems), problems)
+        self.check("secrets stay secret", SECRET not in repr(result), result)
+        for host in result.hosts if isinstance(result, Report) else ():
+            self.check("unknown is not zero", (host.workers is None) == (host.state != "up"), host)
+            self.check("every decision has a reason", all(step.reason for step in host.steps), host)
