@@ -4,7 +4,8 @@ import fnmatch
 import time
 
 from fleetctl import inventory, journal
-from fleetctl.cli.draw.screen import Cell, Screen, table
+from fleetctl.cli.draw.screen import Cell, Screen
+from fleetctl.cli.draw.tables import table
 from fleetctl.cli.options import given
 from fleetctl.cli.running import print_json
 from fleetctl.text import plain

@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 
 from fleetctl import files, inventory
-from fleetctl.cli.draw.screen import Line, Screen, table
+from fleetctl.cli.draw.screen import Line, Screen
+from fleetctl.cli.draw.tables import table
 from fleetctl.cli.options import given
 from fleetctl.cli.running import print_json
 from fleetctl.errors import FleetError, UsageError

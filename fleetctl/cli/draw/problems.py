@@ -14,26 +14,33 @@ def grouped(problems: Iterable[Problem], width: int | None) -> list[Line]:
         groups.setdefault((problem.code, problem.message), []).append(problem)
     lines: list[Line] = []
     for group in groups.values():
-        first = next((problem for problem in group if problem.log), group[0])
-        names = list(dict.fromkeys(filter(None, (problem.worker or problem.host for problem in group))))
-        lines += [[], *hanging([("✗ ", "red")], [(plain(first.message), "bold")], width)]
-        if names:
-            lines += hanging([("  on:  ", "dim")], some(names, 12), width)
-        if first.log and len(group) > 1:
-            lines.append([("  log: ", "dim"), (f"the end of {first.worker or first.host}'s", "dim")])
-        for place, text in enumerate(first.log):
-            lines += hanging(
-                [("  log: " if not place and len(group) == 1 else " " * 7, "dim")], [(text, "yellow")], width
-            )
-        if first.fix:
-            likewise = ", and likewise for the others" if len({problem.fix for problem in group}) > 1 else ""
-            # Not wrapped by us, so that a command in it can be copied whole.
-            lines += hanging(
-                [("  fix: ", "green")], plain(first.fix) + likewise, None if "`ssh-" in first.fix else width
-            )
+        lines += [[], *_group(group, width)]
+    return lines
+
+
+def _group(group: list[Problem], width: int | None) -> list[Line]:
+    first = next((problem for problem in group if problem.log), group[0])
+    names = list(dict.fromkeys(filter(None, (problem.worker or problem.host for problem in group))))
+    lines = hanging([("✗ ", "red")], [(plain(first.message), "bold")], width)
+    if names:
+        lines += hanging([("  on:  ", "dim")], some(names, 12), width)
+    log = list(first.log)
+    if log and len(group) > 1:
+        lines.append([("  log: ", "dim"), (f"the end of {first.worker or first.host}'s", "dim")])
+    elif log:
+        lines += hanging([("  log: ", "dim")], [(log.pop(0), "yellow")], width)
+    for text in log:
+        lines += hanging([("       ", "dim")], [(text, "yellow")], width)
+    if first.fix:
+        likewise = ", and likewise for the others" if len({problem.fix for problem in group}) > 1 else ""
+        # An ssh-keygen or ssh-add command is not wrapped, so that it can be copied whole.
+        fix_width = None if "`ssh-" in first.fix else width
+        lines += hanging([("  fix: ", "green")], plain(first.fix) + likewise, fix_width)
     return lines
 
 
 def fatal(problem: Problem) -> list[Line]:
-    fix: list[Line] = [[("  fix: ", "green"), (plain(problem.fix), "")]] if problem.fix else []
-    return [[("error: ", "bold red"), (plain(problem.message), "")], *fix]
+    lines = [[("error: ", "bold red"), (plain(problem.message), "")]]
+    if problem.fix:
+        lines.append([("  fix: ", "green"), (plain(problem.fix), "")])
+    return lines

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from fleetctl.cli.draw.screen import Line, hanging
+from fleetctl.cli.draw.screen import Line, hanging, stacked
 from fleetctl.fleet.reaching import Copied, Output
 from fleetctl.text import count, plain, some
 
@@ -12,24 +12,32 @@ def outputs(results: Sequence[Output], dry_run: bool, width: int | None) -> list
     if dry_run:
         names = [result.host for result in results]
         return hanging([], f"Dry run: would run on {count(len(names), 'host')}: {some(names, 12)}", width)
-    groups = collections.defaultdict[tuple[int | None, tuple[str, ...], bool], list[str]](list)
+    groups: dict[object, list[Output]] = collections.defaultdict(list)
     for result in results:
-        groups[result.exit_code, result.lines, bool(result.dropped_bytes)].append(result.host)
-    lines: list[Line] = []
-    for (status, text, cut), names in sorted(groups.items(), key=lambda group: -len(group[1])):
-        ending = "" if status == 0 else ": killed" if status is None else f": exit {status}"
-        title = (
-            (some(names, 12) if width else ", ".join(names)) + (f" ({len(names)})" if len(names) > 1 else "") + ending
-        )
-        lines += [[]] if lines else []
-        lines += hanging([("── ", "dim")], [(title, "bold" if status == 0 else "bold red")], width)
-        lines += [[("(only the last MiB)", "dim")]] if cut else []
-        lines += [[(line, "")] for line in text] or [[("(no output)", "dim")]]
-    return lines
+        groups[result.exit_code, result.lines, bool(result.dropped_bytes)].append(result)
+    largest_first = sorted(groups.values(), key=len, reverse=True)
+    return stacked(*(_shared_output(group, width) for group in largest_first))
+
+
+def _shared_output(group: Sequence[Output], width: int | None) -> list[Line]:
+    first, names = group[0], [result.host for result in group]
+    title = some(names, 12) if width else ", ".join(names)
+    if len(names) > 1:
+        title += f" ({len(names)})"
+    if first.exit_code is None:
+        title += ": killed"
+    elif first.exit_code:
+        title += f": exit {first.exit_code}"
+    lines = hanging([("── ", "dim")], [(title, "bold" if first.exit_code == 0 else "bold red")], width)
+    if first.dropped_bytes:
+        lines.append([("(only the last MiB)", "dim")])
+    if not first.lines:
+        lines.append([("(no output)", "dim")])
+    return lines + [[(text, "")] for text in first.lines]
 
 
 def copies(results: Sequence[Copied], direction: str, dry_run: bool, width: int | None) -> list[Line]:
-    groups = collections.defaultdict[tuple[str, ...], list[Copied]](list)
+    groups: dict[tuple[str, ...], list[Copied]] = collections.defaultdict(list)
     for result in sorted(results, key=lambda result: result.host):
         groups[result.files].append(result)
     lines: list[Line] = []

@@ -1,12 +1,14 @@
 """What a command did, or would do."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fleetctl.cli.draw import summary, views
-from fleetctl.cli.draw.screen import Cell, Line, table
+from fleetctl.cli.draw.screen import Cell, Line, stacked
+from fleetctl.cli.draw.tables import table
 from fleetctl.report import Report, Step
 from fleetctl.text import count, some
 
@@ -35,75 +37,84 @@ def _verb(step: Step) -> Line:
 
 def as_restarts(report: Report) -> Report:
     """To a person, a stop and the start that follows it are one step."""
-    hosts = []
-    for host in report.hosts:
-        stops = {step.worker: step for step in host.steps if step.action == "stop" and step.ok is not False}
-        starts = {step.worker for step in host.steps if step.action == "start"}
-        steps = [
-            replace(step, action="restart", reason=stops[step.worker].reason.removeprefix("restart: "))
-            if step.action == "start" and step.worker in stops
-            else step
-            for step in host.steps
-            if not (step is stops.get(step.worker) and step.worker in starts)
-        ]
-        hosts.append(replace(host, steps=tuple(steps)))
-    return replace(report, hosts=tuple(hosts))
+    return replace(report, hosts=tuple(replace(host, steps=_paired(host.steps)) for host in report.hosts))
 
 
-def _rows(report: Report, steps: list[tuple[str, Step]], width: int | None) -> list[Line]:
-    pools = len({step.pool for _, step in steps}) > 1
-    groups: dict[object, list[tuple[str, Step]]] = collections.defaultdict(list)
-    for host, step in steps:
-        groups[host, step.pool, step.gpus, step.action, step.ok, step.reason].append((host, step))
-    models = {(host.name, gpu.index): gpu.model for host in report.hosts for gpu in host.gpus or ()}
+def _paired(steps: Sequence[Step]) -> tuple[Step, ...]:
+    stops = {step.worker: step for step in steps if step.action == "stop" and step.ok is not False}
+    restarted = {step.worker for step in steps if step.action == "start" and step.worker in stops}
+    paired = []
+    for step in steps:
+        if step.worker not in restarted:
+            paired.append(step)
+        elif step.action == "start":
+            paired.append(replace(step, action="restart", reason=stops[step.worker].reason.removeprefix("restart: ")))
+        elif step is not stops[step.worker]:
+            paired.append(step)
+    return tuple(paired)
 
-    def model(host: str, step: Step) -> str:
-        return (models.get((host, step.gpus[0])) or "") if step.gpus else ""
 
-    if len(groups) <= MOST_ROWS:
-        rows: list[list[Cell]] = []
-        for (host, step), *rest in groups.values():
-            names = views.fold([s.worker for s in (step, *(other for _, other in rest)) if s.worker], host)
-            place = [host, ",".join(map(str, step.gpus)), model(host, step), step.pool or "" if pools else ""]
-            rows.append([*place, _verb(step), names, step.reason])
+class _Placed(NamedTuple):
+    host: str
+    model: str
+    step: Step
+
+
+def _grouped(steps: Sequence[_Placed], where: Callable[[_Placed], Hashable]) -> list[list[_Placed]]:
+    """Steps that are alike, and in the same place."""
+    groups = collections.defaultdict(list)
+    for placed in steps:
+        step = placed.step
+        groups[where(placed), step.pool, step.action, step.ok, step.reason].append(placed)
+    return list(groups.values())
+
+
+def _table(steps: Sequence[_Placed], width: int | None) -> list[Line]:
+    several_pools = len({placed.step.pool for placed in steps}) > 1
+
+    def pool(step: Step) -> str:
+        return step.pool if several_pools and step.pool else ""
+
+    rows: list[list[Cell]] = []
+    by_card = _grouped(steps, lambda placed: (placed.host, placed.step.gpus))
+    if len(by_card) <= MOST_ROWS:
+        for group in by_card:
+            host, model, step = group[0]
+            names = views.fold([placed.step.worker for placed in group if placed.step.worker], host)
+            rows.append([host, ",".join(map(str, step.gpus)), model, pool(step), _verb(step), names, step.reason])
         return table(["HOST", "GPU", "MODEL|cut", "POOL", "STEP", "WORKERS", "WHY"], rows, width, spare=["MODEL|cut"])
-    groups.clear()
-    for host, step in steps:
-        groups[model(host, step), step.pool, step.action, step.ok, step.reason].append((host, step))
-    rows = []
-    for key, members in groups.items():
-        host, step = members[0]
-        hosts = some(list(dict.fromkeys(name for name, _ in members)), 3)
-        why: Line = [(f"{key[-1]} ", ""), (f"on {hosts}", "dim")]  # type: ignore[index]
-        rows.append([model(host, step), step.pool or "" if pools else "", _verb(step), f"{len(members):,}", why])
+    for group in _grouped(steps, lambda placed: placed.model):
+        _, model, step = group[0]
+        hosts = some(list(dict.fromkeys(placed.host for placed in group)), 3)
+        why = [(f"{step.reason} ", ""), (f"on {hosts}", "dim")]
+        rows.append([model, pool(step), _verb(step), f"{len(group):,}", why])
     return table(["MODEL|cut", "POOL", "STEP", ">COUNT", "WHY"], rows, width)
 
 
-def _outcome(report: Report, steps: Sequence[Step]) -> Line:
-    done = collections.Counter((step.action, step.ok) for step in steps)
+def _outcome(report: Report) -> str:
+    tally = collections.Counter((step.action, step.ok) for host in report.hosts for step in host.steps)
+
+    def counted(ok: bool | None) -> dict[str, str]:
+        return {action: count(tally[action, ok], noun) for action, noun in _COUNTED.items() if tally[action, ok]}
+
     if report.dry_run:
-        parts = [
-            f"would {action} {count(done[action, None], noun)}"
-            for action, noun in _COUNTED.items()
-            if done[action, None]
-        ]
-        return [
-            (f"Dry run: {' and '.join(parts) or ('nothing to do' if report.ok else 'nothing can be done')}.", "bold")
-        ]
-    parts = [
-        f"{_PAST[action]} {count(done[action, True], noun)}" for action, noun in _COUNTED.items() if done[action, True]
-    ]
-    parts += [f"{done[action, False]} failed to {action}" for action in _COUNTED if done[action, False]]
+        text = " and ".join(f"would {action} {amount}" for action, amount in counted(None).items())
+        return f"Dry run: {text or ('nothing to do' if report.ok else 'nothing can be done')}."
+    parts = [f"{_PAST[action]} {amount}" for action, amount in counted(True).items()]
+    parts += [f"{tally[action, False]} failed to {action}" for action in counted(False)]
     text = ", ".join(parts) or ("nothing to do" if report.ok else "no worker was started or stopped")
-    return [(text[0].upper() + text[1:] + ".", "bold")]
+    return text.capitalize() + "."
 
 
 def changes(report: Report, width: int | None, quiet: bool, with_summary: bool = True) -> list[Line]:
-    steps = [(host.name, step) for host in report.hosts for step in host.steps if not quiet or step.action != "hold"]
-    rows = _rows(report, steps, width) if steps else []
+    steps = []
+    for host in report.hosts:
+        models = {gpu.index: gpu.model or "" for gpu in host.gpus or ()}
+        for step in host.steps:
+            if not quiet or step.action != "hold":
+                steps.append(_Placed(host.name, models.get(step.gpus[0], "") if step.gpus else "", step))
+    rows = _table(steps, width)
     if quiet:
         return rows
-    blocks = [rows, summary.table_of(report, width, steps=True) if with_summary else []]
-    return [line for block in blocks if block for line in [*block, []]] + [
-        _outcome(report, [step for _, step in steps])
-    ]
+    totals = summary.table_of(report, width, steps=True) if with_summary else []
+    return stacked(rows, totals, [[(_outcome(report), "bold")]])

@@ -3,7 +3,8 @@
 import collections
 from collections.abc import Sequence
 
-from fleetctl.cli.draw.screen import Cell, Line, bar, hanging, table
+from fleetctl.cli.draw.screen import Cell, Line, bar, hanging
+from fleetctl.cli.draw.tables import table
 from fleetctl.report import Report, Summary
 from fleetctl.text import count, some
 
@@ -11,15 +12,18 @@ from fleetctl.text import count, some
 def _amount(units: float | None) -> str:
     if units is None:
         return ""
-    return f"{units / 1e6:,.1f}M" if units >= 1e7 else f"{units:,.0f}" if units >= 100 else f"{units:.3g}"
+    if units >= 1e7:
+        return f"{units / 1e6:,.1f}M"
+    return f"{units:,.0f}" if units >= 100 else f"{units:.3g}"
 
 
-def _total(rows: Sequence[Summary]) -> Summary:
-    prices, targets = [row.usd_per_hour for row in rows], [row.target for row in rows if row.target is not None]
+def _total(rows: Sequence[Summary], hosts: int) -> Summary:
+    prices = [row.usd_per_hour for row in rows]
+    targets = [row.target for row in rows if row.target is not None]
     return Summary(
         pool="",
         model="total",
-        hosts=0,
+        hosts=hosts,
         gpus=sum(row.gpus for row in rows),
         running=sum(row.running for row in rows),
         target=sum(targets) if targets else None,
@@ -29,52 +33,46 @@ def _total(rows: Sequence[Summary]) -> Summary:
     )
 
 
-def table_of(report: Report, width: int | None, steps: bool = False) -> list[Line]:
-    several = len({row.pool for row in report.summary}) > 1
-    planned = collections.Counter(
+def _starts(report: Report) -> collections.Counter[tuple[str | None, str | None]]:
+    """The workers that were started, or would be, by pool and model."""
+    if not report.dry_run:
+        return collections.Counter({(row.pool, row.model): row.started for row in report.summary})
+    return collections.Counter(
         (step.pool, next((gpu.model for gpu in host.gpus or () if gpu.index in step.gpus), None))
         for host in report.hosts
         for step in host.steps
         if step.action == "start"
     )
-    # Pools may share cards, so a sum over several would count those twice.
-    total = [_total(report.summary)] if len(report.summary) > 1 and not several else []
-    up = sum(host.state == "up" for host in report.hosts)
-    rows: list[list[Cell]] = []
-    for row in [*report.summary, *total]:
-        full = row.target is not None and row.running >= row.target
-        new = (planned[row.pool, row.model] if row.pool else planned.total()) if report.dry_run else row.started
-        rows.append(
-            [
-                row.pool if several else "",
-                [(row.model or "per host", "" if row.pool else "bold")],
-                f"{row.hosts or up:,}",
-                f"{row.gpus:,}" if row.gpus else "",
-                bar(row.running / row.target, 10, "green" if full else "yellow") if row.target else "",
-                f"{row.running:,}/{'?' if row.target is None else format(row.target, ',')}",
-                [(f"+{new:,}", "green")] if steps and new else "",
-                "" if row.usd_per_hour is None else f"{row.usd_per_hour:,.2f}",
-                _amount(row.per_hour),
-                _amount(row.per_usd),
-            ]
-        )
-    headers = [
-        "POOL",
-        "MODEL|cut",
-        ">HOSTS",
-        ">GPUS",
-        "|bar",
-        ">RUNNING",
-        ">TO START" if report.dry_run else ">STARTED",
-        ">$/H",
-        ">UNITS/H",
-        ">UNITS/$",
+
+
+def _row(row: Summary, with_pool: bool, new: int) -> list[Cell]:
+    full = row.target is not None and row.running >= row.target
+    return [
+        row.pool if with_pool else "",
+        [(row.model or "per host", "" if row.pool else "bold")],
+        f"{row.hosts:,}",
+        f"{row.gpus:,}" if row.gpus else "",
+        bar(row.running / row.target, 10, "green" if full else "yellow") if row.target else "",
+        f"{row.running:,}/{'?' if row.target is None else format(row.target, ',')}",
+        [(f"+{new:,}", "green")] if new else "",
+        "" if row.usd_per_hour is None else f"{row.usd_per_hour:,.2f}",
+        _amount(row.per_hour),
+        _amount(row.per_usd),
     ]
-    return (
-        (table(headers, rows, width, ["|bar", "HOSTS"]) if rows else [])
-        + uncounted(report, width)
-        + _idle(report, width)
-    )
+
+
+def table_of(report: Report, width: int | None, steps: bool = False) -> list[Line]:
+    """`steps` adds the workers that were started, or would be."""
+    several_pools = len({row.pool for row in report.summary}) > 1
+    new = _starts(report) if steps else collections.Counter()
+    rows = [_row(row, several_pools, new[row.pool, row.model]) for row in report.summary]
+    # Pools may share cards, so a sum over several would count those twice.
+    if len(rows) > 1 and not several_pools:
+        up = sum(host.state == "up" for host in report.hosts)
+        rows.append(_row(_total(report.summary, up), False, new.total()))
+    started = ">TO START" if report.dry_run else ">STARTED"
+    headers = ["POOL", "MODEL|cut", ">HOSTS", ">GPUS", "|bar", ">RUNNING", started, ">$/H", ">UNITS/H", ">UNITS/$"]
+    return table(headers, rows, width, ["|bar", "HOSTS"]) + uncounted(report, width) + _idle(report, width)
 
 
 def uncounted(report: Report, width: int | None) -> list[Line]:
@@ -94,7 +92,7 @@ def _idle(report: Report, width: int | None) -> list[Line]:
     names, cards, cost = [], 0, 0.0
     for host in report.hosts:
         idle = [gpu for gpu in host.gpus or () if gpu.idle]
-        if idle and host.usd_per_hour and host.gpus:
+        if idle and host.usd_per_hour:
             whole = len(idle) == host.gpu_count
             names.append(host.name if whole else f"{host.name} GPU {','.join(str(gpu.index) for gpu in idle)}")
             cards += len(idle)
