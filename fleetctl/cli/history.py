@@ -6,24 +6,26 @@ import time
 from fleetctl import inventory, journal
 from fleetctl.cli.draw.screen import Cell, Screen
 from fleetctl.cli.draw.tables import table
-from fleetctl.cli.options import given
-from fleetctl.cli.running import print_json
+from fleetctl.cli.options import Names, given
+from fleetctl.cli.running import print_listing
 from fleetctl.text import plain
 
 _STYLES = {"start": "green", "back": "green", "stop": "yellow", "idle": "yellow", "job_done": "green"}
 _STYLES |= dict.fromkeys(("copy", "setup", "drain", "undrain"), "")
 
 
-def print_events(patterns: tuple[str, ...], most: int, since_s: float | None, as_json: bool) -> None:
+def _concerns(event: journal.Event, patterns: Names) -> bool:
+    return any(fnmatch.filter([event.host or "", event.worker or ""], pattern) for pattern in patterns)
+
+
+def print_events(patterns: Names, most: int, since_s: float | None, as_json: bool) -> None:
     with journal.opened(inventory.find(given.get("inventory"))) as book:
-        events = [
-            event
-            for event in book.events()
-            if (since_s is None or event.at >= time.time() - since_s)
-            and any(fnmatch.filter([event.host or "", event.worker or ""], pattern) for pattern in patterns or ["*"])
-        ][-most:]
+        events = [event for event in book.events() if not patterns or _concerns(event, patterns)]
+    if since_s is not None:
+        events = [event for event in events if event.at >= time.time() - since_s]
+    events = events[-most:]
     if as_json:
-        print_json({"version": 1, "ok": True, "errors": [], "events": events})
+        print_listing(events=events)
         return
     rows: list[list[Cell]] = [
         [

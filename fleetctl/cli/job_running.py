@@ -41,9 +41,8 @@ def only_params(words: Sequence[str]) -> dict[str, str]:
 
 
 def show(report: JobsReport, quiet: bool, with_tasks: bool = False) -> int:
-    return finish(
-        report, lambda found, width: [] if quiet else job_views.jobs(found, width, with_tasks or found.dry_run)
-    )
+    with_tasks = with_tasks or report.dry_run
+    return finish(report, lambda _, width: [] if quiet else job_views.jobs(report, width, with_tasks))
 
 
 class WaitTeller:
@@ -61,9 +60,12 @@ class WaitTeller:
 
 @contextlib.contextmanager
 def _display(quiet: bool) -> Iterator[Callable[[Status], None] | None]:
-    if quiet or not sys.stderr.isatty():
+    if quiet:
+        yield None
+        return
+    if not sys.stderr.isatty():
         tell = WaitTeller()
-        yield None if quiet else lambda status: tell([] if status.counts.get("running") else status.waiting_for)
+        yield lambda status: tell([] if status.counts.get("running") else status.waiting_for)
         return
     from rich.console import Console
     from rich.live import Live
@@ -88,7 +90,8 @@ def follow(work: Callable[[Fleet, Hooks], Awaitable[JobsReport]], detach: bool, 
     with _display(quiet) as on_status:
         hooks = Hooks(on_status)
         if ready is not None:
-            hooks.on_begun, hooks.patience_s = lambda label: _say_begun(int(ready), label), _DETACHED_PATIENCE_S
+            hooks.on_begun = lambda label: _say_begun(int(ready), label)
+            hooks.patience_s = _DETACHED_PATIENCE_S
         report = with_fleet(lambda fleet: work(fleet, hooks))
     return show(report, quiet)
 
@@ -131,7 +134,6 @@ def _detach(quiet: bool) -> int:
         return show(with_fleet(lambda fleet: fleet.jobs(label)), quiet)
     if not quiet:
         click.echo(f"{label} runs in the background, and you can log out.")
-        click.echo(
-            f"  fleetctl jobs {label}\n  fleetctl cancel {label}\nThe controller's output goes to {folder}/{label}.log"
-        )
+        click.echo(f"  fleetctl jobs {label}\n  fleetctl cancel {label}")
+        click.echo(f"The controller's output goes to {folder}/{label}.log")
     return 0

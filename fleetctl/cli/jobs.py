@@ -3,9 +3,9 @@
 import click
 
 from fleetctl.cli import options
+from fleetctl.cli.options import Names
 from fleetctl.cli.reach import WithCommand
 
-Words = tuple[str, ...]
 _detach = click.option("--detach", is_flag=True, help="Leave a controller in the background, which ends with the job.")
 
 
@@ -23,8 +23,8 @@ _detach = click.option("--detach", is_flag=True, help="Leave a controller in the
 @options.changing
 def run(
     job: str | None,
-    words: Words,
-    command: Words,
+    words: Names,
+    command: Names,
     detach: bool,
     fresh: bool,
     dry_run: bool,
@@ -52,7 +52,7 @@ def run(
     if rest:
         raise click.UsageError(f"Expected NAME=VALUE, and found {rest[0]!r}. A command goes after --.")
     return job_running.follow(
-        lambda f, hooks: run_job(f._engine, job, params, fresh, dry_run, hooks), detach and not dry_run, quiet
+        lambda fleet, hooks: run_job(fleet._engine, job, params, fresh, dry_run, hooks), detach and not dry_run, quiet
     )
 
 
@@ -63,7 +63,7 @@ def run(
 @_detach
 @options.inventory_option
 @options.changing
-def retry(job: str, words: Words, lost: bool, detach: bool, dry_run: bool, quiet: bool, as_json: bool) -> int:
+def retry(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet: bool, as_json: bool) -> int:
     """Run a job's failed tasks again, or the named ones.
 
     They run with the command as the inventory now has it.
@@ -73,7 +73,7 @@ def retry(job: str, words: Words, lost: bool, detach: bool, dry_run: bool, quiet
 
     params, names = job_running.split_words(words)
     return job_running.follow(
-        lambda f, hooks: commands.retry(f._engine, job, params, names, lost, dry_run, hooks),
+        lambda fleet, hooks: commands.retry(fleet._engine, job, params, names, lost, dry_run, hooks),
         detach and not dry_run,
         quiet,
     )
@@ -84,13 +84,14 @@ def retry(job: str, words: Words, lost: bool, detach: bool, dry_run: bool, quiet
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
 @options.inventory_option
 @options.changing
-def cancel(job: str, words: Words, dry_run: bool, quiet: bool, as_json: bool) -> int:
+def cancel(job: str, words: Names, dry_run: bool, quiet: bool, as_json: bool) -> int:
     """Stop a job's tasks and its controller. `run` resumes it."""
     from fleetctl.cli import job_running
     from fleetctl.cli.running import with_fleet
 
     params = job_running.only_params(words)
-    return job_running.show(with_fleet(lambda f: f.cancel(job, params, dry_run=dry_run), "Cancelling"), quiet)
+    report = with_fleet(lambda fleet: fleet.cancel(job, params, dry_run=dry_run), "Cancelling")
+    return job_running.show(report, quiet)
 
 
 @click.command()
@@ -98,10 +99,11 @@ def cancel(job: str, words: Words, dry_run: bool, quiet: bool, as_json: bool) ->
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
 @options.inventory_option
 @options.json_option
-def jobs(job: str | None, words: Words, as_json: bool) -> int:
+def jobs(job: str | None, words: Names, as_json: bool) -> int:
     """Show jobs' progress, tasks and missing outputs."""
     from fleetctl.cli import job_running
     from fleetctl.cli.running import with_fleet
 
     params = job_running.only_params(words)
-    return job_running.show(with_fleet(lambda fleet: fleet.jobs(job, params)), False, with_tasks=job is not None)
+    report = with_fleet(lambda fleet: fleet.jobs(job, params))
+    return job_running.show(report, quiet=False, with_tasks=job is not None)

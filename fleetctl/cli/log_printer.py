@@ -1,20 +1,22 @@
 """Printing a stream of log lines."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator
 
 from fleetctl.cli.draw import problems
 from fleetctl.cli.draw.screen import Line, Screen
-from fleetctl.cli.running import print_json
+from fleetctl.cli.running import print_listing
 from fleetctl.report import LogLine, Problem
 
 
 async def print_logs(stream: AsyncGenerator[LogLine | Problem], selectors: tuple[str, ...], as_json: bool) -> int:
     """One worker's log comes as it is. Where there may be several, each line begins with its worker's name."""
     screen, errors = Screen(), Screen(stderr=True)
-    palette, colours = itertools.cycle(("cyan", "green", "magenta", "yellow", "blue")), dict[str, str]()
+    palette = itertools.cycle(("cyan", "green", "magenta", "yellow", "blue"))
+    colours: dict[str, str] = collections.defaultdict(lambda: next(palette))
     kept: list[LogLine] = []
     failures: list[Problem] = []
     flush: asyncio.Handle | None = None
@@ -22,13 +24,13 @@ async def print_logs(stream: AsyncGenerator[LogLine | Problem], selectors: tuple
         async for item in stream:
             if isinstance(item, Problem):
                 failures.append(item)
-                errors.show([] if as_json else problems.grouped([item], errors.width)[1:])
+                if not as_json:
+                    errors.show(problems.grouped([item], errors.width)[1:])
             elif as_json:
                 kept.append(item)
             else:
                 line: Line = [(item.text, "")]
                 if selectors != (item.worker,):
-                    colours[item.worker] = colours.get(item.worker) or next(palette)
                     line.insert(0, (f"{item.worker} | ", colours[item.worker]))
                 screen.write(line)
                 # Once for each batch of lines, and not for each line.
@@ -36,5 +38,5 @@ async def print_logs(stream: AsyncGenerator[LogLine | Problem], selectors: tuple
                     flush.cancel()
                 flush = asyncio.get_running_loop().call_soon(screen.flush)
     if as_json:
-        print_json({"version": 1, "ok": not failures, "errors": failures, "lines": kept})
+        print_listing(failures, lines=kept)
     return 1 if failures else 0

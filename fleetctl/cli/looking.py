@@ -3,9 +3,7 @@
 import click
 
 from fleetctl.cli import options
-from fleetctl.cli.options import SELECTORS, Duration
-
-Names = tuple[str, ...]
+from fleetctl.cli.options import SELECTORS, Duration, Names
 
 
 @click.command(epilog=SELECTORS)
@@ -27,7 +25,9 @@ def ps(
 
         return with_fleet(lambda fleet: watch_ps(fleet, selectors, pool, gpu, long, every, as_json))
     report = with_fleet(lambda fleet: fleet.ps(*selectors, pool=pool, gpu=gpu), "Counting")
-    return finish(report, lambda r, width: [] if quiet else views.ps(r, width, long), not (selectors or pool or gpu))
+    return finish(
+        report, lambda r, width: [] if quiet else views.ps(r, width, long), whole=not (selectors or pool or gpu)
+    )
 
 
 @click.command(epilog=SELECTORS)
@@ -39,7 +39,7 @@ def gpus(selectors: Names, pool: Names, gpu: Names, as_json: bool) -> int:
     from fleetctl.cli.running import finish, with_fleet
 
     report = with_fleet(lambda fleet: fleet.ps(*selectors, pool=pool, gpu=gpu), "Reading GPUs")
-    return finish(report, views.gpus, not (selectors or pool or gpu))
+    return finish(report, views.gpus, whole=not (selectors or pool or gpu))
 
 
 @click.command()

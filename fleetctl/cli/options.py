@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+Names = tuple[str, ...]
 
 given: dict[str, Any] = {}
 """Options that matter outside the command's own function: the inventory, and how to tell of a failure."""
@@ -58,30 +59,19 @@ hosts_argument = click.argument("selectors", nargs=-1, metavar="[HOST]...", shel
 complete_hosts, complete_secrets, complete_jobs = map(_completer, ("hosts", "secrets", "jobs"))
 
 
-def combined(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return decorate
+_selectors = click.argument("selectors", nargs=-1, metavar="[SELECTOR]...", shell_complete=_completer("selectors"))
+_pool = click.option(
+    "--pool", multiple=True, metavar="NAME", shell_complete=_completer("pools"), help="Only this pool."
+)
+_gpu = click.option("--gpu", multiple=True, metavar="MODEL", shell_complete=_completer("models"), help="Only this GPU.")
 
 
 def selecting(function: F) -> F:
-    return combined(
-        click.argument("selectors", nargs=-1, metavar="[SELECTOR]...", shell_complete=_completer("selectors")),
-        click.option(
-            "--pool", multiple=True, metavar="NAME", shell_complete=_completer("pools"), help="Only this pool."
-        ),
-        click.option(
-            "--gpu", multiple=True, metavar="MODEL", shell_complete=_completer("models"), help="Only this GPU."
-        ),
-        inventory_option,
-    )(function)
+    return _selectors(_pool(_gpu(inventory_option(function))))
 
 
 def changing(function: F) -> F:
-    return combined(dry_run_option, quiet_option, json_option)(function)
+    return dry_run_option(quiet_option(json_option(function)))
 
 
 SELECTORS = "A SELECTOR is the name of a host or a worker, a glob such as 'nc-04*', or tag:NAME."

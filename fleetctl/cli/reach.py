@@ -3,8 +3,7 @@
 import click
 
 from fleetctl.cli import options
-
-Names = tuple[str, ...]
+from fleetctl.cli.options import Names
 
 
 class WithCommand(click.Command):
@@ -87,7 +86,7 @@ def push(local: str, remote: str, selectors: Names, dry_run: bool, as_json: bool
     from fleetctl.fleet.selection import Selection
 
     report, copied = with_fleet(
-        lambda f: reaching.push(f._engine, Selection(selectors), local, remote, dry_run), "Sending"
+        lambda fleet: reaching.push(fleet._engine, Selection(selectors), local, remote, dry_run), "Sending"
     )
     return finish(report, lambda r, width: reached.copies(copied, "to", r.dry_run, width), results=copied)
 
@@ -110,6 +109,6 @@ def pull(remote: str, local: str, selectors: Names, dry_run: bool, as_json: bool
     from fleetctl.fleet.selection import Selection
 
     report, copied = with_fleet(
-        lambda f: reaching.pull(f._engine, Selection(selectors), remote, local, dry_run), "Fetching"
+        lambda fleet: reaching.pull(fleet._engine, Selection(selectors), remote, local, dry_run), "Fetching"
     )
     return finish(report, lambda r, width: reached.copies(copied, "from", r.dry_run, width), results=copied)

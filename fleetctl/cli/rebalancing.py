@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 
 from fleetctl import files, inventory, journal
 from fleetctl.cli.draw import steps
 from fleetctl.cli.draw.screen import Line
-from fleetctl.cli.options import given
+from fleetctl.cli.options import Names, given
 from fleetctl.cli.running import finish, print_json_line, with_fleet
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.fleet import Fleet
 from fleetctl.report import Report
-
-Names = tuple[str, ...]
 
 
 def run(selectors: Names, pool: Names, gpu: Names, every_s: float | None, dry_run: bool, quiet: bool) -> int:
@@ -21,8 +20,9 @@ def run(selectors: Names, pool: Names, gpu: Names, every_s: float | None, dry_ru
 
     def draw(report: Report, width: int | None) -> list[Line]:
         lines = steps.changes(report, width, quiet)
-        stamp: list[Line] = [[(time.strftime("%Y-%m-%d %H:%M:%S"), "dim")]]
-        return [*stamp, *lines] if every_s and (lines or report.errors) else lines
+        if every_s and (lines or report.errors):
+            lines.insert(0, [(time.strftime("%Y-%m-%d %H:%M:%S"), "dim")])
+        return lines
 
     async def one(fleet: Fleet) -> Report:
         return await fleet.rebalance(*selectors, pool=pool, gpu=gpu, dry_run=dry_run)
@@ -43,17 +43,25 @@ def run(selectors: Names, pool: Names, gpu: Names, every_s: float | None, dry_ru
             except UsageError as error:
                 report = Report(ok=False, dry_run=dry_run, errors=(error.problem(),))
 
+    def once() -> int:
+        try:
+            report = with_fleet(one, None if quiet else "Rebalancing")
+        except FleetError as error:
+            if not dry_run:
+                _note_failure(path, error)
+            raise
+        return finish(report, draw, whole=not (selectors or pool or gpu))
+
     if every_s:
         return with_fleet(lambda fleet: forever(fleet, every_s))
-    tick = quiet and not dry_run and not given.get("as_json")
-    with files.held("tick", path, *selectors, *pool, *gpu) if tick else contextlib.nullcontext(True) as ours:
-        if not ours:
-            return 0
-        try:
-            return finish(with_fleet(one, None if quiet else "Rebalancing"), draw, not (selectors or pool or gpu))
-        except FleetError as error:
-            # Nobody may be reading cron's mail, so `cron show` must be able to tell.
-            with contextlib.suppress(FleetError), journal.opened(path) as book:
-                if not dry_run:
-                    book.note_pass(time.time(), False, error.message)
-            raise
+    if not quiet or dry_run or given.get("as_json"):
+        return once()
+    # A timer's tick is skipped while an earlier one still runs.
+    with files.held("tick", path, *selectors, *pool, *gpu) as ours:
+        return once() if ours else 0
+
+
+def _note_failure(inventory_path: Path, error: FleetError) -> None:
+    """Nobody may be reading cron's mail, so `cron show` must be able to tell."""
+    with contextlib.suppress(FleetError), journal.opened(inventory_path) as book:
+        book.note_pass(time.time(), False, error.message)

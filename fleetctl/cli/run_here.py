@@ -18,10 +18,17 @@ from fleetctl.inventory.job import Job
 from fleetctl.inventory.values import parse_size_mib
 
 
+def _size_mib(option: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if (mib := parse_size_mib(text)) is None:
+        raise click.UsageError(f"{option} takes a size, such as 10GB or 2000MiB.")
+    return mib
+
+
 def _job(cards: Mapping[str, Any]) -> Job:
-    sizes = {name: parse_size_mib(cards[name]) for name in ("vram", "free_below") if cards[name] is not None}
-    for name in (name for name, mib in sizes.items() if mib is None):
-        raise click.UsageError(f"--{name.replace('_', '-')} takes a size, such as 10GB or 2000MiB.")
+    vram_mib = _size_mib("--vram", cards["vram"])
+    free_below_mib = _size_mib("--free-below", cards["free_below"])
     if cards["gpus"] is not None and not re.fullmatch(r"[0-9]{1,3}(,[0-9]{1,3})*", cards["gpus"]):
         raise click.UsageError("--gpus takes the cards' indices, such as 2,3.")
     gpus = cards["gpus"] and tuple(dict.fromkeys(map(int, cards["gpus"].split(","))))
@@ -32,8 +39,8 @@ def _job(cards: Mapping[str, Any]) -> Job:
         command="",
         gpu_count=cards["gpu_count"] or 1,
         gpus=gpus,
-        vram_mib=sizes.get("vram"),
-        free_below_mib=sizes.get("free_below"),
+        vram_mib=vram_mib,
+        free_below_mib=free_below_mib,
         when_busy=cards["when_busy"] or "wait",
     )
 
@@ -46,9 +53,8 @@ def run(command: Sequence[str], cards: Mapping[str, Any], dry_run: bool, quiet: 
         return 126 if there else 127
     variables = asyncio.run(take_cards(job, dry_run, (lambda _: None) if quiet else WaitTeller()))
     if dry_run:
-        click.echo(
-            f"Dry run: would use GPU {variables['CUDA_VISIBLE_DEVICES']}." if variables else "Dry run: would wait."
-        )
+        step = f"use GPU {variables['CUDA_VISIBLE_DEVICES']}" if variables else "wait"
+        click.echo(f"Dry run: would {step}.")
         return 0
     assert variables
     if not quiet and sys.stderr.isatty():

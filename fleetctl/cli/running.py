@@ -5,7 +5,7 @@ import contextlib
 import getpass
 import json
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -47,10 +47,8 @@ class _Bar:
             text = f"{done}/{total}"
             self._progress.update(self._task, description=self._label, completed=done, total=total + 0.01, done=text)
 
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        with self._progress or contextlib.nullcontext():
-            yield
+    def shown(self) -> contextlib.AbstractContextManager[object]:
+        return self._progress or contextlib.nullcontext()
 
     def ask_passphrase(self, path: str) -> str | None:
         if self._progress:
@@ -84,6 +82,11 @@ def print_json(document: Any) -> None:
     print(msgspec.json.format(json.dumps(msgspec.to_builtins(document)), indent=1), flush=True)
 
 
+def print_listing(errors: Sequence[Problem] = (), **fields: object) -> None:
+    """The document of a command that reports on no hosts."""
+    print_json({"version": 1, "ok": not errors, "errors": errors, **fields})
+
+
 def print_json_line(report: Report) -> None:
     """One of a stream of documents."""
     given["streaming"] = True
@@ -104,7 +107,8 @@ def finish(report: R, draw: Callable[[R, int | None], Iterable[Line]], whole: bo
         lines = list(draw(report, screen.width))
         screen.show(lines)
         errors = Screen(stderr=True)
-        errors.show(problems.grouped(report.errors, errors.width)[0 if lines else 1 :])
+        complaints = problems.grouped(report.errors, errors.width)
+        errors.show(complaints if lines else complaints[1:])  # The first is an empty line.
     return 0 if report.ok else 1
 
 

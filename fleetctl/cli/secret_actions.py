@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 from fleetctl import files, inventory
-from fleetctl.cli.draw.screen import Line, Screen
+from fleetctl.cli.draw.screen import Cell, Screen
 from fleetctl.cli.draw.tables import table
 from fleetctl.cli.options import given
-from fleetctl.cli.running import print_json
+from fleetctl.cli.running import print_listing
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.schema import Inventory
 from fleetctl.inventory.values import VARIABLE
@@ -50,13 +50,18 @@ def _check(name: str, value: str | None = None) -> None:
 
 
 async def _put(secrets: Secrets, store: Backend, values: dict[str, str], dry_run: bool) -> None:
-    for name, value in () if dry_run else values.items():
+    if dry_run:
+        click.echo(f"Would store {some(list(values))} in {store.place}.")
+        return
+    for name, value in values.items():
         try:
             await store.put(name, value)
         except FleetError as error:
             raise FleetError(error.code, f"{name} was not stored: {store.label}: {error.message}", error.fix) from None
-    click.echo(f"{'Would store' if dry_run else 'Stored'} {some(list(values))} in {store.place}.")
-    for name in () if dry_run or store is secrets.backends[0] else values:
+    click.echo(f"Stored {some(list(values))} in {store.place}.")
+    if store is secrets.backends[0]:
+        return
+    for name in values:
         if (found := (await secrets.look_up(name)).store) != store.label:
             click.echo(f"But {name} is also in `{found}`, which is asked first. Remove it there.", err=True)
 
@@ -93,52 +98,54 @@ def import_file(path: str, kind: str, dry_run: bool) -> None:
         click.echo(f"Left out, being empty: {some([name for name in found if name not in values])}.", err=True)
 
 
-def remove(name: str, kind: str | None, dry_run: bool) -> None:
-    async def work() -> None:
-        answers, removed = [], False
-        for store in _secrets(_inventory()).backends:
-            if store.kind not in ((kind,) if kind else ("keyring", "file")):
-                continue
-            try:
-                held = await store.get(name) is not None
-            except FleetError as error:
-                answers.append(f"{store.label}: {error.message}")
-                continue
-            if held and not dry_run:
-                await store.put(name, None)
-            if held:
-                click.echo(f"{'Would remove' if dry_run else 'Removed'} {name} from {store.place}.")
-            removed |= held
+async def _remove(stores: list[Backend], name: str, dry_run: bool) -> None:
+    answers, removed = [], False
+    for store in stores:
+        try:
+            value = await store.get(name)
+        except FleetError as error:
+            answers.append(f"{store.label}: {error.message}")
+            continue
+        if value is None:
             answers.append(f"{store.label}: not set")
-        if not removed:
-            raise FleetError(
-                "secret_missing", f"{name} was not found ({'; '.join(answers)})", "see `fleetctl secret list`"
-            )
+            continue
+        if not dry_run:
+            await store.put(name, None)
+        click.echo(f"{'Would remove' if dry_run else 'Removed'} {name} from {store.place}.")
+        removed = True
+    if not removed:
+        raise FleetError("secret_missing", f"{name} was not found ({'; '.join(answers)})", "see `fleetctl secret list`")
 
+
+def remove(name: str, kind: str | None, dry_run: bool) -> None:
     _check(name)
-    asyncio.run(work())
+    kinds = [kind] if kind else ["keyring", "file"]
+    stores = [store for store in _secrets(_inventory()).backends if store.kind in kinds]
+    asyncio.run(_remove(stores, name, dry_run))
+
+
+async def _whereabouts(secrets: Secrets, needed: list[str]) -> dict[str, str | None]:
+    """The store of each secret that is needed or stored."""
+    names = set(needed)
+    for store in secrets.backends:
+        with contextlib.suppress(FleetError):
+            names.update(await store.names())
+    return {name: (await secrets.look_up(name)).store for name in sorted(names)}
 
 
 def list_all(as_json: bool) -> None:
     spec = _inventory()
-    secrets, pools = _secrets(spec), (*spec.pools, *spec.jobs) if spec else ()
-
-    async def look() -> dict[str, str | None]:
-        names = set(spec.secret_names() if spec else ())
-        for store in secrets.backends:
-            with contextlib.suppress(FleetError):
-                names.update(await store.names())
-        return {name: (await secrets.look_up(name)).store for name in sorted(names)}
-
-    stores = asyncio.run(look())
-    users = {name: [pool.name for pool in pools if name in pool.secrets] for name in stores}
+    stores = asyncio.run(_whereabouts(_secrets(spec), spec.secret_names() if spec else []))
+    programs = (*spec.pools, *spec.jobs) if spec else ()
+    users = {name: [program.name for program in programs if name in program.secrets] for name in stores}
     if as_json:
-        listed = [{"name": name, "store": store, "pools": users[name]} for name, store in stores.items()]
-        print_json({"version": 1, "ok": True, "errors": [], "secrets": listed})
+        print_listing(secrets=[{"name": name, "store": store, "pools": users[name]} for name, store in stores.items()])
+        return
+    if not stores:
+        click.echo("No secrets yet. Store one with `fleetctl secret set NAME`.")
         return
     screen = Screen()
-    rows: list[list[str | Line]] = [
+    rows: list[list[Cell]] = [
         [name, store or [("missing", "red")], ", ".join(users[name])] for name, store in stores.items()
     ]
-    nothing: list[Line] = [[("No secrets yet. Store one with `fleetctl secret set NAME`.", "")]]
-    screen.show(table(["SECRET", "FOUND IN", "POOLS"], rows, screen.width) if rows else nothing)
+    screen.show(table(["SECRET", "FOUND IN", "POOLS"], rows, screen.width))

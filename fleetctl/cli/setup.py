@@ -1,8 +1,9 @@
-"""The commands for getting started: demo, init, doctor and completion."""
+"""The commands for getting started: demo, init, doctor, completion and schema."""
 
 import click
 
 from fleetctl.cli import options
+from fleetctl.cli.options import Names
 
 
 @click.command()
@@ -26,14 +27,7 @@ def demo(shell: bool) -> int:
 @click.option("--force", is_flag=True, help="Replace the file if there is one.")
 @options.dry_run_option
 @options.inventory_option
-def init(
-    hosts: tuple[str, ...],
-    more_hosts: tuple[str, ...],
-    vast: str | None,
-    command: str | None,
-    force: bool,
-    dry_run: bool,
-) -> None:
+def init(hosts: Names, more_hosts: Names, vast: str | None, command: str | None, force: bool, dry_run: bool) -> None:
     """Write a commented inventory.yaml to start from."""
     from fleetctl.cli.starter import write_starter
 
@@ -44,7 +38,7 @@ def init(
 @options.hosts_argument
 @options.inventory_option
 @options.json_option
-def doctor(selectors: tuple[str, ...], as_json: bool) -> int:
+def doctor(selectors: Names, as_json: bool) -> int:
     """Check the inventory, the secrets and every host."""
     from fleetctl.cli.draw import views
     from fleetctl.cli.running import finish, with_fleet
@@ -52,7 +46,7 @@ def doctor(selectors: tuple[str, ...], as_json: bool) -> int:
     from fleetctl.fleet.selection import Selection
 
     checks, report = with_fleet(lambda fleet: examine(fleet._engine, Selection(selectors)), "Checking")
-    return finish(report, lambda r, width: views.checks(checks, r.notes, width), not selectors, checks=checks)
+    return finish(report, lambda r, width: views.checks(checks, r.notes, width), whole=not selectors, checks=checks)
 
 
 @click.command()
@@ -67,9 +61,8 @@ def completion(shell: str) -> None:
     """
     from click.shell_completion import shell_complete
 
-    shell_complete(
-        click.get_current_context().find_root().command, {}, "fleetctl", "_FLEETCTL_COMPLETE", f"{shell}_source"
-    )
+    root = click.get_current_context().find_root().command
+    shell_complete(root, {}, "fleetctl", "_FLEETCTL_COMPLETE", f"{shell}_source")
 
 
 @click.command()

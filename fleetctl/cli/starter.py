@@ -8,17 +8,24 @@ from pathlib import Path
 import click
 
 from fleetctl import files
+from fleetctl.cli.options import Names
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.document import parse
 from fleetctl.inventory.hosts import parse_hosts
 from fleetctl.inventory.json_schema import FILE_NAME, schema_text
 from fleetctl.inventory.schema import read_inventory
 
+_HEADING = f"""\
+# yaml-language-server: $schema={FILE_NAME}
+# What fleetctl keeps running, and where. `fleetctl doctor` checks it.
+"""
 _SSH = """\
 # ssh:                        # optional: your ssh config, agent and default keys work as they are
 #   user: root
 #   key: ~/.ssh/id_ed25519
 """
+_HOSTS = "hosts:                        # gpu1, me@gpu2:2222, node[01-08], a pasted ssh command, local\n"
+_ANY_LABEL = '# label: "*my-job*"       # a glob; default: every rental'
 _VAST = """\
 sources:
   - type: vast                # the key comes from VAST_API_KEY, the Vast CLI, or `fleetctl secret set VAST_API_KEY`
@@ -43,32 +50,35 @@ def _scalar(text: str) -> str:
     return text if harmless else json.dumps(text, ensure_ascii=False)
 
 
-def write_starter(
-    given: str | None, hosts: tuple[str, ...], vast: str | None, command: str | None, force: bool, dry_run: bool
-) -> None:
-    path = Path(given or "inventory.yaml")
-    # A comma inside brackets belongs to a range, and one in an ssh command to its options.
-    pieces = ([text] if text.startswith("ssh ") else re.split(r"[,\s]+(?![^\[]*\])", text) for text in hosts)
-    entries = [entry for piece in pieces for entry in piece if entry] or ([] if vast else ["local"])
+def _entries(hosts: Names) -> list[str]:
+    entries = []
+    for text in hosts:
+        # A comma inside brackets belongs to a range, and one in an ssh command to its options.
+        pieces = [text] if text.startswith("ssh ") else re.split(r"[,\s]+(?![^\[]*\])", text)
+        entries += [piece for piece in pieces if piece]
     for entry in entries:
         try:
             parse_hosts(entry, ".")
         except FleetError as error:
             raise UsageError("usage", error.message, error.fix) from None
-    heading = "# What fleetctl keeps running, and where. `fleetctl doctor` checks it.\n"
-    parts = [f"# yaml-language-server: $schema={FILE_NAME}\n{heading}", _SSH]
-    if entries:
-        lines = "".join(f"  - {_scalar(entry)}\n" for entry in entries)
-        parts.append(
-            f"hosts:                        # gpu1, me@gpu2:2222, node[01-08], a pasted ssh command, local\n{lines}"
-        )
+    return entries
+
+
+def _text(entries: list[str], vast: str | None, command: str | None) -> str:
+    parts = [_HEADING, _SSH]
+    if entries or not vast:
+        parts.append(_HOSTS + "".join(f"  - {_scalar(entry)}\n" for entry in entries or ["local"]))
     if vast:
-        label = (
-            '# label: "*my-job*"       # a glob; default: every rental' if vast == "*" else f"label: {_scalar(vast)}"
-        )
-        parts.append(_VAST.format(label=label))
+        parts.append(_VAST.format(label=_ANY_LABEL if vast == "*" else f"label: {_scalar(vast)}"))
     parts.append(_POOLS.format(command=_scalar(command or "python3 worker.py --worker-id {worker}")))
-    text = "\n".join(parts)
+    return "\n".join(parts)
+
+
+def write_starter(
+    given: str | None, hosts: Names, vast: str | None, command: str | None, force: bool, dry_run: bool
+) -> None:
+    path = Path(given or "inventory.yaml")
+    text = _text(_entries(hosts), vast, command)
     read_inventory(parse(text, str(path)), path)
     if dry_run:
         click.echo(text, nl=False)

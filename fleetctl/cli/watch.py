@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 from fleetctl.cli.draw import problems, summary, views
 from fleetctl.cli.draw.screen import Line, Screen
+from fleetctl.cli.options import Names
 from fleetctl.cli.running import print_json_line
 from fleetctl.fleet import Fleet
 from fleetctl.report import Report
 
 LISTING_TTL_S = 60.0
 HISTORY = 10
-Names = tuple[str, ...]
 
 
 @contextlib.contextmanager

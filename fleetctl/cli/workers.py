@@ -3,9 +3,8 @@
 import click
 
 from fleetctl.cli import options
-from fleetctl.cli.options import SELECTORS
+from fleetctl.cli.options import SELECTORS, Names
 
-Names = tuple[str, ...]
 adopted_option = click.option("--adopted", is_flag=True, help="Include workers that fleetctl did not start.")
 
 
@@ -21,7 +20,7 @@ def top_up(selectors: Names, pool: Names, gpu: Names, dry_run: bool, quiet: bool
     from fleetctl.cli.running import finish, with_fleet
 
     report = with_fleet(lambda fleet: fleet.top_up(*selectors, pool=pool, gpu=gpu, dry_run=dry_run), "Topping up")
-    return finish(report, lambda r, width: steps.changes(r, width, quiet), not (selectors or pool or gpu))
+    return finish(report, lambda r, width: steps.changes(r, width, quiet), whole=not (selectors or pool or gpu))
 
 
 @click.command(epilog=SELECTORS)
@@ -104,9 +103,7 @@ def _draining(name: str, purpose: str) -> click.Command:
         from fleetctl.cli.draw import steps
         from fleetctl.cli.running import finish, with_fleet
 
-        report = with_fleet(
-            lambda f: (f.drain if name == "drain" else f.undrain)(*hosts, dry_run=dry_run), "Connecting"
-        )
+        report = with_fleet(lambda fleet: getattr(fleet, name)(*hosts, dry_run=dry_run), "Connecting")
         return finish(report, lambda r, width: steps.changes(r, width, quiet, with_summary=False))
 
     return command
