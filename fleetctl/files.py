@@ -34,6 +34,11 @@ def cache_folder() -> Path:
     return _folder("XDG_CACHE_HOME", platformdirs.user_cache_path("fleetctl"))
 
 
+def under(folder: str | Path, path: str) -> str:
+    """A path as a file in `folder` writes it: relative to that folder, absolute, or from `~`."""
+    return os.path.join(folder, os.path.expanduser(path))
+
+
 def decode(data: bytes, origin: str) -> str:
     """Text as editors and shells save it: UTF-8 or UTF-16, with any line ends."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
@@ -53,7 +58,7 @@ def decode(data: bytes, origin: str) -> str:
         raise FleetError("file", f"{origin}:{line}: this is not UTF-8 text", "save the file as UTF-8") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Pasted from a chat or a README. The fence's lines are left empty, so that line numbers stay right.
-    fenced = re.fullmatch(r"(\s*)```[\w-]*(\n.*\n)```\s*", text, re.DOTALL) if text.lstrip()[:3] == "```" else None
+    fenced = re.fullmatch(r"(\s*)```[\w-]*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
 
 

@@ -16,6 +16,14 @@ _INTRO = (
     "A simulated fleet: four SSH servers on loopback, each with a worker that was started by hand. The GPUs and the "
     "Vast.ai listing are simulated. The agent, the keepers and the worker processes are real."
 )
+_OUTRO = (
+    "That was the tour, and the fleet is being removed. Try commands yourself with `fleetctl demo --shell`, "
+    "or begin on your own machines with `fleetctl init`."
+)
+_SHELL_HINT = (
+    "Try `fleetctl top-up`, `fleetctl ps --watch` and `fleetctl logs nc-048b -f`, or edit inventory.yaml. "
+    "`exit` removes the fleet."
+)
 _STORE = "secret set DATABASE_URL --store file"
 _SECRET = b"postgres://demo:not-a-real-password@db.example/shards"
 _STOPS = (
@@ -57,16 +65,14 @@ async def show(world: World) -> int:
     for text, command in _STOPS:
         _say(text)
         await _type(world, command)
-    _say("That was the tour, and the fleet is being removed. Try commands yourself with `fleetctl demo --shell`, "
-         "or begin on your own machines with `fleetctl init`.")  # fmt: skip
+    _say(_OUTRO)
     return 0
 
 
 async def open_shell(world: World) -> int:
     await _type(world, _STORE, quiet=True)
     _say(_INTRO)
-    _say("Try `fleetctl top-up`, `fleetctl ps --watch` and `fleetctl logs nc-048b -f`, or edit inventory.yaml. "
-         "`exit` removes the fleet.")  # fmt: skip
+    _say(_SHELL_HINT)
     # Ctrl-C is for the command in the shell. No rc file is read, since one could undo the PATH and the variables.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: None)
     argv = ["/bin/bash", "--norc", "--noprofile"] if os.path.exists("/bin/bash") else ["/bin/sh"]

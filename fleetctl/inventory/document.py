@@ -107,16 +107,20 @@ class _Builder:
             empty = not event.style and not tag and event.value in ("", "~", "null", "Null", "NULL")
             node.value = None if empty else event.value
         else:
-            children = []
-            while not isinstance(inner := next(self.events), yaml.CollectionEndEvent):
-                children.append(self.build(inner, depth + 1))
-                node.size += children[-1].size
-                if node.size > MAX_VALUES:
-                    raise node.error(f"this expands to more than {MAX_VALUES:,} values", "use fewer aliases")
+            children = self._children(node, depth + 1)
             node.value = children if isinstance(event, yaml.SequenceStartEvent) else _pairs(children)
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
+
+    def _children(self, parent: Node, depth: int) -> list[Node]:
+        children = []
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            children.append(self.build(event, depth))
+            parent.size += children[-1].size
+            if parent.size > MAX_VALUES:
+                raise parent.error(f"this expands to more than {MAX_VALUES:,} values", "use fewer aliases")
+        return children
 
 
 def _pairs(children: list[Node]) -> dict[str, Node]:

@@ -2,13 +2,14 @@
 
 import ipaddress
 import itertools
-import os
 import re
 import shlex
 import socket
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from fleetctl import files
 from fleetctl.errors import FleetError
 from fleetctl.model import Host, Login, Route
 
@@ -74,25 +75,30 @@ def parse_target(text: str) -> Target:
     return Target(user or None, rest, None if port is None else _port(port))
 
 
+def _numbers(ranges: str) -> Iterator[str]:
+    """01-03,7 is 01, 02, 03 and 7."""
+    for part in ranges.split(","):
+        match = _RANGE_PART.fullmatch(part.strip())
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise _wrong(f"[{ranges[:40]}] is not a range", "write it from low to high, as [01-08] or [1,3,5-7]")
+        for number in range(int(match[1]), int(match[2] or match[1]) + 1):
+            yield str(number).zfill(len(match[1]))
+
+
 def expand(text: str) -> list[str]:
     """gpu[01-03,7] is gpu01, gpu02, gpu03 and gpu7."""
     pieces: list[list[str]] = []
     total = 1
     for place, piece in enumerate(re.split(r"\[([0-9][0-9,: -]*)\]", text)):
-        if place % 2 == 0 or _is_ipv6(piece):
-            pieces.append([f"[{piece}]" if place % 2 else piece])
-            continue
-        numbers: list[str] = []
-        for part in piece.split(","):
-            match = _RANGE_PART.fullmatch(part.strip())
-            if not match or int(match[1]) > int(match[2] or match[1]):
-                raise _wrong(f"[{piece[:40]}] is not a range", "write it from low to high, as [01-08] or [1,3,5-7]")
-            span = range(int(match[1]), int(match[2] or match[1]) + 1)
-            if total * (len(numbers) + len(span)) > MAX_RANGE:
-                raise _wrong(f"{text[:80]!r} is more than {MAX_RANGE:,} hosts", "check the range")
-            numbers += [str(number).zfill(len(match[1])) for number in span]
-        total *= len(numbers)
-        pieces.append(numbers)
+        if place % 2 == 0:
+            pieces.append([piece])
+        elif _is_ipv6(piece):
+            pieces.append([f"[{piece}]"])
+        else:
+            pieces.append(list(itertools.islice(_numbers(piece), MAX_RANGE + 1)))
+        total *= len(pieces[-1])
+        if total > MAX_RANGE:
+            raise _wrong(f"{text[:80]!r} is more than {MAX_RANGE:,} hosts", "check the range")
     return ["".join(parts) for parts in itertools.product(*pieces)]
 
 
@@ -102,7 +108,8 @@ def _ssh_command(text: str) -> tuple[str, dict[str, str]]:
         words = iter(shlex.split(text)[1:])
     except ValueError as error:
         raise _wrong(f"the ssh command cannot be read: {error}") from None
-    destination, options = None, dict[str, str]()
+    destination = None
+    options: dict[str, str] = {}
     for word in words:
         if not word.startswith("-"):
             if destination:
@@ -136,8 +143,10 @@ def parse_hosts(text: str, folder: str) -> list[Host]:
     text = text.strip().removeprefix("$ ")
     if text == "local":
         return [Host(name=safe_name(socket.gethostname()) or "local", local=True)]
-    text, options = _ssh_command(text) if re.match(r"ssh\s", text) else (text, {})
-    paths = {key: os.path.join(folder, os.path.expanduser(options[key])) for key in ("key", "config") if key in options}
+    options: dict[str, str] = {}
+    if re.match(r"ssh\s", text):
+        text, options = _ssh_command(text)
+    paths = {key: files.under(folder, options[key]) for key in ("key", "config") if key in options}
     if "user" in options and not is_user(options["user"]):
         raise _wrong(f"{options['user'][:40]!r} is not a user name")
     if "jump" in options:

@@ -78,10 +78,17 @@ class Expect(Struct, frozen=True, kw_only=True):
     def templates(self) -> tuple[str, ...]:
         return self.paths + self.more_paths
 
+    @property
+    def filled_by_task(self) -> tuple[str, ...]:
+        """What takes a task's own values. With `rows`, the paths take the columns of that file as well."""
+        return (self.rows,) if self.rows else self.templates
+
 
 def _expect(node: Node) -> Expect:
-    mapping = isinstance(node.value, dict)
-    expect = values.read_struct(Expect, node) if mapping else Expect(paths=values.list_of(values.words)(node))
+    if isinstance(node.value, dict):
+        expect = values.read_struct(Expect, node)
+    else:
+        expect = Expect(paths=values.list_of(values.words)(node))
     if not expect.templates:
         raise node.error("this names no output", "add `path: ...`")
     return expect
@@ -133,44 +140,68 @@ class Job(Program, frozen=True, kw_only=True):
 
     def used_by_tasks(self) -> list[str]:
         """The placeholders that each task must have a value for."""
-        outputs = [] if not self.expect else [self.expect.rows] if self.expect.rows else self.expect.templates
+        outputs = self.expect.filled_by_task if self.expect else ()
         names = (name for text in [*self._commands(), *outputs] for name in placeholders(text))
         return [name for name in dict.fromkeys(names) if not name.startswith("rows.")]
 
     def listed_columns(self, then: bool = True) -> list[str]:
         """The columns of {rows.COLUMN}."""
-        texts = [*self._commands(), self.then.command if self.then and then else ""]
-        return list(dict.fromkeys(n[5:] for text in texts for n in placeholders(text) if n.startswith("rows.")))
+        texts = self._commands()
+        if then and self.then:
+            texts.append(self.then.command)
+        names = dict.fromkeys(name for text in texts for name in placeholders(text))
+        return [name.removeprefix("rows.") for name in names if name.startswith("rows.")]
 
 
 def read_job(name: str, node: Node) -> Job:
-    job, keys = values.read_struct(Job, node, name=name), node.mapping()
-    given = [] if isinstance(job.each, str | None) else list(job.each[0] if isinstance(job.each, tuple) else job.each)
-    if clash := next((column for column in given if column in job.own_names()), None):
+    job = values.read_struct(Job, node, name=name)
+    _check_names(job, node)
+    _check_agreement(job, node.mapping())
+    return job
+
+
+def _written_columns(each: Each | None) -> list[str]:
+    """The names that `each` gives in the inventory itself."""
+    if isinstance(each, tuple):
+        return list(each[0])
+    return list(each) if isinstance(each, dict) else []
+
+
+def _check_names(job: Job, node: Node) -> None:
+    keys, columns = node.mapping(), _written_columns(job.each)
+    if clash := next((column for column in columns if column in job.own_names()), None):
         raise keys["each"].error(f"`{clash}` has a value already, from `params` or `split`", "give it another name")
-    has_rows = bool(job.expect and job.expect.rows) or isinstance(job.each, str)
-    lists = [f"rows.{column}" for column in (job.listed_columns() if has_rows else given)]
-    # A file's columns are checked when it is read.
-    known = [*sorted(job.own_names()), *given, *lists, *(job.used_by_tasks() if isinstance(job.each, str) else ())]
+    from_file = isinstance(job.each, str)
+    has_rows = from_file or (job.expect and job.expect.rows)
+    lists = [f"rows.{column}" for column in (job.listed_columns() if has_rows else columns)]
+    known = [*sorted(job.own_names()), *columns, *lists]
+    if from_file:
+        known += job.used_by_tasks()  # A file's columns are checked when it is read.
     once = ("job", *job.params)
     check_program(job, node, known, ("host", *once), pinned=True)
     check_placeholders(keys.get("markers"), once)
     check_placeholders(keys.get("each"), once)
-    for text in [job.then.command] if job.then else []:
-        check_placeholders(keys["then"].with_text(text), [*OF_THE_JOB, *OF_A_LAUNCH, *job.params, *lists])
+    if job.then:
+        check_placeholders(keys["then"].with_text(job.then.command), [*OF_THE_JOB, *OF_A_LAUNCH, *job.params, *lists])
     if job.expect:
         stable = [name for name in known if name not in (*OF_A_LAUNCH, *lists)] + ["host"]
-        for text in [job.expect.rows] if job.expect.rows else job.expect.templates:
+        for text in job.expect.filled_by_task:
             check_placeholders(keys["expect"].with_text(text), stable)
-    for wrong, key, message, fix in [
-        (job.per_gpu is None and not job.vram_mib, "per_gpu", "`auto` must know what a task needs", "add `vram`"),
-        (job.group_gpus and not job.vram_mib, "group_gpus", "this must know what a task needs", "add `vram`"),
-        (job.group_gpus and (job.gpus or job.gpu_count > 1), "group_gpus", "the cards are fixed", "remove one key"),
-        (job.gpus and "gpu_count" in keys and job.gpu_count != len(job.gpus), "gpus", "gpu_count differs", "remove it"),
-        (job.gpus == (), "gpus", "this names no card", "list at least one"),
-        (job.skip_existing and not job.expect, "skip_existing", "this must know the outputs", "add `expect`"),
-        (job.split and job.shards and job.shards > job.split, "shards", "some would be empty", "use at most `split`"),
-    ]:
-        if wrong:
-            raise keys[key].error(message, fix)
-    return job
+
+
+def _check_agreement(job: Job, keys: dict[str, Node]) -> None:
+    """Keys that need each other, or rule each other out."""
+    if job.per_gpu is None and not job.vram_mib:
+        raise keys["per_gpu"].error("`auto` must know what a task needs", "add `vram`")
+    if job.group_gpus and not job.vram_mib:
+        raise keys["group_gpus"].error("this must know what a task needs", "add `vram`")
+    if job.group_gpus and (job.gpus or job.gpu_count > 1):
+        raise keys["group_gpus"].error("the cards are fixed", "remove one key")
+    if job.gpus and "gpu_count" in keys and job.gpu_count != len(job.gpus):
+        raise keys["gpus"].error("gpu_count differs", "remove it")
+    if job.gpus == ():
+        raise keys["gpus"].error("this names no card", "list at least one")
+    if job.skip_existing and not job.expect:
+        raise keys["skip_existing"].error("this must know the outputs", "add `expect`")
+    if job.split and job.shards and job.shards > job.split:
+        raise keys["shards"].error("some would be empty", "use at most `split`")

@@ -74,10 +74,12 @@ def read_pool(name: str, node: Node) -> Pool:
         raise node.error("the pool does not say how many workers it wants", "add `per_gpu: 1`, or `per_host: 1`")
     if pool.per_gpu is not None and pool.per_host is not None:
         raise keys["per_host"].error("a pool has per_gpu or per_host, not both", "to cap a host, use `max_per_host`")
-    if "auto" in (pool.per_gpu or {}).values() and pool.vram_mib is None:
-        raise keys["per_gpu"].error("`auto` must know what a worker needs", "add its memory, such as `vram: 3 GiB`")
-    if "auto" in (pool.per_gpu or {}).values() and (pool.vram_mib or 0) < 100 and keys["vram"].text().isdigit():
-        raise keys["vram"].error("a bare size is MiB, and `auto` would start hundreds", f"write `{pool.vram_mib} GiB`")
+    if "auto" in (pool.per_gpu or {}).values():
+        if pool.vram_mib is None:
+            raise keys["per_gpu"].error("`auto` must know what a worker needs", "add its memory, such as `vram: 3 GiB`")
+        if pool.vram_mib < 100 and keys["vram"].text().isdigit():
+            fix = f"write `{pool.vram_mib} GiB`"
+            raise keys["vram"].error("a bare size is MiB, and `auto` would start hundreds", fix)
     for key in ("vram", "gpu_count", "free_below"):
         if pool.per_host is not None and key in keys:
             raise keys[key].error("per_host workers have no card of their own", f"use `per_gpu`, or remove `{key}`")

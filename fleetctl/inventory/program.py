@@ -69,8 +69,10 @@ class Program(Struct, frozen=True, kw_only=True):
 
 
 def check_placeholders(node: Node | None, known: Sequence[str]) -> None:
-    for name in placeholders(node.value) if node and isinstance(node.value, str) else ():
-        if node and name not in known:
+    if node is None or not isinstance(node.value, str):
+        return
+    for name in placeholders(node.value):
+        if name not in known:
             near = nearest(name, known)
             hint = f"did you mean {{{near}}}?" if near else f"use one of {', '.join(known)}."
             raise node.error(f"unknown placeholder {{{name}}}", f"{hint} Write {{{{{name}}}}} for the text itself")
@@ -84,9 +86,13 @@ def check_program(program: Program, node: Node, known: Sequence[str], shared: Se
     keys = node.mapping()
     for key in ("command", "activate", "log"):
         check_placeholders(keys.get(key), known)
-    for key in ("workdir", "setup", "activate") if program.setup else ("workdir",):
-        check_placeholders(keys.get(key), shared)
-    for variable, value in keys["env"].mapping().items() if "env" in keys else ():
+    check_placeholders(keys.get("workdir"), shared)
+    if program.setup:
+        # The setup runs once for the host, after `activate`.
+        check_placeholders(keys["setup"], shared)
+        check_placeholders(keys.get("activate"), shared)
+    variables = keys["env"].mapping() if "env" in keys else {}
+    for variable, value in variables.items():
         check_placeholders(value, known)
         if variable in program.secrets:
             raise value.error("this is also one of the secrets", "take it out of `env`")

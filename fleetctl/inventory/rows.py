@@ -58,7 +58,7 @@ def plain_name(heading: str) -> str:
 def _records(text: str, origin: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     # Spaces after the commas are a style if the file's first such line has them, and part of a value if not.
     first = re.search(f"(?m)^.*[^{re.escape(delimiter)}\\s]{re.escape(delimiter)}.*", text[:65536])
-    spaced = delimiter != "\t" and bool(first) and f"{delimiter} " in (first[0] if first else "")
+    spaced = delimiter != "\t" and first is not None and f"{delimiter} " in first[0]
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
     try:
@@ -74,13 +74,15 @@ def find_header(text: str, wanted: Collection[str], any_of: Collection[str] = ()
     """The delimiter and the line of the first row that names the columns. A title may stand above it."""
     needed = set(map(plain_name, wanted))
     for number, line in enumerate(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS], 1):
-        options = []
+        if re.fullmatch(r'"?sep=."?\s*', line):
+            continue  # A hint for Excel.
+        widths = {}
         for delimiter in ",;\t|":
             cells = [plain_name(cell) for cell in line[:65536].split(delimiter)]
             if any(cells) and needed <= set(cells) and (not any_of or set(any_of) & set(cells)):
-                options.append((len(cells), -",;\t|".index(delimiter), delimiter))
-        if options and not re.fullmatch(r'"?sep=."?\s*', line):
-            return max(options)[2], number
+                widths[delimiter] = len(cells)
+        if widths:
+            return max(widths, key=widths.__getitem__), number
     return None
 
 
@@ -130,9 +132,8 @@ def _check_cell(value: str, column: str, delimiter: str, origin: str, line: int)
         fix = f"write {value.replace(',', '.')}; if the comma is meant, save the file with commas between its columns"
         raise _wrong(origin, line, f"`{column}` is {value}, which may be a number with a decimal comma", fix)
     if re.fullmatch(r"-?\d{1,3}([\xa0\u202f]\d{3})+([.,]\d+)?", value):
-        raise _wrong(
-            origin, line, f"`{column}` is {value}, with a space between its thousands", "write only the digits"
-        )
+        message = f"`{column}` is {value}, with a space between its thousands"
+        raise _wrong(origin, line, message, "write only the digits")
     if re.fullmatch(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)", value.strip()):
         raise _wrong(origin, line, f"`{column}` is the spreadsheet error {value.strip()}", "correct that cell")
 
@@ -143,9 +144,9 @@ class _Number(str):
 
 def _as_text(value: Any, inside: bool = False) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(_as_text(item, True) for item in value)}]"
+        return "[" + ", ".join(_as_text(item, inside=True) for item in value) + "]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{json.dumps(key)}: {_as_text(item, True)}' for key, item in value.items())}}}"
+        return "{" + ", ".join(f"{json.dumps(key)}: {_as_text(item, inside=True)}" for key, item in value.items()) + "}"
     bare = isinstance(value, _Number) or (isinstance(value, str) and not inside)
     return str(value) if bare else json.dumps(value, ensure_ascii=False)
 

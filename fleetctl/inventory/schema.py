@@ -91,13 +91,17 @@ def _host(node: Node) -> list[Host]:
     if name and len(hosts) > 1:
         raise node.value["name"].error(f"one name cannot serve {len(hosts)} hosts", "leave it out")
     if entry.port:
-        routes = [Route(host.routes[0].address, entry.port) for host in hosts if not host.local]
-        hosts = [
-            replace(host, name=default_name(route.address, entry.port) if entry.address else host.name, routes=(route,))
-            for host, route in zip(hosts, routes, strict=False)
-        ] or hosts
+        hosts = [_on_port(host, entry.port, rename=bool(entry.address)) for host in hosts]
+    login = _login(node)
     shared = {"tags": entry.tags, "gpus": entry.gpus, "usd_per_hour": entry.usd_per_hour}
-    return [replace(host, name=name or host.name, login=_login(node).over(host.login), **shared) for host in hosts]
+    return [replace(host, name=name or host.name, login=login.over(host.login), **shared) for host in hosts]
+
+
+def _on_port(host: Host, port: int, rename: bool) -> Host:
+    if host.local:
+        return host
+    address = host.routes[0].address
+    return replace(host, name=default_name(address, port) if rename else host.name, routes=(Route(address, port),))
 
 
 class Source(Struct, frozen=True, kw_only=True):
@@ -203,9 +207,10 @@ class Inventory(Struct, frozen=True, kw_only=True):
     notify: Annotated[Notify | None, _notify] = None
 
     def secret_names(self) -> list[str]:
-        webhook = self.notify and self.notify.webhook and self.notify.webhook.secret
         names = [name for program in (*self.pools, *self.jobs) for name in program.secrets]
-        return list(dict.fromkeys([*names, *([str(webhook)] if webhook else [])]))
+        if self.notify and self.notify.webhook and self.notify.webhook.secret:
+            names.append(self.notify.webhook.secret)
+        return list(dict.fromkeys(names))
 
     def pools_on(self, host: Host) -> list[Pool]:
         return [pool for pool in self.pools if pool.runs_on(host)]
@@ -215,6 +220,8 @@ def read_inventory(root: Node, path: Path) -> Inventory:
     inventory = values.read_struct(Inventory, root, path=path)
     if not inventory.hosts and not inventory.sources:
         raise root.error("the inventory names no hosts", "add `hosts: [gpu1, gpu2]`, or a `sources:` entry")
-    for name in {pool.name for pool in inventory.pools} & {job.name for job in inventory.jobs}:
-        raise root.mapping()["jobs"].mapping()[name].error("a pool has this name too", "rename one of the two")
+    pools = {pool.name for pool in inventory.pools}
+    for job in inventory.jobs:
+        if job.name in pools:
+            raise root.mapping()["jobs"].mapping()[job.name].error("a pool has this name too", "rename one of the two")
     return inventory

@@ -31,7 +31,8 @@ def fill_command(template: str, values: Mapping[str, Value]) -> str:
 
     A shell never reads a variable's value as code, so even where we misjudge the quoting, no value can run.
     """
-    quoting, pieces, done = _Quoting(template), [], 0
+    quoting = _Quoting(template)
+    pieces, done = [], 0
     variables: dict[str, str] = {}
 
     def reference(value: str, inside: str) -> str:
@@ -41,7 +42,10 @@ def fill_command(template: str, values: Mapping[str, Value]) -> str:
             # Nothing is expanded or run here. Only a line of its own could end the document.
             return re.sub(r"\n(?=\t*[\w.-]+$)", "\n ", value, flags=re.MULTILINE)
         name = variables.setdefault(value, f"_fleetctl_{len(variables)}")
-        return {'"': "${%s}", "<<": "${%s}", "'": "'\"${%s}\"'"}.get(inside, '"${%s}"') % name
+        expansion = "${" + name + "}"
+        if inside in ('"', "<<"):
+            return expansion
+        return f"'\"{expansion}\"'" if inside == "'" else f'"{expansion}"'
 
     for match in _PLACEHOLDER.finditer(template):
         inside, before = quoting.advance_to(match.start()), template[done : match.start()]
@@ -50,8 +54,8 @@ def fill_command(template: str, values: Mapping[str, Value]) -> str:
             text = f"{{{match[1]}}}"
         else:
             text = " ".join(reference(part, inside) for part in ([value] if isinstance(value, str) else value))
-            # $HOME{name} is two things.
-            before = re.sub(r"(?<!\\)\$([A-Za-z_]\w*)$", r"${\1}", before) if inside not in ("'", "<<'") else before
+            if inside not in ("'", "<<'"):
+                before = re.sub(r"(?<!\\)\$([A-Za-z_]\w*)$", r"${\1}", before)  # $HOME{name} is two things.
         pieces += [before, text]
         done = match.end()
     assignments = [f"{name}={shlex.quote(value)}\n" for value, name in variables.items()]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from fleetctl import files
 from fleetctl.inventory.document import Node
 from fleetctl.text import nearest
 
@@ -20,7 +21,7 @@ Reader = Callable[[Node], T]
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
 _MIB = {"": 1, "m": 1, "g": 1024, "t": 1024**2}
 _SECONDS = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -40,13 +41,17 @@ def parse_size_mib(text: str) -> int | None:
 
 def parse_duration_s(text: str) -> float | None:
     text = text.strip().lower()
-    part = _NUMBER + r"\s*([a-z]*)\s*"
     if not re.fullmatch(rf"{_NUMBER}|(?:{_NUMBER}\s*[a-z]+\s*)+", text):
         return None
-    parts = re.findall(part, text)
+    parts = re.findall(_NUMBER + r"\s*([a-z]*)", text)
     if any(unit not in _SECONDS for _, unit in parts):
         return None
     return float(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def _parse_price(text: str) -> float | None:
+    match = re.fullmatch(r"\$?" + _NUMBER, text)
+    return float(match[1]) if match else None
 
 
 def _parsed(parse: Callable[[str], T | None], wanted: str) -> Reader[T]:
@@ -63,8 +68,7 @@ FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "of
 size = _parsed(parse_size_mib, "a size, such as `3 GiB` or `2000 MiB`")
 duration = _parsed(parse_duration_s, "a duration, such as `30s`, `5m` or `2h`")
 flag = _parsed(lambda text: FLAGS.get(text.lower()), "true or false")
-price = _parsed(lambda t: float(m[1]) if (m := re.fullmatch(r"\$?" + _NUMBER, t)) else None, "a price, such as 0.71")
-text = _parsed(lambda value: value if value.strip() else None, "text")
+price = _parsed(_parse_price, "a price, such as 0.71")
 
 
 def variable(node: Node) -> str:
@@ -77,8 +81,9 @@ def variable(node: Node) -> str:
 
 def words(node: Node) -> str:
     """Text that may not be empty."""
-    node.text()
-    return text(node)
+    if not node.text().strip():
+        raise node.mismatch("text")
+    return node.text()
 
 
 _TYPESET = {
@@ -149,7 +154,7 @@ def pattern(node: Node) -> str:
 
 def local_path(node: Node) -> str:
     """A path on the controller. It is relative to the file that names it, wherever fleetctl is run from."""
-    return os.path.join(os.path.dirname(os.path.abspath(node.file)), os.path.expanduser(words(node)))
+    return files.under(os.path.dirname(os.path.abspath(node.file)), words(node))
 
 
 def check_keys(node: Node, known: Iterable[str]) -> dict[str, Node]:

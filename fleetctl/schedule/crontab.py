@@ -15,10 +15,16 @@ _MAX_COMMAND_BYTES = 990
 def times(every_s: float) -> str:
     """`*/7` would leave a short gap at the end of each hour, so only even steps are taken."""
     minutes, hours = every_s / 60, every_s / 3600
-    if minutes in (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30):
-        return f"*/{minutes:g} * * * *".replace("*/1 ", "* ")
-    if hours in (1, 2, 3, 4, 6, 8, 12, 24):
-        return f"0 {({1: '*', 24: '0'}).get(int(hours), f'*/{hours:g}')} * * *"
+    if minutes == 1:
+        return "* * * * *"
+    if minutes in (2, 3, 4, 5, 6, 10, 12, 15, 20, 30):
+        return f"*/{minutes:g} * * * *"
+    if hours == 1:
+        return "0 * * * *"
+    if hours in (2, 3, 4, 6, 8, 12):
+        return f"0 */{hours:g} * * *"
+    if hours == 24:
+        return "0 0 * * *"
     fix = "use minutes that divide an hour or hours that divide a day, or run `fleetctl rebalance --every`"
     raise UsageError("usage", f"cron cannot run something evenly every {every_s:g} s", fix)
 
@@ -46,14 +52,12 @@ class Crontab:
         command = shlex.join([*settings, *argv])
         # Crons disagree about backslashes, and none can hold a line break.
         if "\\" in command or not command.isprintable():
-            raise UsageError(
-                "usage", "a crontab cannot hold a backslash or a line break in a path", "rename the folder"
-            )
+            message = "a crontab cannot hold a backslash or a line break in a path"
+            raise UsageError("usage", message, "rename the folder")
         command = command.replace("%", "\\%") + self._mark
         if len(os.fsencode(command)) > _MAX_COMMAND_BYTES:
-            raise UsageError(
-                "usage", "the line would be longer than cron allows", "use shorter paths or fewer selectors"
-            )
+            fix = "use shorter paths or fewer selectors"
+            raise UsageError("usage", "the line would be longer than cron allows", fix)
         return f"{times(every_s)} {command}"
 
     def _lines(self) -> list[bytes]:
@@ -73,7 +77,8 @@ class Crontab:
         lines = self._lines()
         place = next((place for place, line in enumerate(lines) if self._is_ours(line)), len(lines))
         kept = [line for line in lines if not self._is_ours(line)]
-        kept[place:place] = [os.fsencode(entry) + b"\n"] if entry else []
+        if entry:
+            kept.insert(place, os.fsencode(entry) + b"\n")
         written = _crontab("-", b"".join(kept))
         if written.returncode:
             raise FleetError("cron", f"crontab refused the change: {excerpt(written.stderr)}", "run `crontab -e`")

@@ -20,11 +20,11 @@ class LaunchAgent:
 
     def bare_environment(self) -> dict[str, str]:
         env = {name: os.environ[name] for name in ("HOME", "USER", "LOGNAME", "TMPDIR") if name in os.environ}
+        env["PATH"] = "/usr/bin:/bin:/usr/sbin:/sbin"
         # launchd hands on the SSH agent that it runs itself, and no other.
-        agent = os.environ.get("SSH_AUTH_SOCK", "")
-        return (
-            env | {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"} | ({"SSH_AUTH_SOCK": agent} if "launchd" in agent else {})
-        )
+        if "launchd" in (agent := os.environ.get("SSH_AUTH_SOCK", "")):
+            env["SSH_AUTH_SOCK"] = agent
+        return env
 
     def entry(self, argv: Sequence[str], env: Mapping[str, str], every_s: float) -> str:
         plist = {
@@ -42,9 +42,8 @@ class LaunchAgent:
 
     def replace(self, entry: str | None) -> None:
         domain = f"gui/{os.getuid()}"
-        subprocess.run(
-            ["launchctl", "bootout", f"{domain}/{self._label}"], capture_output=True
-        )  # It may not be loaded.
+        # This fails if it is not loaded, which is no matter.
+        subprocess.run(["launchctl", "bootout", f"{domain}/{self._label}"], capture_output=True)
         if entry is None:
             self.path.unlink(missing_ok=True)
             return

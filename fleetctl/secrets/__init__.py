@@ -22,7 +22,7 @@ class Lookup(Struct, frozen=True):
     answers: tuple[str, ...]
 
     def error(self) -> FleetError:
-        usable = any(answer == "keyring: not set" for answer in self.answers)
+        usable = "keyring: not set" in self.answers
         has_file = any(answer.startswith("file") for answer in self.answers)
         if usable or has_file:
             fix = f"store it with `fleetctl secret set {self.name}{'' if usable else ' --store file'}`"
@@ -76,7 +76,9 @@ class Secrets:
     async def ready(self, names: Iterable[str], wait_s: float | None) -> bool:
         """Begin to read these, and say whether that was over in time."""
         pending = [task for task in map(self._task, names) if not task.done()]
-        return not pending or not (await asyncio.wait(pending, timeout=wait_s))[1]
+        if pending:
+            await asyncio.wait(pending, timeout=wait_s)
+        return all(task.done() for task in pending)
 
     async def get(self, names: Iterable[str]) -> dict[str, str]:
         found = {}

@@ -38,7 +38,7 @@ class Backend:
 
     async def get(self, name: str) -> str | None:
         """The value, or None if it is not set. Raises FleetError if the store cannot answer."""
-        return os.environ.get(name)
+        raise NotImplementedError
 
     async def names(self) -> list[str]:
         return []
@@ -50,6 +50,9 @@ class Backend:
 
 class Environment(Backend):
     kind = label = "env"
+
+    async def get(self, name: str) -> str | None:
+        return os.environ.get(name)
 
 
 class Keyring(Backend):
@@ -67,13 +70,13 @@ class Keyring(Backend):
 
         def work() -> None:
             try:
-                answer.set_result(question(_backend()))
+                answer.set_result(question(_system_keyring()))
+            except FleetError as error:
+                answer.set_exception(error)
             except Exception as error:  # Backends raise D-Bus errors, RuntimeError and more.
                 locked = "locked" in type(error).__name__.lower() or "dismissed" in str(error)
                 reason = "locked" if locked else f"not available ({type(error).__name__})"
-                answer.set_exception(
-                    error if isinstance(error, FleetError) else FleetError("secret_store", reason, _KEYRING_FIX)
-                )
+                answer.set_exception(FleetError("secret_store", reason, _KEYRING_FIX))
 
         threading.Thread(target=work, daemon=True).start()
         try:
@@ -93,17 +96,19 @@ class Keyring(Backend):
             names = set((ring.get_password(*_INDEX) or "").split())
             if value is None:
                 ring.delete_password(SERVICE, name)
+                names.discard(name)
             else:
                 ring.set_password(SERVICE, name, value)
+                names.add(name)
             if ring.get_password(SERVICE, name) != value:
                 raise FleetError("secret_store", "it did not keep the value", "use `--store file`")
-            ring.set_password(*_INDEX, " ".join(sorted(names - {name} if value is None else names | {name})))
+            ring.set_password(*_INDEX, " ".join(sorted(names)))
 
         # Long enough to type a password into the keyring's dialog.
         await self._ask(change, 6 * KEYRING_TIMEOUT_S)
 
 
-def _backend() -> "KeyringBackend":
+def _system_keyring() -> "KeyringBackend":
     import keyring
 
     ring = keyring.get_keyring()
@@ -169,8 +174,10 @@ class File(Backend):
             secrets, ours = self._read()
             if not ours:
                 raise FleetError("secret_store", "fleetctl does not rewrite a .env file", f"edit {self.path}")
-            secrets.pop(name, None)
-            secrets.update({} if value is None else {name: value})
+            if value is None:
+                secrets.pop(name, None)
+            else:
+                secrets[name] = value
             files.write_private(self.path, json.dumps({"version": FILE_FORMAT, "secrets": secrets}, indent=1) + "\n")
 
 

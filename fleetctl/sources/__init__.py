@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -68,12 +69,21 @@ async def _list(
     for entry in entries:
         host, wanted = to_host(entry, source)
         # A provider's user name is only a default. What a host's own entry says beats everything.
-        provided = isinstance(entry, Rental)
         login = source.login.over(inventory.ssh)
-        login = login.over(host.login) if provided else host.login.over(login)
+        login = login.over(host.login) if isinstance(entry, Rental) else host.login.over(login)
         tags = tuple(dict.fromkeys(host.tags + source.tags))
         listed.append((replace(host, login=login, tags=tags, source=describe(source)), wanted))
     return listed
+
+
+def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
+    """The same entry in two places, say under two labels' globs, is one host with the tags of both."""
+    merged: dict[object, Host] = {}
+    for host in hosts:
+        key = (host.name, host.instance, host.routes, host.login, host.gpus)
+        first = merged.get(key, host)
+        merged[key] = replace(first, tags=tuple(dict.fromkeys(first.tags + host.tags)))
+    return tuple(merged.values())
 
 
 async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresses) -> Listing:
@@ -84,15 +94,10 @@ async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresse
             problems.append(result)
         else:
             entries += result
-    # The same entry in two places, say under two labels' globs, is one host with the tags of both.
-    merged: dict[object, Host] = {}
-    for host in (host for host, wanted in entries if wanted):
-        key = (host.name, host.instance, host.routes, host.login, host.gpus)
-        twin = merged.get(key, host)
-        merged[key] = replace(twin, tags=tuple(dict.fromkeys(twin.tags + host.tags)))
-    hosts = tuple(merged.values())
-    kept = {host.instance or host.name for host in hosts}
-    excluded = {h.instance or h.name: h for h, wanted in entries if not wanted and (h.instance or h.name) not in kept}
+    hosts = _merged(host for host, wanted in entries if wanted)
+    excluded = {host.instance or host.name: host for host, wanted in entries if not wanted}
+    for host in hosts:
+        excluded.pop(host.instance or host.name, None)  # Another source lets it in.
     names = collections.Counter(host.name for host in hosts if not host.skipped)
     clashes = frozenset(name for name, times in names.items() if times > 1)
     return Listing(hosts, tuple(excluded.values()), tuple(problems), clashes)

@@ -12,7 +12,7 @@ from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
 from fleetctl.inventory.schema import ProviderSource
 from fleetctl.secrets import Secrets
-from fleetctl.sources.providers import PROVIDERS
+from fleetctl.sources.providers import PROVIDERS, Provider
 from fleetctl.sources.rentals import Addresses, Json, Rental, instance_id, malformed
 from fleetctl.text import excerpt
 
@@ -136,17 +136,22 @@ def _document(body: bytes) -> Json:
     return document
 
 
+async def _key(provider: Provider, secrets: Secrets) -> tuple[str, str]:
+    """The API key, and what to do if it is refused."""
+    name = provider.KEY_NAME
+    if key := os.environ.get(name, "").strip():
+        return key, f"correct the variable {name}"
+    if saved := provider.saved_key():
+        return saved, f"correct the key that the provider's own tool saved, or set {name}"
+    stored = await secrets.get([name])
+    return stored[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
+
+
 async def fetch(source: ProviderSource, secrets: Secrets, addresses: Addresses) -> list[Rental]:
     import httpx
 
     provider = PROVIDERS[source.type]
-    name = provider.KEY_NAME
-    if key := os.environ.get(name, "").strip():
-        fix = f"correct the variable {name}"
-    elif key := provider.saved_key() or "":
-        fix = f"correct the key that the provider's own tool saved, or set {name}"
-    else:
-        key, fix = (await secrets.get([name]))[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
+    key, fix = await _key(provider, secrets)
     if not re.fullmatch(r"[!-~]+", key):
         raise FleetError("source", "the API key holds spaces or other characters that no key has", fix)
     base = (source.url or provider.base_url()).rstrip("/").removesuffix("/v2")

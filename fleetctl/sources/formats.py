@@ -44,8 +44,10 @@ def _host_list(text: str, origin: str, folder: str) -> list[Host]:
     if is_yaml or any(map(_is_ini, lines)):
         from fleetctl.sources import ansible
 
-        return (ansible.from_yaml if is_yaml else ansible.from_ini)(text, origin, folder)
-    return (host_table.read if host_table.recognises(text, origin) else host_lines.read)(text, origin, folder)
+        read = ansible.from_yaml if is_yaml else ansible.from_ini
+    else:
+        read = host_table.read if host_table.recognises(text, origin) else host_lines.read
+    return read(text, origin, folder)
 
 
 def _is_ini(line: str) -> bool:

@@ -1,10 +1,10 @@
 """Hosts from CSV or TSV with a header."""
 
-import os
 import re
 
 from msgspec.structs import replace
 
+from fleetctl import files
 from fleetctl.inventory.hosts import is_address, safe_name
 from fleetctl.inventory.rows import Row, find_header, plain_name, table_rows
 from fleetctl.model import Host
@@ -46,8 +46,8 @@ def recognises(text: str, origin: str) -> bool:
         return True
     if found[0] in header.strip():
         first, *rest = header.split()
-        known = any(plain_name(rest[0]) in names for names in _COLUMNS.values()) if len(rest) == 1 else True
-        if first in _ALSO_ALIASES and not known:
+        may_be_user = len(rest) == 1 and not any(plain_name(rest[0]) in names for names in _COLUMNS.values())
+        if first in _ALSO_ALIASES and may_be_user:
             fix = "call the column `host`, or write user@host"
             raise wrong(f"{origin}:{found[1]}", "this may be a header, or a host and its user", fix)
         return True
@@ -77,7 +77,10 @@ def read(text: str, origin: str, folder: str) -> list[Host]:
 
 def _columns(row: Row, where: str) -> dict[str, str]:
     """The heading of each field. Other columns are ignored, unless one looks like a field that is missing."""
-    columns = {field: found[0] for field, names in _COLUMNS.items() if (found := [n for n in names if n in row])}
+    columns = {}
+    for field, headings in _COLUMNS.items():
+        if heading := next((heading for heading in headings if heading in row), None):
+            columns[field] = heading
     for field, words in _NEAR.items():
         near = [name for name in row if words & set(name.split("_")) and name not in columns.values()]
         if near and field not in columns:
@@ -103,7 +106,7 @@ def _hosts(cells: dict[str, str], where: str, folder: str) -> list[Host]:
         raise wrong(where, f"one name cannot serve {len(hosts)} hosts", "leave it out")
     if label and not safe_name(label):
         raise wrong(where, "the name has no ASCII letters or digits", "rename the host")
-    login = {"key": os.path.join(folder, os.path.expanduser(given["key"]))} if "key" in given else {}
+    login = {"key": files.under(folder, given["key"])} if "key" in given else {}
     if "jump" in given:
         for hop in given["jump"].split(","):
             hosts_at(f"ssh://{hop.strip().removeprefix('ssh://')}", where, folder)

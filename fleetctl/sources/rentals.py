@@ -1,7 +1,6 @@
 """A provider's machine, reduced to the few fields that we use. Raw rows hold secrets, and go no further."""
 
 import fnmatch
-import math
 import re
 from typing import Any
 
@@ -50,12 +49,15 @@ def inner(row: Json, key: str) -> Json:
 
 
 def text(value: object) -> str | None:
-    return plain(value.strip())[:200] or None if isinstance(value, str) else None
+    if not isinstance(value, str):
+        return None
+    return plain(value.strip())[:200] or None
 
 
 def number(value: object) -> float | None:
-    usable = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e9
-    return float(value) if usable and isinstance(value, int | float) and math.isfinite(value) else None
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e9:
+        return float(value)
+    return None
 
 
 def route(address: object, port: object, offset: int = 0) -> tuple[Route, ...]:

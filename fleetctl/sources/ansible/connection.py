@@ -1,12 +1,12 @@
 """From a host's Ansible variables to the way in which we reach it."""
 
-import os
 import re
 import shlex
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fleetctl import files
 from fleetctl.inventory.hosts import is_address, is_user, safe_name
 from fleetctl.model import Host, Login, Route
 from fleetctl.sources.entries import hosts_at, port_at, wrong
@@ -68,7 +68,7 @@ def to_host(name: str, where: str, variables: Variables, tags: tuple[str, ...], 
     port, at = _setting(variables, *_PORT)
     number = port_at(port, at) if port else None
     key = _setting(variables, *_KEY)[0]
-    login = Login(user=user or None, key=os.path.join(folder, os.path.expanduser(key)) if key else None)
+    login = Login(user=user or None, key=files.under(folder, key) if key else None)
     for variable in _ARGUMENTS:
         arguments, at = _setting(variables, variable)
         if arguments:

@@ -62,7 +62,8 @@ class Groups:
             yield name, host, sorted(found, key=ranks.__getitem__)
 
     def _depths(self) -> dict[str, int]:
-        parents = {name: [*group.parents, *(["all"] if name != "all" else [])] for name, group in self.groups.items()}
+        parents = {name: [*group.parents, "all"] for name, group in self.groups.items()}
+        parents["all"] = list(self.groups["all"].parents)
         try:
             order = list(graphlib.TopologicalSorter(parents).static_order())
         except graphlib.CycleError as error:

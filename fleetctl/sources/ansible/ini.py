@@ -80,6 +80,8 @@ def _literal(text: str) -> str | None:
             value = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
-    if value is None or isinstance(value, list | tuple | dict | set):
-        return "" if value is None else None
+    if value is None:
+        return ""
+    if isinstance(value, list | tuple | dict | set):
+        return None
     return str(value) if isinstance(value, str) or (isinstance(value, int) and len(text) < 500) else text

@@ -6,15 +6,15 @@ from string import ascii_letters
 
 from fleetctl.sources.entries import check_totals, wrong
 
+_BRACKETED_WITH_PORT = re.compile(r"\[(.+)\]:([0-9]+)")
+_WITH_PORT = re.compile(r"((?:[^:\[\]]|\[[^\[\]]*\])+):([0-9]+)")
 _FIX = "write it from low to high, as [01:08], [a:f] or [0:14:2]"
 
 
 def expand(pattern: str, where: str) -> tuple[list[str], str | None]:
     """The names, and the port."""
     port = None
-    if match := re.fullmatch(r"\[(.+)\]:([0-9]+)", pattern) or re.fullmatch(
-        r"((?:[^:\[\]]|\[[^\[\]]*\])+):([0-9]+)", pattern
-    ):
+    if match := _BRACKETED_WITH_PORT.fullmatch(pattern) or _WITH_PORT.fullmatch(pattern):
         pattern, port = match[1], match[2]
     pieces, total = [], 1
     for place, piece in enumerate(re.split(r"\[([^\[\]]*)\]", pattern)):

@@ -57,7 +57,8 @@ def _members(node: Node, listed: bool) -> dict[str, Node]:
 def _add_group(groups: Groups, name: str, node: Node, listed: bool) -> None:
     group = groups.group(name, _where(node))
     bare = listed and isinstance(node.value, list)
-    for key, section in ({"hosts": node} if bare else _mapping(node, "a group")).items():
+    sections = {"hosts": node} if bare else _mapping(node, "a group")
+    for key, section in sections.items():
         if key == "vars":
             group.variables.update(_variables(section))
         elif key == "hosts":
@@ -100,7 +101,8 @@ def read_json(parsed: object, origin: str) -> Groups:
     groups = Groups(origin)
     for name, node in top.items():
         _add_group(groups, name, node, listed=True)
-    for name, node in (_mapping(meta["hostvars"], "`hostvars`") if "hostvars" in meta else {}).items():
+    hostvars = _mapping(meta["hostvars"], "`hostvars`") if "hostvars" in meta else {}
+    for name, node in hostvars.items():
         if name in groups.hosts:
             groups.hosts[name].variables.update(_variables(node))
     return groups
