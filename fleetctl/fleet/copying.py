@@ -4,7 +4,7 @@ import binascii
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,9 +48,8 @@ def _pieces(item: Item) -> Iterator[dict[str, Any]]:
 async def send(agent: Agent, folder: str | None, items: Sequence[Item]) -> None:
     batch: list[dict[str, Any]] = []
     size = 0
-    takes_s = (
-        _REQUEST_BYTES / _SLOWEST_BYTES_PER_S + max((item.size for item in items), default=0) / _HASHED_BYTES_PER_S
-    )
+    largest = max((item.size for item in items), default=0)
+    takes_s = _REQUEST_BYTES / _SLOWEST_BYTES_PER_S + largest / _HASHED_BYTES_PER_S
     for piece in (piece for item in items for piece in _pieces(item)):
         batch.append(piece)
         size += len(piece["data"]) + 200
@@ -99,33 +98,38 @@ async def fetch(agent: Agent, remote: str, folder: Path, dry_run: bool) -> list[
     offers: list[Offer] = await agent.call("find", kind, 600, pattern=remote)
     paths = [landing(folder, offer.name) for offer in offers]
     wanted = [place for place, offer in enumerate(offers) if not _is_here(paths[place], offer)]
-    if dry_run or not wanted:
-        return [offers[place] for place in wanted]
-    draft = folder / f".fleetctl-{os.urandom(6).hex()}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if sum(offers[place].size for place in wanted) > shutil.disk_usage(folder).free:
-            raise FleetError("disk_full", f"its files would not fit in {folder.parent}", "free some space here")
-        queue, received = iter(wanted), 0
-        place = next(queue, None)
-        async with contextlib.aclosing(agent.events("get", _Piece, places=wanted)) as pieces:
-            async for piece in pieces:
-                received += len(piece.data or b"")
-                if place is None or piece.place != place or received > offers[place].size or piece.data == b"":
-                    raise garbled("is not the files that it announced")
-                mode = 0o777 if offers[place].executable else 0o666
-                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode), "wb") as file:
-                    file.write(piece.data or b"")
-                if piece.data is None:
-                    os.utime(draft, (offers[place].mtime_s,) * 2)
+    if wanted and not dry_run:
+        draft = folder / f".fleetctl-{os.urandom(6).hex()}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if sum(offers[place].size for place in wanted) > shutil.disk_usage(folder).free:
+                raise FleetError("disk_full", f"its files would not fit in {folder.parent}", "free some space here")
+            async with contextlib.aclosing(agent.events("get", _Piece, places=wanted)) as pieces:
+                for place in wanted:
+                    await _receive(pieces, place, offers[place], draft)
                     paths[place].parent.mkdir(parents=True, exist_ok=True)
                     draft.replace(paths[place])
-                    place, received = next(queue, None), 0
-        if place is not None:
-            raise garbled("ends before the files that it announced")
-    except OSError as error:
-        raise files.cannot_write(Path(error.filename2 or error.filename or folder), error) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+                if await anext(pieces, None):
+                    raise garbled("is not the files that it announced")
+        except OSError as error:
+            raise files.cannot_write(Path(error.filename2 or error.filename or folder), error) from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
     return [offers[place] for place in wanted]
+
+
+async def _receive(pieces: AsyncIterator[_Piece], place: int, offer: Offer, draft: Path) -> None:
+    """Write the next file to `draft`. It is open only between two awaits: a thousand hosts may be sending."""
+    mode = 0o777 if offer.executable else 0o666
+    received = 0
+    async for piece in pieces:
+        received += len(piece.data or b"")
+        if piece.place != place or received > offer.size or piece.data == b"":
+            raise garbled("is not the files that it announced")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode), "wb") as file:
+            file.write(piece.data or b"")
+        if piece.data is None:
+            os.utime(draft, (offer.mtime_s, offer.mtime_s))
+            return
+    raise garbled("ends before the files that it announced")

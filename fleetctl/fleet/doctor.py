@@ -106,28 +106,40 @@ def _fits_nowhere(run: Pass, job: Job) -> bool:
     return bool(seen) and not any(placement.if_empty(job, *pair).free for pair in seen)
 
 
-async def _check_the_controller(run: Pass, notes: dict[str, list[str]]) -> str:
-    """Returns where the secrets were found."""
-    found, programs = [], (*run.inventory.pools, *run.inventory.jobs)
+async def _check_secrets(run: Pass, notes: dict[str, list[str]]) -> str:
+    """Returns where they were found."""
+    found = []
     for name in run.inventory.secret_names():
         lookup = await run.secrets.look_up(name)
         found.append(f"{name} ({lookup.store or 'missing'})")
-        run.problems += [] if lookup.store else [lookup.error().problem()]
-        if lookup.store == "env":
+        if lookup.store is None:
+            run.problems.append(lookup.error().problem())
+        elif lookup.store == "env":
             notes["cron will not have this variable; store it with `fleetctl secret set`"].append(name)
-    for program in programs if not run.listing.problems else ():
+    return some(found) or "none needed"
+
+
+def _check_selectors(run: Pass) -> None:
+    if run.listing.problems:
+        return  # A host may be missing only from the listing.
+    for program in (*run.inventory.pools, *run.inventory.jobs):
         for selector in program.hosts or ():
             if not any(host_matches(host, selector) for host in run.listing.hosts):
                 message = f"{program.name} is for {selector}, which matches no host"
                 run.problems.append(Problem("no_hosts", message, fix="compare its `hosts:` with `fleetctl hosts`"))
+
+
+def _check_jobs(run: Pass) -> None:
     for job in run.inventory.jobs:
         if not any(placeholders(entry) for entry in job.files):
             run.read_files(job)
         if not run.selection.selectors and _fits_nowhere(run, job):
             fix = "lower its `vram` or `gpu_count`, or set `group_gpus: true`"
             run.problems.append(Problem("no_place", f"no card could ever hold a task of {job.name}", fix=fix))
-    run.problems += run.blocked.values()
-    return some(found) or "none needed"
+
+
+def _topic(problem: Problem) -> str:
+    return next((topic for topic, codes in _TOPICS.items() if problem.code in codes), "ssh")
 
 
 def _checks(run: Pass, report: Report, facts: list[_Facts], secrets: str) -> list[Check]:
@@ -147,7 +159,7 @@ def _checks(run: Pass, report: Report, facts: list[_Facts], secrets: str) -> lis
             "commands": "folders, activation, programs and scripts",
             "disk": f"{min(fact.free_mib for fact in facts) / 1024:.1f} GiB free on the fullest host",
         }
-    failed = {next((name for name, codes in _TOPICS.items() if e.code in codes), "ssh") for e in report.errors}
+    failed = {_topic(error) for error in report.errors}
     details |= dict.fromkeys(sorted(failed - details.keys()), "see below")
     return [Check(name, name not in failed, detail) for name, detail in details.items()]
 
@@ -158,18 +170,24 @@ async def examine(engine: Engine, selection: Selection) -> tuple[list[Check], Re
 
     async def look(visit: Visit, agent: Agent) -> None:
         host, snapshot = visit.host, await run.observe(visit, agent)
-        facts.append(found := await agent.call("checkup", _Facts))
+        found = await agent.call("checkup", _Facts)
+        facts.append(found)
         moves = plan(run.inventory.pools, host, snapshot, replace(run.goal(host), blocked={})).moves
         tried = [await _try_program(agent, program, host) for program in _checkable(run, host)]
         for problem in filter(None, [*_host_problems(found), *tried, *(move.shortfall for move in moves)]):
             visit.complain(problem)
         holds = [move.reason for move in moves if move.action == "hold" and not move.shortfall and not move.worker]
-        for note in dict.fromkeys([*holds, *([_LINGER] if found.loses_shared_memory else [])]):
-            notes[note].append(host.name)
+        for reason in dict.fromkeys(holds):
+            notes[reason].append(host.name)
+        if found.loses_shared_memory:
+            notes[_LINGER].append(host.name)
 
     async with engine.begin(selection, workers=False) as run:
         await run.each(look)
-        secrets = await _check_the_controller(run, notes)
+        secrets = await _check_secrets(run, notes)
+        _check_selectors(run)
+        _check_jobs(run)
+        run.problems += run.blocked.values()
     if all(visit.host.skipped for visit in run.visits) and not run.listing.problems:
         run.problems.append(Problem("source", "no usable host is listed", fix="`fleetctl hosts` says what is left out"))
     report = replace(reports.build(run), notes=tuple(f"{some(names)}: {note}" for note, names in notes.items()))

@@ -23,7 +23,8 @@ async def forget_key(engine: Engine, name: str, dry_run: bool) -> None:
             logins = []
     names |= {(await resolver.resolve(*login)).known_as for login in logins}
     pins = Pins()
-    if any(map(pins.keys, names)) if dry_run else pins.forget(names):
+    was_pinned = any(map(pins.keys, names)) if dry_run else pins.forget(names)
+    if was_pinned:
         return
     if not hosts and run.problems:
         raise FleetError(run.problems[0].code, run.problems[0].message, run.problems[0].fix)

@@ -48,9 +48,9 @@ def _inherited_rules(folder: Path, project: Path) -> Rules:
 
 
 def _ignored(path: Path, rules: Rules) -> bool:
-    name = "/" if path.is_dir() else ""
+    slash = "/" if path.is_dir() else ""
     # The nearest file that has a word on it decides.
-    verdicts = (spec.check_file(path.relative_to(base).as_posix() + name).include for base, spec in reversed(rules))
+    verdicts = (spec.check_file(path.relative_to(base).as_posix() + slash).include for base, spec in reversed(rules))
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
@@ -77,6 +77,10 @@ def _item(name: str, path: Path) -> Item:
     return Item(name, path, info.st_size, info.st_mode & 0o777 | 0o600, _digests[path][1])
 
 
+def _unreadable(what: str) -> FleetError:
+    return FleetError("files", f"cannot read {what}", "correct the path, or the file")
+
+
 def items_under(top: Path, prefix: str, project: Path, private: Collection[Path] = ()) -> list[Item]:
     """A file, or what git would not ignore in a folder. `private` files are sent only when they are named."""
     from fleetctl.agent.transfer import MAX_FILES
@@ -92,11 +96,10 @@ def items_under(top: Path, prefix: str, project: Path, private: Collection[Path]
                 items.append(_item(os.path.normpath(os.path.join(prefix, path.relative_to(top))), path))
             if len(items) > MAX_FILES:
                 raise FleetError("files", f"{top} holds more than {MAX_FILES:,} files", "put data in .gitignore")
-    except (OSError, ValueError) as error:
-        what = (
-            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else f"a .gitignore in {top}: {error}"
-        )
-        raise FleetError("files", f"cannot read {what}", "correct the path, or the file") from None
+    except OSError as error:
+        raise _unreadable(f"{error.filename}: {error.strerror}") from None
+    except ValueError as error:
+        raise _unreadable(f"a .gitignore in {top}: {error}") from None
     return items
 
 

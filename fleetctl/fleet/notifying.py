@@ -3,12 +3,13 @@
 import asyncio
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from fleetctl import __version__, files, journal, shell
 from fleetctl.errors import FleetError
-from fleetctl.inventory.schema import Inventory, Notify
+from fleetctl.inventory.schema import Inventory, Notify, Webhook
 from fleetctl.journal import Event
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
@@ -56,25 +57,29 @@ def request_for(style: str, events: Sequence[Event]) -> dict[str, Any]:
     return {"json": {"version": 1, "text": f"```\n{text}\n```", "events": listed}}
 
 
-async def _send(notify: Notify, inventory: Inventory, secrets: Secrets, events: Sequence[Event]) -> None:
-    if notify.command:
+async def _send(notify: Notify, folder: Path, secrets: Secrets, events: Sequence[Event]) -> None:
+    if notify.webhook:
+        await _post(notify.webhook, secrets, events)
+    elif notify.command:
         text = (compose(events) + "\n").encode()
-        ran = await shell.run("sh", "-c", notify.command, timeout_s=TIMEOUT_S, cwd=inventory.path.parent, stdin=text)
+        ran = await shell.run("sh", "-c", notify.command, timeout_s=TIMEOUT_S, cwd=folder, stdin=text)
         if ran.status:
             raise FleetError("notify", f"the command exited with status {ran.status}")
-        return
+
+
+async def _post(webhook: Webhook, secrets: Secrets, events: Sequence[Event]) -> None:
     import httpx
 
-    assert notify.webhook
-    secret = notify.webhook.secret
-    url = (await secrets.get([secret]))[secret].strip() if secret else notify.webhook.url or ""
+    url = webhook.url or ""
+    if webhook.secret:
+        url = (await secrets.get([webhook.secret]))[webhook.secret].strip()
     # The address is a secret, and httpx's errors may quote it, so only their kind is told.
     try:
         async with (
             asyncio.timeout(TIMEOUT_S),
             httpx.AsyncClient(headers={"User-Agent": f"fleetctl/{__version__}"}) as http,
         ):
-            request = request_for(notify.webhook.format or format_of(url), events)
+            request = request_for(webhook.format or format_of(url), events)
             async with http.stream("POST", url, timeout=TIMEOUT_S, **request) as reply:
                 status = reply.status_code
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
@@ -92,7 +97,7 @@ async def deliver(inventory: Inventory, secrets: Secrets) -> Problem | None:
         if not unsent:
             return None
         try:
-            await _send(inventory.notify, inventory, secrets, list(unsent.values()))
+            await _send(inventory.notify, inventory.path.parent, secrets, list(unsent.values()))
         except FleetError as error:
             fix = error.fix or "check `notify`; the next pass tries again"
             return Problem("notify", f"a notification was not delivered: {error.message}", fix=fix)

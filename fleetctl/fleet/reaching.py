@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.fleet import copying, manifest, reports
@@ -50,10 +51,9 @@ async def _on_each(
             visit.complain(error.problem())
 
     async with engine.begin(selection, dry_run, workers=False) as run:
-        if selection.pools and selection.pools[0] in run.pools:
-            run.visits = [visit for visit in run.visits if run.pools[selection.pools[0]].runs_on(visit.host)]
-        elif selection.pools:
-            run.visits = []
+        if selection.pools:
+            pool = run.pools.get(selection.pools[0])
+            run.visits = [visit for visit in run.visits if pool and pool.runs_on(visit.host)]
         await run.each(visit_once)
     return reports.build(run)
 
@@ -71,9 +71,8 @@ async def execute(
         if ran.exit_code:
             visit.complain(Problem("exec_failed", f"the command exited with status {ran.exit_code}"))
         elif ran.exit_code is None and not dry_run:
-            visit.complain(
-                Problem("exec_failed", f"the command was killed after {timeout_s:g} s", fix="raise --timeout")
-            )
+            message = f"the command was killed after {timeout_s:g} s"
+            visit.complain(Problem("exec_failed", message, fix="raise --timeout"))
 
     report = await _on_each(engine, selection, dry_run, work)
     return report, [outputs[host.name] for host in report.hosts if host.name in outputs]
@@ -82,7 +81,8 @@ async def execute(
 async def push(
     engine: Engine, selection: Selection, local: str, remote: str, dry_run: bool
 ) -> tuple[Report, list[Copied]]:
-    top, copied = Path(os.path.abspath(local)), []
+    top = Path(os.path.abspath(local))
+    copied = []
     try:
         items = manifest.items_under(top, "." if top.is_dir() else top.name, Path.cwd())
     except FleetError as error:
@@ -94,7 +94,7 @@ async def push(
             folder = remote + top.name
         elif not top.is_dir() and not remote.endswith("/") and not await agent.call("is_folder", bool, path=remote):
             folder, name = os.path.split(remote)
-            wanted = [manifest.Item(name, item.path, item.size, item.mode, item.digest) for item in items]
+            wanted = [replace(item, name=name) for item in items]
         stale = await copying.differing(agent, folder, wanted)
         if not dry_run:
             await copying.send(agent, folder, stale)

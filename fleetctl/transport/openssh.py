@@ -21,6 +21,7 @@ from fleetctl.transport.ssh_config import Endpoint, Resolver, config_file
 _PROMPT_S = 120.0
 """For a person to find a phone or touch a key."""
 _DROPPED = re.compile(r"kex_exchange_identification|Connection (closed|reset)|banner exchange: Connection to .*Broken")
+_NOT_CONNECTED = re.compile(r"connect to host .* port \d+: (.*)|open failed: (.*)|(Stdio forwarding .*failed)")
 _FOR_THE_AGENT = ("RequestTTY=no", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no")
 
 
@@ -52,23 +53,18 @@ class OpenSsh:
     ) -> list[str]:
         """ssh and its options, up to the destination. Host keys are treated as the default transport treats them."""
         self._pins.create()
-        by_id = bool(instance) and (not endpoint.strict or bool(self._pins.keys(instance or "")))
-        known = [str(self._pins.path), *(() if by_id else endpoint.known_hosts)]
-        config = config_file(login)
-        argv = ["ssh", *(["-F", config] if config else []), "-p", str(endpoint.port), "-l", endpoint.user]
-        argv += _options(
-            f"StrictHostKeyChecking={'yes' if endpoint.strict else 'accept-new'}",
-            f"UserKnownHostsFile={' '.join(map(_quoted, known))}",
-            *([f"HostKeyAlias={instance}"] if by_id else []),
-            *("HashKnownHosts=no", "UpdateHostKeys=no", "CheckHostIP=no", "ServerAliveInterval=30"),
-            *([f"IdentityFile={_quoted(endpoint.key)}", "IdentitiesOnly=yes"] if endpoint.key else []),
-            *(
-                [f"IdentityFile={_quoted(path)}" for path in endpoint.identity_files if os.path.exists(path)]
-                if hops
-                else []
-            ),
-            *([] if self._may_prompt else ["BatchMode=yes"]),
-        )
+        argv = ["ssh"]
+        if config := config_file(login):
+            argv += ["-F", config]
+        argv += ["-p", str(endpoint.port), "-l", endpoint.user]
+        argv += _options(*self._trust_settings(endpoint, instance), "ServerAliveInterval=30")
+        if endpoint.key:
+            argv += _options(f"IdentityFile={_quoted(endpoint.key)}", "IdentitiesOnly=yes")
+        if hops:
+            for path in filter(os.path.exists, endpoint.identity_files):
+                argv += _options(f"IdentityFile={_quoted(path)}")
+        if not self._may_prompt:
+            argv += _options("BatchMode=yes")
         if endpoint.jump and gate is None:
             hop = await logins.jump_endpoint(self._resolver, endpoint.jump, login, hops)
             gate = [*await self.arguments(hop, login, None, hops=hops + 1), hop.alias]
@@ -76,6 +72,15 @@ class OpenSsh:
             proxy = shlex.join([*gate[:-1], "-W", f"[{endpoint.address}]:{endpoint.port}", gate[-1]])
             argv += _options("ProxyCommand=" + proxy.replace("%", "%%"))
         return argv
+
+    def _trust_settings(self, endpoint: Endpoint, instance: str | None) -> list[str]:
+        settings = [f"StrictHostKeyChecking={'yes' if endpoint.strict else 'accept-new'}"]
+        pins = str(self._pins.path)
+        if instance and (not endpoint.strict or self._pins.keys(instance)):
+            settings += [f"UserKnownHostsFile={_quoted(pins)}", f"HostKeyAlias={instance}"]
+        else:
+            settings.append("UserKnownHostsFile=" + " ".join(map(_quoted, [pins, *endpoint.known_hosts])))
+        return [*settings, "HashKnownHosts=no", "UpdateHostKeys=no", "CheckHostIP=no"]
 
     async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
         gate = await self._gate(endpoint.jump, host.login) if endpoint.jump else None
@@ -108,19 +113,16 @@ class OpenSsh:
     def _explain(self, said: str, endpoint: Endpoint, name: str) -> FleetError:
         if "IDENTIFICATION HAS CHANGED" in said or "REVOKED" in said:
             where = re.search(r"Offending \S+ key in (.*):\d+", said)
-            ours = not where or where[1] == str(self._pins.path)
-            return changed_key(
-                forget_command(name) if ours or not where else keygen_command(where[1], endpoint.known_as)
-            )
+            if where and where[1] != str(self._pins.path):
+                return changed_key(keygen_command(where[1], endpoint.known_as))
+            return changed_key(forget_command(name))
         if "Host key verification failed" in said:
             return unknown_key()
         if "Permission denied (" in said or "authentication failures" in said:
             return logins.refused(endpoint.user, endpoint.key)
         if "Could not resolve" in said:
             return logins.unresolved()
-        if failed := re.search(
-            r"connect to host .* port \d+: (.*)|open failed: (.*)|(Stdio forwarding .*failed)", said
-        ):
+        if failed := _NOT_CONNECTED.search(said):
             return Unreachable(excerpt(failed[failed.lastindex or 0]).lower())
         if _DROPPED.search(said) or not said.strip():
             return logins.dropped()

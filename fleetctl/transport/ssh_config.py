@@ -11,6 +11,7 @@ import glob
 import os
 import re
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -75,6 +76,11 @@ def _matches(patterns: Patterns, alias: str) -> bool:
     return bool(hits) and not any(hit.startswith("!") for hit in hits)
 
 
+def _included(patterns: list[str], base: str) -> Iterator[str]:
+    for pattern in patterns:
+        yield from filter(os.path.isfile, sorted(glob.glob(files.under(glob.escape(base), pattern))))
+
+
 class _Config:
     """The settings that we use, each with the `Host` lines that guard it."""
 
@@ -84,7 +90,8 @@ class _Config:
         # Settings for plain names are indexed, so that a file of 1,000 hosts is not scanned 1,000 times.
         self._by_name: dict[str | None, list[tuple[int, tuple[Patterns, ...], str, list[str]]]] = {}
         own = os.path.expanduser("~/.ssh/config")
-        for file in [path] if path else filter(os.path.isfile, (own, SYSTEM_CONFIG)):
+        paths = [path] if path else filter(os.path.isfile, (own, SYSTEM_CONFIG))
+        for file in paths:
             self._read(file, "/etc/ssh" if file == SYSTEM_CONFIG else os.path.dirname(own), (), False, 0)
 
     def _read(self, path: str, base: str, outer: tuple[Patterns, ...], outer_match: bool, depth: int) -> None:
@@ -105,19 +112,20 @@ class _Config:
             elif key == "match":
                 guards, in_match = outer, True
             elif key == "include":
-                for pattern in words:
-                    for file in sorted(glob.glob(os.path.join(glob.escape(base), os.path.expanduser(pattern)))):
-                        if os.path.isfile(file):
-                            self._read(file, base, guards, in_match, depth + 1)
+                for file in _included(words, base):
+                    self._read(file, base, guards, in_match, depth + 1)
             elif key == "canonicalizehostname":
                 self.needs_ssh |= words != ["no"]
             elif key in _WANTED and words:
                 self.needs_ssh |= in_match
-                literal = guards and not re.search(r"[*?!]", "".join(guards[-1]))
-                self._count += 1
-                entry = (self._count, guards, key, [found[2]] if key == "proxycommand" else words)
-                for name in set(guards[-1]) if literal else [None]:
-                    self._by_name.setdefault(name, []).append(entry)
+                self._add(guards, key, [found[2]] if key == "proxycommand" else words)
+
+    def _add(self, guards: tuple[Patterns, ...], key: str, words: list[str]) -> None:
+        self._count += 1
+        literal = guards and not re.search(r"[*?!]", "".join(guards[-1]))
+        names = set(guards[-1]) if literal else {None}
+        for name in names:
+            self._by_name.setdefault(name, []).append((self._count, guards, key, words))
 
     def options(self, alias: str) -> Options | None:
         """None where only ssh can tell."""
@@ -168,7 +176,9 @@ def to_endpoint(route: Route, login: Login, options: Options) -> Endpoint:
     port_text = str(route.port or first("port") or 22)
     if not re.fullmatch(r"[0-9]{1,5}", port_text) or not 0 < int(port_text) < 65536:
         raise FleetError("ssh_config", f"ssh's config gives the port {port_text!r}", "correct that line")
-    port, user, machine = int(port_text), login.user or first("user") or getpass.getuser(), socket.gethostname()
+    port = int(port_text)
+    user = login.user or first("user") or getpass.getuser()
+    machine = socket.gethostname()
     tokens = {
         "%": "%",
         "d": os.path.expanduser("~"),

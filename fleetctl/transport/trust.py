@@ -10,6 +10,14 @@ from fleetctl.transport.pins import Pins, changed_key, forget_command, keygen_co
 from fleetctl.transport.ssh_config import Endpoint
 
 Keys = list[asyncssh.SSHKey]
+_ALGORITHMS = (
+    "ssh-ed25519",
+    "ecdsa-sha2-nistp256",
+    "ecdsa-sha2-nistp384",
+    "ecdsa-sha2-nistp521",
+    "rsa-sha2-512",
+    "rsa-sha2-256",
+)
 
 
 class Expectation(asyncssh.SSHClient):
@@ -38,15 +46,9 @@ class Expectation(asyncssh.SSHClient):
 
     def algorithms(self) -> list[str]:
         """Those of the known keys first. The rest follow, so that a key of another kind shows as a changed key."""
-        usual = [
-            "ssh-ed25519",
-            *(f"ecdsa-sha2-nistp{bits}" for bits in (256, 384, 521)),
-            "rsa-sha2-512",
-            "rsa-sha2-256",
-        ]
         known = {name.decode() for key in self.keys for name in key.sig_algorithms}
-        certified = [f"{name}-cert-v01@openssh.com" for name in usual] if self.authorities else []
-        return certified + sorted(usual, key=lambda name: name not in known)
+        certified = [f"{name}-cert-v01@openssh.com" for name in _ALGORITHMS] if self.authorities else []
+        return certified + sorted(_ALGORITHMS, key=lambda name: name not in known)
 
     def refusal(self, error: asyncssh.HostKeyNotVerifiable) -> FleetError:
         if "revoked" in str(error):
