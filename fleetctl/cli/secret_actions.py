@@ -129,7 +129,8 @@ async def _whereabouts(secrets: Secrets, needed: list[str]) -> dict[str, str | N
     names = set(needed)
     for store in secrets.backends:
         with contextlib.suppress(FleetError):
-            names.update(await store.names())
+            # A .env file may hold other names, and a command store would put them into its command.
+            names.update(filter(VARIABLE.fullmatch, await store.names()))
     return {name: (await secrets.look_up(name)).store for name in sorted(names)}
 
 

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from fleetctl.errors import FleetError
+from fleetctl.secrets.stores import default_file
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 Rules = list[tuple[Path, "GitIgnoreSpec"]]
+Identity = tuple[int, int]
+"""A file, under whatever name or link it is met."""
 # Bytecode changes by itself, and would make workers outdated for nothing.
 _NEVER_SENT = (".git", "__pycache__")
 _digests: dict[Path, tuple[object, str]] = {}
@@ -77,11 +80,19 @@ def _item(name: str, path: Path) -> Item:
     return Item(name, path, info.st_size, info.st_mode & 0o777 | 0o600, _digests[path][1])
 
 
+def _identity(path: Path) -> Identity | None:
+    try:
+        info = path.stat()
+    except OSError:
+        return None
+    return info.st_dev, info.st_ino
+
+
 def _unreadable(what: str) -> FleetError:
     return FleetError("files", f"cannot read {what}", "correct the path, or the file")
 
 
-def items_under(top: Path, prefix: str, project: Path, private: Collection[Path] = ()) -> list[Item]:
+def items_under(top: Path, prefix: str, project: Path, private: Collection[Identity] = ()) -> list[Item]:
     """A file, or what git would not ignore in a folder. `private` files are sent only when they are named."""
     from fleetctl.agent.transfer import MAX_FILES
 
@@ -92,7 +103,7 @@ def items_under(top: Path, prefix: str, project: Path, private: Collection[Path]
                 raise FleetError("files", f"{top} is not a regular file", "name a file or a folder")
             return [_item(prefix, top)]
         for path in _walk(top, _inherited_rules(top, project), frozenset()):
-            if path not in private:
+            if _identity(path) not in private:
                 items.append(_item(os.path.normpath(os.path.join(prefix, path.relative_to(top))), path))
             if len(items) > MAX_FILES:
                 raise FleetError("files", f"{top} holds more than {MAX_FILES:,} files", "put data in .gitignore")
@@ -103,17 +114,25 @@ def items_under(top: Path, prefix: str, project: Path, private: Collection[Path]
     return items
 
 
+def _tops(entry: str, project: Path, private: Collection[Identity]) -> list[Path]:
+    """What an entry names. A glob passes over the files that fleetctl never sends out of a folder."""
+    entry = os.path.expanduser(entry)
+    matches = [] if os.path.exists(project / entry) else glob.glob(entry, root_dir=project, recursive=True)
+    if not matches:
+        return [Path(os.path.normpath(project / entry))]
+    paths = (project / match for match in matches if set(Path(match).parts).isdisjoint(_NEVER_SENT))
+    return sorted(Path(os.path.normpath(path)) for path in paths if _identity(path) not in private)
+
+
 def collect(entries: Iterable[str], project: Path, private: Collection[Path]) -> list[Item]:
     """A pool's `files`. A path keeps its place relative to the inventory, and one from outside only its last part."""
+    # The inventory may lie in the config folder, beside the secrets.
+    withheld = set(filter(None, map(_identity, [*private, default_file()])))
     items: dict[str, Item] = {}
     for entry in entries:
-        literal = os.path.join(project, os.path.expanduser(entry))
-        matches = (
-            [] if os.path.exists(literal) else glob.glob(os.path.expanduser(entry), root_dir=project, recursive=True)
-        )
-        for top in sorted(Path(os.path.normpath(project / match)) for match in matches or [literal]):
+        for top in _tops(entry, project, withheld):
             prefix = str(top.relative_to(project)) if top.is_relative_to(project) else top.name
-            for item in items_under(top, prefix, project, private):
+            for item in items_under(top, prefix, project, withheld):
                 if items.setdefault(item.name, item).path != item.path:
                     raise FleetError("files", f"two of the `files` would both become {item.name}", "rename one")
     return [items[name] for name in sorted(items)]

@@ -132,13 +132,17 @@ def parse_dotenv(text: str, origin: str) -> dict[str, str]:
     return found
 
 
+def default_file() -> Path:
+    return files.config_folder() / "secrets.json"
+
+
 class File(Backend):
     """Our own JSON, which we write, or a `.env` file, which we only read."""
 
     kind = "file"
 
     def __init__(self, path: str | None) -> None:
-        self.path = Path(path) if path else files.config_folder() / "secrets.json"
+        self.path = Path(path) if path else default_file()
         self.label = f"file {path}" if path else "file"
 
     @property
@@ -159,7 +163,7 @@ class File(Backend):
                 raise files.newer_format(self.path, document["version"], FILE_FORMAT)
             if all(isinstance(value, str) for value in document["secrets"].values()):
                 return document["secrets"], True
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             pass
         raise FleetError("secret_store", f"{self.path} is damaged", "repair it, or delete it and store them again")
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetctl import FleetError
+from fleetctl import FleetError, files
+from fleetctl.fleet import manifest
 from fleetctl.model import Store
 from fleetctl.secrets import Secrets
 from tests.driver import require_programs
@@ -111,12 +112,31 @@ def test_list_shows_what_pools_need_and_lack(ctl):
     assert ctl.json("secret", "list")["secrets"] == [{"name": "TOKEN", "store": None, "pools": ["p"]}]
 
 
+def test_list_gives_a_command_store_only_names_of_variables(ctl):
+    Path("my.env").write_text("A=1\nb>made=2\n")
+    ctl.write("a", secret_stores=[{"command": "echo {name}"}, {"file": "my.env"}])
+    assert list(where(ctl)) == ["A"] and not Path("made").exists()
+
+
+@pytest.mark.parametrize("entry", [".", "*", "**/*"])
+def test_secret_files_are_shipped_only_by_name(entry):
+    project = files.config_folder()
+    (project / "__pycache__").mkdir(parents=True)
+    for name in ("inventory.yaml", "secrets.json", "prod.env", "worker.py", "__pycache__/worker.pyc"):
+        (project / name).touch()
+    (project / "link.env").symlink_to("prod.env")
+    private = {project / "inventory.yaml", project / "../fleetctl/prod.env"}
+    assert [item.name for item in manifest.collect([entry], project, private)] == ["worker.py"]
+    assert [item.name for item in manifest.collect([entry, "prod.env"], project, private)] == ["prod.env", "worker.py"]
+
+
 @pytest.mark.parametrize(
     ("text", "mode", "words"),
     [
         ('{"version": 2, "secrets": {"TOKEN": "x"}}', 0o600, "format 2"),
         ('{"version": 1, "secrets": {"TOKEN": "x"}}', 0o644, "chmod 600"),
         ('{"version": 1, "secrets": {"TOKEN": "FAKE-SECRET', 0o600, "damaged"),
+        pytest.param('{"version": ' + "[" * 200_000, 0o600, "damaged", id="nested"),
     ],
 )
 async def test_a_secrets_file_that_cannot_be_trusted_is_neither_read_nor_overwritten(text, mode, words):
