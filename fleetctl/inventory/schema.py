@@ -39,7 +39,7 @@ def _url(node: Node) -> str:
     try:
         parts = urlsplit(node.text())
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return node.text().rstrip("/")
+            return node.text()
     except ValueError:
         pass
     raise node.mismatch("an address that begins with https://")

@@ -85,6 +85,10 @@ def test_values_keep_their_spelling():
     assert load(text).pools[0].env == env
 
 
+def test_a_webhook_keeps_its_final_slash():
+    assert load(POOL + "notify: {webhook: 'https://example.com/hook/'}\n").notify.webhook.url.endswith("/hook/")
+
+
 def test_merge_keys_are_no_duplicates():
     pools = load("hosts: [a]\npools:\n  p: &p {command: x, per_gpu: 1}\n  q: {<<: *p, per_gpu: {4090: 2}}\n").pools
     assert (pools[1].command, pools[1].per_gpu) == ("x", {"4090": 2})
