@@ -34,8 +34,8 @@ def redact(text: str, *known: str) -> str:
     return re.sub(r"(?i)(api[_-]?key=|token=|bearer )[^\s&'\"]+", r"\1***", text)
 
 
-class _StaleCursor(Exception):
-    pass
+class _StaleCursor(FleetError):
+    """The pages can be read again from the first."""
 
 
 class Client:
@@ -114,10 +114,10 @@ class Client:
             said = str(next(filter(None, map(details.get, ("msg", "message", "detail", "error"))), ""))
         except FleetError:
             details, said = {}, re.sub(r"<[^>]*>", " ", body[:2000].decode(errors="replace"))
-        if status == 400 and details.get("error") == "invalid_token":
-            raise _StaleCursor
         said = excerpt(redact(said, self._key))
         answer = f"HTTP {status}" + (f": {said}" if said else "")
+        if status == 400 and details.get("error") == "invalid_token":
+            return _StaleCursor("source", f"the provider answered {answer}", "try again in a minute")
         # Vast answers a bad key with 404. A 403 that is not JSON comes from a firewall, not from the API.
         if status == 401 or details.get("error") == "auth_error" or (status == 403 and details):
             return FleetError("source", f"the API key was refused ({answer})", self._key_fix)

@@ -227,6 +227,11 @@ async def test_a_pod_that_has_gone_meanwhile_is_left_out_and_a_missing_cursor_is
     assert "not whole" in failure(await listing({"type": "runpod"}))
 
 
+async def test_a_refused_token_outside_the_pages_is_a_failure_like_any_other(runpod):
+    runpod.script = [None, None, {"status": 400, "body": {"error": "invalid_token"}}]
+    assert "HTTP 400" in failure(await listing({"type": "runpod"}))
+
+
 @pytest.mark.parametrize("text", [f'apikey = "{KEY}"', f'apiKey = ""\n[default]\napi_key = "{KEY}"'])
 async def test_runpods_key_comes_from_either_of_its_tools(runpod, home, monkeypatch, text):
     monkeypatch.delenv("RUNPOD_API_KEY")
