@@ -1,7 +1,8 @@
-"""Running a command on the controller, within limits of time and output."""
+"""Running a command on the controller, within limits of time and output, and the account that it runs as."""
 
 import asyncio
 import contextlib
+import getpass
 import os
 import signal
 from collections.abc import Mapping
@@ -16,6 +17,14 @@ class Outcome(NamedTuple):
     status: int
     stdout: bytes
     stderr: bytes
+
+
+def user_name() -> str:
+    """A container may run under a user id that the password file lacks."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        raise FleetError("controller", f"the user id {os.getuid()} has no name here", "set LOGNAME to one") from None
 
 
 async def run(

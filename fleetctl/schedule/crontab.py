@@ -1,11 +1,11 @@
 """One marked line in the user's crontab. Every other byte of it stays as it was."""
 
-import getpass
 import os
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from fleetctl import shell
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.text import excerpt
 
@@ -44,7 +44,7 @@ class Crontab:
         self._mark = f" # fleetctl:{mark}"
 
     def bare_environment(self) -> dict[str, str]:
-        user = getpass.getuser()
+        user = shell.user_name()
         return {"HOME": os.path.expanduser(f"~{user}"), "LOGNAME": user, "PATH": "/usr/bin:/bin", "SHELL": "/bin/sh"}
 
     def entry(self, argv: Sequence[str], env: Mapping[str, str], every_s: float) -> str:

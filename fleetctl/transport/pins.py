@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Collection
-from pathlib import Path
 
 from fleetctl import files
 from fleetctl.errors import FleetError
@@ -13,13 +12,9 @@ FORMAT = 1
 _HEADER = f"# fleetctl pinned host keys, format {FORMAT}\n"
 
 
-def pins_path() -> Path:
-    return files.state_folder() / "known_hosts"
-
-
 class Pins:
     def __init__(self) -> None:
-        self.path = pins_path()
+        self.path = files.state_folder() / "known_hosts"
         self._keys: dict[str, list[str]] = {}
         self._read_at: tuple[int, int, int] | None = None
 
@@ -48,8 +43,12 @@ class Pins:
 
     def _append(self, text: str) -> None:
         try:
-            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "a") as file:
-                file.write(text if file.tell() else _HEADER + text)
+            with open(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a", encoding="utf-8") as file:
+                if not file.tell():
+                    file.write(_HEADER)
+                elif os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                    file.write("\n")  # An editor left the last line open.
+                file.write(text)
         except OSError as error:
             raise files.cannot_write(self.path, error) from None
 

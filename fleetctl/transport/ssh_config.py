@@ -6,7 +6,6 @@ asyncssh's own reader rejects files that ssh accepts, and a process for each of 
 
 import asyncio
 import fnmatch
-import getpass
 import glob
 import os
 import re
@@ -148,7 +147,7 @@ def config_file(login: Login) -> str | None:
     """The file to give ssh with -F, if it would not find it by itself."""
     own = os.path.expanduser("~/.ssh/config")
     # ssh finds the home through the password file, and everything else here follows $HOME.
-    moved = own != os.path.expanduser(f"~{getpass.getuser()}/.ssh/config") and os.path.isfile(own)
+    moved = own != os.path.expanduser(f"~{shell.user_name()}/.ssh/config") and os.path.isfile(own)
     return login.config or (own if moved else None)
 
 
@@ -177,7 +176,7 @@ def to_endpoint(route: Route, login: Login, options: Options) -> Endpoint:
     if not re.fullmatch(r"[0-9]{1,5}", port_text) or not 0 < int(port_text) < 65536:
         raise FleetError("ssh_config", f"ssh's config gives the port {port_text!r}", "correct that line")
     port = int(port_text)
-    user = login.user or first("user") or getpass.getuser()
+    user = login.user or first("user") or shell.user_name()
     machine = socket.gethostname()
     tokens = {
         "%": "%",
@@ -190,7 +189,7 @@ def to_endpoint(route: Route, login: Login, options: Options) -> Endpoint:
         "n": alias,
         "p": port_text,
         "r": user,
-        "u": getpass.getuser(),
+        "u": shell.user_name(),
     }
 
     def expand(text: str) -> str:

@@ -1,11 +1,15 @@
-"""Our reading of ssh's config against that of the real `ssh -G`."""
+"""Our reading of ssh's config against that of the real `ssh -G`, and what else a login reads on the controller."""
 
+import pwd
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+from fleetctl import FleetError
 from fleetctl.model import Login, Route
+from fleetctl.schedule.crontab import Crontab
+from fleetctl.transport.pins import Pins
 from fleetctl.transport.ssh_config import Resolver, ask_ssh, to_endpoint
 from tests.driver import require_programs
 
@@ -37,3 +41,21 @@ async def test_we_read_it_as_ssh_does(text):
         (Route("a", 99), replace(plain, user="me")),
     ]:
         assert await resolver.resolve(route, login) == to_endpoint(route, login, await ask_ssh(route, login))
+
+
+async def test_an_account_with_no_name_is_told_how_to_get_one(monkeypatch):
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with pytest.raises(FleetError, match="LOGNAME"):
+        await Resolver().resolve(Route("a"), Login(config="/dev/null"))
+    with pytest.raises(FleetError, match="LOGNAME"):
+        Crontab("mark").bare_environment()
+
+
+def test_a_key_is_pinned_after_an_edit_that_left_no_final_newline():
+    pins = Pins()
+    pins.add("a", "ssh-ed25519 AAAA")
+    pins.path.write_text(pins.path.read_text().rstrip())
+    pins.add("b", "ssh-ed25519 BBBB")
+    assert (Pins().keys("a"), Pins().keys("b")) == (["ssh-ed25519 AAAA"], ["ssh-ed25519 BBBB"])
