@@ -15,6 +15,11 @@ def plain(text: str) -> str:
     return _CONTROLS.sub("", _ESCAPES.sub("", text).replace("\n", " "))
 
 
+def encodable(text: str) -> str:
+    """With `?` for each byte of an argument or a file's name that was not UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
 def excerpt(output: bytes | str, limit: int = 200) -> str:
     """The start of a program's output, to quote in a message."""
     text = output.decode(errors="replace") if isinstance(output, bytes) else output

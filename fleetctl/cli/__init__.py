@@ -5,7 +5,6 @@
 
 import gc
 import io
-import os
 import sys
 from collections.abc import Sequence
 
@@ -72,7 +71,9 @@ def main() -> None:
             click.echo("\nInterrupted. What was started keeps running, and it is safe to run this again.", err=True)
         _tell_scripts("interrupted", "interrupted; what was started keeps running")
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        from fleetctl.cli.running import discard_output
+
+        discard_output()
         status = 1
     except Exception as error:
         from fleetctl.cli.running import explain

@@ -18,6 +18,7 @@ from fleetctl.fleet import Fleet
 from fleetctl.fleet.jobs.commands import Hooks
 from fleetctl.fleet.jobs.runner import Status
 from fleetctl.report import JobsReport
+from fleetctl.text import encodable
 
 _READY = "FLEETCTL_DETACHED"
 """In a background controller: the descriptor on which to say that the job has begun."""
@@ -28,7 +29,7 @@ def split_words(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     pairs = [word.split("=", 1) for word in words if "=" in word]
     if len(params := dict(pairs)) < len(pairs):
         raise click.UsageError("A parameter is given twice.")
-    if not all(word.encode(errors="replace").decode() == word for word in words):
+    if any(encodable(word) != word for word in words):
         raise click.UsageError("A value is not valid UTF-8.")
     return params, [word for word in words if "=" not in word]
 

@@ -56,6 +56,7 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
     import sys
 
     from fleetctl.cli.running import with_fleet
+    from fleetctl.errors import FleetError
     from fleetctl.fleet.reaching import ssh_command
 
     words = command[1:] if command[:1] == ("--",) else command
@@ -63,8 +64,11 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
     argv = with_fleet(lambda fleet: ssh_command(fleet._engine, host, words, terminal), "Connecting")
     if dry_run:
         click.echo(shlex.join(argv))
-    else:
+        return
+    try:
         os.execvp(argv[0], argv)
+    except OSError as error:
+        raise FleetError("command", f"cannot run {argv[0]}: {error.strerror}", f"install {argv[0]}") from None
 
 
 @click.command()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import getpass
 import json
+import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -117,11 +118,23 @@ def print_failure(problem: Problem) -> None:
     print_json(Report(ok=False, errors=(problem,)).to_dict() | {"jobs": []})
 
 
+def discard_output() -> None:
+    """Once stdout has failed, Python's own flush at exit would fail again, and say so."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def explain(error: Exception) -> int:
     """Print a failure that ended the command, and return the exit status."""
+    if isinstance(error, OSError) and error.strerror:
+        subject = f"{error.filename}: " if error.filename else ""
+        error = FleetError("controller", f"{subject}{error.strerror}", "check this machine's disk and paths")
     if not isinstance(error, FleetError):
         raise error
-    if given.get("as_json"):
-        print_failure(error.problem())
+    try:
+        if given.get("as_json"):
+            print_failure(error.problem())
+        sys.stdout.flush()
+    except OSError:
+        discard_output()
     Screen(stderr=True).show(problems.fatal(error.problem()))
     return 2 if isinstance(error, UsageError) else 1

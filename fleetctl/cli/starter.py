@@ -14,6 +14,7 @@ from fleetctl.inventory.document import parse
 from fleetctl.inventory.hosts import parse_hosts
 from fleetctl.inventory.json_schema import FILE_NAME, schema_text
 from fleetctl.inventory.schema import read_inventory
+from fleetctl.text import encodable
 
 _HEADING = f"""\
 # yaml-language-server: $schema={FILE_NAME}
@@ -77,8 +78,10 @@ def _text(entries: list[str], vast: str | None, command: str | None) -> str:
 def write_starter(
     given: str | None, hosts: Names, vast: str | None, command: str | None, force: bool, dry_run: bool
 ) -> None:
-    path = Path(given or "inventory.yaml")
+    path = Path(os.path.expanduser(given or "inventory.yaml"))
     text = _text(_entries(hosts), vast, command)
+    if encodable(text) != text:
+        raise UsageError("usage", "an argument is not UTF-8 text", "type it again in a UTF-8 terminal")
     read_inventory(parse(text, str(path)), path)
     if dry_run:
         click.echo(text, nl=False)

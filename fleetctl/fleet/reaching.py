@@ -14,7 +14,7 @@ from fleetctl.fleet.orders import command_order
 from fleetctl.fleet.selection import Selection
 from fleetctl.model import Amount
 from fleetctl.report import Problem, Report
-from fleetctl.text import some
+from fleetctl.text import encodable, some
 from fleetctl.transport.agent import Agent, Refused
 
 
@@ -98,7 +98,8 @@ async def push(
         stale = await copying.differing(agent, folder, wanted)
         if not dry_run:
             await copying.send(agent, folder, stale)
-        copied.append(Copied(visit.host.name, tuple(item.name for item in stale), sum(item.size for item in stale)))
+        names = tuple(encodable(item.name) for item in stale)
+        copied.append(Copied(visit.host.name, names, sum(item.size for item in stale)))
 
     return await _on_each(engine, selection, dry_run, work), copied
 

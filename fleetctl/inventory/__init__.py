@@ -15,7 +15,7 @@ def locate(given: str | os.PathLike[str] | None) -> Path | None:
     """The inventory that is meant, or None if there is none in the usual places."""
     named = given or os.environ.get("FLEETCTL_INVENTORY")
     if named:
-        return Path(named).expanduser()
+        return Path(os.path.expanduser(named))
     usual = (Path("inventory.yaml"), files.config_folder() / "inventory.yaml")
     return next((path for path in usual if os.path.exists(path)), None)
 

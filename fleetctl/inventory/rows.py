@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from fleetctl.errors import FleetError
+from fleetctl.text import encodable
 
 Row = dict[str, str]
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt")
@@ -34,7 +35,7 @@ def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> lis
             if column not in row:
                 fix = f"add it, or use a column that there is: {', '.join(list(row)[:12])}"
                 raise _wrong(origin, line, f"this row has no `{column}`", fix)
-            if "\0" in row[column] or row[column].encode(errors="replace").decode() != row[column]:
+            if "\0" in row[column] or encodable(row[column]) != row[column]:
                 raise _wrong(origin, line, f"`{column}` holds a character that no command can take", "remove it")
         rows.append(row)
         if len(rows) > most:
@@ -103,6 +104,9 @@ def table_rows(
     names = [h.strip() if h.strip() in wanted else spelling.get(plain_name(h), plain_name(h)) for h in headings]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise _wrong(origin, start, f"two columns are called `{twice}`", "rename one")
+    if missing := next((column for column in wanted if column not in names), None):
+        fix = "give each column a heading of its own, with no quotes around the whole line"
+        raise _wrong(origin, start, f"the header has no column `{missing}`", fix)
     width = max(place for place, name in enumerate(names, 1) if name)
     for line, cells in records:
         if cells == headings:

@@ -62,6 +62,16 @@ def test_push_puts_files_where_cp_would_and_sends_only_what_differs(lab, ctl):
     ctl("push", "nothing", "/srv", status=2)
 
 
+def test_push_takes_a_name_that_is_not_utf_8(lab, ctl):
+    host = lab.add()
+    ctl.write(host)
+    name = os.fsdecode(b"caf\xe9")
+    (ctl.folder / "conf").mkdir()
+    (ctl.folder / "conf" / name).write_text("1")
+    assert ctl.json("push", "conf", "/srv/conf")["results"][0]["files"] == ["caf?"]
+    assert host.path(f"/srv/conf/{name}").read_text() == "1"
+
+
 def test_pull_gives_each_host_a_folder(lab, ctl):
     hosts = lab.add_many(["nc-001", "nc-002", "nc-003"])
     ctl.write(*hosts)

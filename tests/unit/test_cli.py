@@ -54,6 +54,39 @@ def test_the_inventory_may_be_named_before_or_after_the_command(ctl):
     assert "cannot read nothing.yaml" in ctl("hosts", "-i", "nothing.yaml", status=2).stderr
 
 
+def test_a_tilde_in_the_inventorys_path_means_the_same_to_every_command(ctl, home):
+    ctl("init", "--hosts", "gpu1", "--inventory=~/fleet.yaml")
+    assert (home / "fleet.yaml").exists() and "gpu1" in ctl("hosts", "--inventory=~/fleet.yaml").stdout
+    assert "cannot read ~no-such-user/a.yaml" in ctl("hosts", "-i", "~no-such-user/a.yaml", status=2).stderr
+
+
+def test_an_argument_that_is_not_utf_8_is_refused_like_any_other(ctl):
+    latin_1 = os.fsdecode(b"caf\xe9")
+    assert "not UTF-8" in ctl("init", "--command", latin_1, status=2).stderr
+    ctl("init", "--hosts", "gpu1")
+    assert ctl.json("hosts", latin_1, status=2)["errors"][0]["message"] == "no host matches caf?"
+    assert "cannot read caf?" in ctl.json("hosts", "-i", latin_1, status=2)["errors"][0]["message"]
+
+
+def test_a_host_is_not_called_local_when_sshs_config_cannot_be_read(ctl):
+    ctl.write("gpu1", "me@gpu2:23", ssh={"config": "missing", "user": None})
+    logins = [line.split()[1] for line in ctl("hosts").stdout.splitlines()[1:3]]
+    assert logins == ["gpu1", "me@gpu2:23"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and `local`")
+def test_what_this_machine_refuses_is_told_without_a_traceback(ctl):
+    ctl.write("local", jobs={"j": {"command": "true"}})
+    Path("a-file").touch()
+    detached = ctl.json("run", "j", "--detach", env={"XDG_STATE_HOME": str(Path("a-file").absolute())}, status=1)
+    assert "Not a directory" in detached["errors"][0]["message"]
+    assert "/no/shell" in ctl("ssh", "*", env={"SHELL": "/no/shell"}, status=1).stderr
+    for flags in ([], ["--json"]):
+        with open("/dev/full", "w") as full:
+            done = subprocess.run([FLEETCTL, "hosts", *flags], stdout=full, stderr=subprocess.PIPE, text=True)
+        assert (done.returncode, done.stderr.splitlines()[0]) == (1, "error: No space left on device")
+
+
 @pytest.mark.parametrize(
     ("words", "expected"), [("top-", "top-up"), ("logs gp", "gpu1 gpu2"), ("ps --pool ''", "work")]
 )

@@ -79,6 +79,8 @@ def test_rows_in_other_forms(name, text):
         ("a.csv", CSV + 'c3,"cut sho', "a.csv:4: this row cannot be read"),
         ("a.csv", CSV.replace("lr\n", "lr,LR\n"), "two columns"),
         ("a.csv", "007,a,1\n", "no header"),
+        ("a.csv", '"case_id,prompt,lr"\n"007,a,1"\n', "a.csv:1: the header has no column `case_id`"),
+        ("a.csv", 'case_id,"prompt, long",lr\n007,a,1\n', "a.csv:1: the header has no column `prompt`"),
         ("a.csv", "case_id,prompt,lr\n", "no rows"),
         ("a.jsonl", JSONL + '{"case_id": 1, "prompt": null, "lr": 1}', "a.jsonl:3: this row has no `prompt`"),
         ("a.jsonl", JSONL + '{"lr": 1, "lr": 2}', "a key stands twice"),

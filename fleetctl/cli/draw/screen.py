@@ -7,6 +7,8 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
+from fleetctl.text import encodable
+
 Line = list[tuple[str, str]]
 """Pieces of text, each with its style."""
 Cell = str | Line
@@ -40,7 +42,7 @@ class Screen:
             text = "".join(piece for piece, _ in line)
         if not self._unicode:
             text = text.translate(_ASCII).encode("ascii", "replace").decode()
-        self._file.write(text.encode(errors="replace").decode() + "\n")
+        self._file.write(encodable(text) + "\n")
 
     def flush(self) -> None:
         try:

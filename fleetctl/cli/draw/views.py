@@ -243,8 +243,13 @@ def gpus(report: Report, width: int | None) -> list[Line]:
 
 
 def _login(host: HostReport) -> str:
+    """The user and the port are unknown where ssh's config cannot be read."""
+    if host.address == "local" and host.port is None:
+        return "local"
+    user = f"{host.user}@" if host.user else ""
     address = f"[{host.address}]" if ":" in (host.address or "") else host.address
-    return "local" if host.port is None else f"{host.user}@{address}:{host.port}"
+    port = f":{host.port}" if host.port else ""
+    return f"{user}{address}{port}"
 
 
 def _listed_row(host: HostReport) -> list[Cell]:
