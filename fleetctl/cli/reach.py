@@ -3,8 +3,7 @@
 import click
 
 from fleetctl.cli import options
-
-Names = tuple[str, ...]
+from fleetctl.cli.options import Names
 
 
 class WithCommand(click.Command):
@@ -57,6 +56,7 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
     import sys
 
     from fleetctl.cli.running import with_fleet
+    from fleetctl.errors import FleetError
     from fleetctl.fleet.reaching import ssh_command
 
     words = command[1:] if command[:1] == ("--",) else command
@@ -64,8 +64,11 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
     argv = with_fleet(lambda fleet: ssh_command(fleet._engine, host, words, terminal), "Connecting")
     if dry_run:
         click.echo(shlex.join(argv))
-    else:
+        return
+    try:
         os.execvp(argv[0], argv)
+    except OSError as error:
+        raise FleetError("command", f"cannot run {argv[0]}: {error.strerror}", f"install {argv[0]}") from None
 
 
 @click.command()
@@ -87,7 +90,7 @@ def push(local: str, remote: str, selectors: Names, dry_run: bool, as_json: bool
     from fleetctl.fleet.selection import Selection
 
     report, copied = with_fleet(
-        lambda f: reaching.push(f._engine, Selection(selectors), local, remote, dry_run), "Sending"
+        lambda fleet: reaching.push(fleet._engine, Selection(selectors), local, remote, dry_run), "Sending"
     )
     return finish(report, lambda r, width: reached.copies(copied, "to", r.dry_run, width), results=copied)
 
@@ -110,6 +113,6 @@ def pull(remote: str, local: str, selectors: Names, dry_run: bool, as_json: bool
     from fleetctl.fleet.selection import Selection
 
     report, copied = with_fleet(
-        lambda f: reaching.pull(f._engine, Selection(selectors), remote, local, dry_run), "Fetching"
+        lambda fleet: reaching.pull(fleet._engine, Selection(selectors), remote, local, dry_run), "Fetching"
     )
     return finish(report, lambda r, width: reached.copies(copied, "from", r.dry_run, width), results=copied)

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import getpass
 import json
+import os
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -47,10 +48,8 @@ class _Bar:
             text = f"{done}/{total}"
             self._progress.update(self._task, description=self._label, completed=done, total=total + 0.01, done=text)
 
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        with self._progress or contextlib.nullcontext():
-            yield
+    def shown(self) -> contextlib.AbstractContextManager[object]:
+        return self._progress or contextlib.nullcontext()
 
     def ask_passphrase(self, path: str) -> str | None:
         if self._progress:
@@ -84,6 +83,11 @@ def print_json(document: Any) -> None:
     print(msgspec.json.format(json.dumps(msgspec.to_builtins(document)), indent=1), flush=True)
 
 
+def print_listing(errors: Sequence[Problem] = (), **fields: object) -> None:
+    """The document of a command that reports on no hosts."""
+    print_json({"version": 1, "ok": not errors, "errors": errors, **fields})
+
+
 def print_json_line(report: Report) -> None:
     """One of a stream of documents."""
     given["streaming"] = True
@@ -104,7 +108,8 @@ def finish(report: R, draw: Callable[[R, int | None], Iterable[Line]], whole: bo
         lines = list(draw(report, screen.width))
         screen.show(lines)
         errors = Screen(stderr=True)
-        errors.show(problems.grouped(report.errors, errors.width)[0 if lines else 1 :])
+        complaints = problems.grouped(report.errors, errors.width)
+        errors.show(complaints if lines else complaints[1:])  # The first is an empty line.
     return 0 if report.ok else 1
 
 
@@ -113,11 +118,23 @@ def print_failure(problem: Problem) -> None:
     print_json(Report(ok=False, errors=(problem,)).to_dict() | {"jobs": []})
 
 
+def discard_output() -> None:
+    """Once stdout has failed, Python's own flush at exit would fail again, and say so."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def explain(error: Exception) -> int:
     """Print a failure that ended the command, and return the exit status."""
+    if isinstance(error, OSError) and error.strerror:
+        subject = f"{error.filename}: " if error.filename else ""
+        error = FleetError("controller", f"{subject}{error.strerror}", "check this machine's disk and paths")
     if not isinstance(error, FleetError):
         raise error
-    if given.get("as_json"):
-        print_failure(error.problem())
+    try:
+        if given.get("as_json"):
+            print_failure(error.problem())
+        sys.stdout.flush()
+    except OSError:
+        discard_output()
     Screen(stderr=True).show(problems.fatal(error.problem()))
     return 2 if isinstance(error, UsageError) else 1

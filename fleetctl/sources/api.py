@@ -12,7 +12,7 @@ from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
 from fleetctl.inventory.schema import ProviderSource
 from fleetctl.secrets import Secrets
-from fleetctl.sources.providers import PROVIDERS
+from fleetctl.sources.providers import PROVIDERS, Provider
 from fleetctl.sources.rentals import Addresses, Json, Rental, instance_id, malformed
 from fleetctl.text import excerpt
 
@@ -34,8 +34,8 @@ def redact(text: str, *known: str) -> str:
     return re.sub(r"(?i)(api[_-]?key=|token=|bearer )[^\s&'\"]+", r"\1***", text)
 
 
-class _StaleCursor(Exception):
-    pass
+class _StaleCursor(FleetError):
+    """The pages can be read again from the first."""
 
 
 class Client:
@@ -114,10 +114,10 @@ class Client:
             said = str(next(filter(None, map(details.get, ("msg", "message", "detail", "error"))), ""))
         except FleetError:
             details, said = {}, re.sub(r"<[^>]*>", " ", body[:2000].decode(errors="replace"))
-        if status == 400 and details.get("error") == "invalid_token":
-            raise _StaleCursor
         said = excerpt(redact(said, self._key))
         answer = f"HTTP {status}" + (f": {said}" if said else "")
+        if status == 400 and details.get("error") == "invalid_token":
+            return _StaleCursor("source", f"the provider answered {answer}", "try again in a minute")
         # Vast answers a bad key with 404. A 403 that is not JSON comes from a firewall, not from the API.
         if status == 401 or details.get("error") == "auth_error" or (status == 403 and details):
             return FleetError("source", f"the API key was refused ({answer})", self._key_fix)
@@ -136,17 +136,22 @@ def _document(body: bytes) -> Json:
     return document
 
 
+async def _key(provider: Provider, secrets: Secrets) -> tuple[str, str]:
+    """The API key, and what to do if it is refused."""
+    name = provider.KEY_NAME
+    if key := os.environ.get(name, "").strip():
+        return key, f"correct the variable {name}"
+    if saved := provider.saved_key():
+        return saved, f"correct the key that the provider's own tool saved, or set {name}"
+    stored = await secrets.get([name])
+    return stored[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
+
+
 async def fetch(source: ProviderSource, secrets: Secrets, addresses: Addresses) -> list[Rental]:
     import httpx
 
     provider = PROVIDERS[source.type]
-    name = provider.KEY_NAME
-    if key := os.environ.get(name, "").strip():
-        fix = f"correct the variable {name}"
-    elif key := provider.saved_key() or "":
-        fix = f"correct the key that the provider's own tool saved, or set {name}"
-    else:
-        key, fix = (await secrets.get([name]))[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
+    key, fix = await _key(provider, secrets)
     if not re.fullmatch(r"[!-~]+", key):
         raise FleetError("source", "the API key holds spaces or other characters that no key has", fix)
     base = (source.url or provider.base_url()).rstrip("/").removesuffix("/v2")
