@@ -9,6 +9,7 @@ from tests.lab import unavailable
 PARTS = {
     "near": lambda: pools.compare(20, 0.08, options.rounds, peers),
     "wide": lambda: pools.compare(100, 0, options.rounds, peers),
+    "trips": lambda: pools.round_trips(options.rounds),
     "warm": lambda: pools.warm(options.rounds),
     "small": lambda: pools.small_things(options.rounds),
     "scale": lambda: pools.scale(options.rounds),

@@ -1,6 +1,7 @@
 """ps and top-up beside the peers, and the costs that should not grow."""
 
 import asyncio
+import itertools
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import shutil
 import statistics
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 from bench.rig import described, median, raised
@@ -19,15 +21,18 @@ PEERS = ("script", "clustershell", "parallel-ssh", "pyinfra", "ansible")
 HEADER = "| Tool | Wall s (range) | CPU s | Peak MB | Wall / floor |\n| --- | --- | --- | --- | --- |"
 
 
+def _forget_the_agent(rig):
+    for host in rig.hosts:
+        shutil.rmtree(host.folder / "root/.cache", ignore_errors=True)
+
+
 def _once(rig, work, tool):
     if tool.startswith("fleetctl"):
         if tool.endswith("first contact"):
-            for host in rig.hosts:
-                shutil.rmtree(host.folder / "root/.cache", ignore_errors=True)
+            _forget_the_agent(rig)
         sample = rig.fleetctl("ps" if work == "ps" else "top-up", "--json")
-        assert [host["gpus"][0]["model"] for host in json.loads(sample.output)["hosts"]] == ["RTX 4090"] * len(
-            rig.hosts
-        )
+        models = [host["gpus"][0]["model"] for host in json.loads(sample.output)["hosts"]]
+        assert models == ["RTX 4090"] * len(rig.hosts)
     else:
         sample = rig.peer(work, tool)
         assert sample.output.count("RTX 4090") == len(rig.hosts), sample.output[-2000:]
@@ -118,17 +123,44 @@ def small_things(rounds):
         )
 
 
-def scale(rounds):
-    # Here 1,000 hosts share the controller's cores, and some miss the default timeout.
-    with raised(1000) as rig:
-        rig.write(timeout="5m", encode=pool())
-        rig.fleetctl("ps")
+def round_trips(rounds):
+    """How much longer a command takes on one host, for each second that a round trip does."""
+    rtt_s = 1.0
+    with raised(1, rtt_s) as rig:
+        rig.write(encode=pool(per_gpu=4, settle=0))
         print()
+        for work, tool in itertools.product(("ps", "fill"), ("floor", "fleetctl, first contact", "fleetctl")):
+            walls = []
+            for rig.relay.rtt_s in (0, rtt_s):
+                walls.append(median([_once(rig, work, tool) for _ in range(rounds)]))
+            print(f"{work}, {tool}: {(walls[1] - walls[0]) / rtt_s:.1f} round trips")
+
+
+def _idle_s():
+    return int(Path("/proc/stat").read_text().split()[4]) / os.sysconf("SC_CLK_TCK")
+
+
+def scale(rounds):
+    def ps(size, limit, timeout):
+        rig.write(list(rig.ports)[:size], timeout=timeout, encode=pool())
+        command = f'ulimit {limit}; "$0" -m fleetctl ps --json; [ $? -le 1 ]'
+        sample = rig.measure("bash", "-c", command, sys.executable)
+        return sample, sum(host["state"] != "up" for host in json.loads(sample.output)["hosts"])
+
+    with raised(1000) as rig:
+        print()
+        # All the hosts share the controller's cores. Under a hard limit of 256, it visits only 64 of them at a time.
+        for limit in ("-Sn 256", "-n 256"):
+            _forget_the_agent(rig)
+            idle_s = _idle_s()
+            sample, failed = ps(1000, limit, None)
+            shares = (100 * seconds / sample.wall_s / os.cpu_count() for seconds in (_idle_s() - idle_s, sample.cpu_s))
+            cores = "the cores {:.0f} % idle, {:.0f} % the controller's".format(*shares)
+            print(f"first contact, 1000 hosts, ulimit {limit}: {sample.wall_s:.0f} s, {failed} timed out; {cores}")
+            until(lambda: not any(host.agents() for host in rig.hosts), 120)
         for size in (100, 1000):
-            rig.write(list(rig.ports)[:size], timeout="5m", encode=pool())
-            limited = ["bash", "-c", 'ulimit -Sn 256; exec "$0" -m fleetctl ps --json', sys.executable]
-            samples = [rig.measure(*limited) for _ in range(rounds)]
-            assert all(json.loads(sample.output)["summary"][0]["gpus"] == size for sample in samples)
+            samples, failed = zip(*(ps(size, "-Sn 256", "5m") for _ in range(rounds)), strict=True)
+            assert not any(failed)
             cpu_ms = median(samples, "cpu_s") / size * 1000
             peak_mb = median(samples, "peak_mb")
             print(f"ps, {size} hosts: {median(samples):.1f} s, {cpu_ms:.1f} ms of CPU a host, {peak_mb:.0f} MB")

@@ -34,8 +34,8 @@ def described(samples):
 
 
 class Rig:
-    def __init__(self, folder, hosts, ports):
-        self.folder, self.hosts, self.ports = folder, hosts, ports
+    def __init__(self, folder, hosts, ports, relay):
+        self.folder, self.hosts, self.ports, self.relay = folder, hosts, ports, relay
         self.env = {"HOME": str(folder), "PATH": f"{ROOT}/.venv-peers/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
         (folder / "ports.json").write_text(json.dumps(ports))
         known = (f"[127.0.0.1]:{ports[host.name]} {host.public_key}\n" for host in hosts)
@@ -83,6 +83,5 @@ def raised(size, rtt_s=0.0, **options):
         names = [f"nc-{number:04}" for number in range(size)]
         hosts = [host for start in range(0, size, 50) for host in lab.add_many(names[start : start + 50], **options)]
         ports = [host.port for host in hosts]
-        if rtt_s:
-            ports = stack.enter_context(contextlib.closing(Relay(ports, rtt_s))).ports
-        yield Rig(folder, hosts, dict(zip(names, ports, strict=True)))
+        relay = stack.enter_context(contextlib.closing(Relay(ports, rtt_s))) if rtt_s else None
+        yield Rig(folder, hosts, dict(zip(names, relay.ports if relay else ports, strict=True)), relay)

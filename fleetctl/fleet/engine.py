@@ -1,6 +1,7 @@
 """One pass over the fleet: list the hosts, visit them all at once, and let each fail by itself."""
 
 import asyncio
+import functools
 import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -128,14 +129,17 @@ class Pass:
                 fix = "give each its own name or label; nothing is done on either until then"
                 visit.fail(FleetError("duplicate_name", f"more than one host is called {visit.host.name}", fix))
 
+    @functools.cached_property
+    def _private(self) -> set[Path]:
+        """An edit of the inventory is no new version of the code, and secrets and SSH keys are not for the hosts."""
+        stores = (store.argument for store in self.inventory.secret_stores if store.kind == "file")
+        keys = {self.inventory.ssh.key, *(host.login.key for host in self.listing.hosts)}
+        return {self.inventory.path, *map(Path, filter(None, (*stores, *keys)))}
+
     def read_files(self, program: Program) -> None:
         """While a pool's files cannot be read, nothing of it starts, and none of its workers counts as outdated."""
-        # An edit of the inventory is no new version of the code, and a store of secrets is not for the hosts.
-        stores = [
-            Path(store.argument) for store in self.inventory.secret_stores if store.kind == "file" and store.argument
-        ]
         try:
-            items = manifest.collect(program.files, self.inventory.path.parent, {self.inventory.path, *stores})
+            items = manifest.collect(program.files, self.inventory.path.parent, self._private) if program.files else []
         except FleetError as error:
             self.blocked[program.name] = Problem(
                 error.code, f"the files of {program.name}: {error.message}", fix=error.fix

@@ -8,7 +8,7 @@ from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.fleet.orders import SETUP_TIMEOUT_S, setup_order
 from fleetctl.inventory.program import Program
 from fleetctl.report import Problem, Step
-from fleetctl.text import count, some
+from fleetctl.text import count, encodable, some
 from fleetctl.transport.agent import Agent, Refused
 
 
@@ -38,7 +38,7 @@ async def _prepare(run: Pass, visit: Visit, agent: Agent, program: Program, wait
     if stale := await copying.differing(agent, workdir, items) if items else []:
         if not run.dry_run:
             await copying.send(agent, workdir, stale)
-        step("copy", f"{count(len(stale), 'file')}: {some([item.name for item in stale], 3)}", True)
+        step("copy", f"{count(len(stale), 'file')}: {some([encodable(item.name) for item in stale], 3)}", True)
     if not program.setup:
         return None
     order = setup_order(program, visit.host, items)

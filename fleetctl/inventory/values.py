@@ -179,6 +179,11 @@ def readers(kind: type[msgspec.Struct]) -> dict[str, tuple[str, Reader[Any]]]:
     }
 
 
+@functools.cache
+def _required(kind: type[msgspec.Struct]) -> list[msgspec.structs.FieldInfo]:
+    return [field for field in msgspec.structs.fields(kind) if field.required]
+
+
 def read_struct(kind: type[S], node: Node, also: Iterable[str] = (), **given: object) -> S:
     """`also` are keys that may stand in the same mapping, and that someone else reads."""
     entries = check_keys(node, [*readers(kind), *also])
@@ -187,7 +192,7 @@ def read_struct(kind: type[S], node: Node, also: Iterable[str] = (), **given: ob
         for key, (field, read) in readers(kind).items()
         if key in entries and entries[key].value is not None
     }
-    for field in msgspec.structs.fields(kind):
-        if field.required and field.name not in values and field.name not in given:
+    for field in _required(kind):
+        if field.name not in values and field.name not in given:
             raise node.error(f"`{field.encode_name}` is missing", f"add `{field.encode_name}: ...`")
     return kind(**values, **given)

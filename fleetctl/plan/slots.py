@@ -121,7 +121,8 @@ def _claims(slot: Slot, pool: Pool, room: Room) -> Iterator[tuple[bool, ...]]:
     kept = slot.present + sum(worker.state in ("stopped", "finished", "failed") for worker in slot.workers)
     fits = min((room.fits(index, pool.vram_mib, pool.free_below_mib) for index in slot.gpus), default=math.inf)
     for number in range(min(slot.wanted or 0, pool.max_per_host)):
-        yield number >= slot.present, number >= kept, number >= slot.present + fits, number >= adopted
+        # top-up replaces the workers that have ended, and rebalance leaves them, so it has room for more.
+        yield tuple(number >= edge for edge in (slot.present, kept, slot.present + fits, kept + fits, adopted))
 
 
 def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:

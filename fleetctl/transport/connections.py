@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import getpass
 import resource
 import sys
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
+from fleetctl import shell
 from fleetctl.errors import FleetError
 from fleetctl.model import Host
 from fleetctl.transport import bootstrap
@@ -59,7 +59,7 @@ class Connections:
     async def whereabouts(self, host: Host, agent: Agent | None = None) -> tuple[str | None, int | None, str | None]:
         """The address, port and user that were dialled, or would be."""
         if host.local:
-            return "local", None, getpass.getuser()
+            return "local", None, shell.user_name()
         if not host.routes:
             return None, None, None
         route = agent.route if agent and agent.route else host.routes[0]

@@ -129,7 +129,7 @@ class Library:
                 # asyncssh takes a proxy's stderr for SSH data, and hangs up when it closes. So the shell keeps it.
                 proxy_command=endpoint.proxy_command and ["sh", "-c", f"({endpoint.proxy_command}\n) 2>/dev/null; :"],
                 client_keys=keys,
-                client_factory=lambda: HastyClient(expected.validate_host_public_key, keys),
+                client_factory=lambda: HastyClient(expected.accepts, keys),
                 known_hosts=(expected.keys, expected.authorities, expected.revoked),
                 server_host_key_algs=expected.algorithms(),
                 # AES-GCM runs in one call to OpenSSL, where asyncssh's ChaCha20 takes several a packet.

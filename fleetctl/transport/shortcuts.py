@@ -12,18 +12,16 @@ from typing import Any
 import asyncssh
 from asyncssh.packet import Boolean, String
 
-HostKeyCheck = Callable[[str, str, int, asyncssh.SSHKey], bool]
-
 
 class HastyClient(asyncssh.SSHClient):
-    def __init__(self, check: HostKeyCheck, keys: Sequence[asyncssh.SSHKeyPair]) -> None:
-        self._check = check
+    def __init__(self, accepts: Callable[[asyncssh.SSHKey], bool], keys: Sequence[asyncssh.SSHKeyPair]) -> None:
+        self._accepts = accepts
         # An SSH agent may want a touch or a confirmation for each signature, so its keys are still asked about first.
         self._own_keys = [key for key in keys if key.get_key_type() == "local"]
         self._tried_none = False
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        return self._check(host, addr, port, key)
+        return self._accepts(key)
 
     def connection_made(self, conn: Any) -> None:
         if getattr(conn, "_auth_methods", None) != [b"none"]:

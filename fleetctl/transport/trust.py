@@ -20,7 +20,7 @@ _ALGORITHMS = (
 )
 
 
-class Expectation(asyncssh.SSHClient):
+class Expectation:
     """The keys expected of one host. asyncssh asks it about any other key, unknown and changed alike."""
 
     def __init__(self, pins: Pins, pin_name: str, strict: bool, cure: str) -> None:
@@ -37,7 +37,7 @@ class Expectation(asyncssh.SSHClient):
     def known(self) -> bool:
         return bool(self.keys or self.authorities)
 
-    def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+    def accepts(self, key: asyncssh.SSHKey) -> bool:
         if self.known or self._strict:
             return False
         # The key is pinned later: the server has yet to prove that it holds it.

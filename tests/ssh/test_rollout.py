@@ -194,3 +194,12 @@ def test_what_is_sent_is_what_git_would_not_ignore(lab, ctl):
     )
     ctl.write(host)
     assert sorted(ctl.json("push", "repo", "/srv/copy")["results"][0]["files"]) == sorted(listed.split("\0")[:-1])
+
+
+def test_a_folder_leaves_the_ssh_key_behind_and_takes_a_name_that_is_no_text(lab, ctl):
+    host = lab.add()
+    (ctl.folder / "key").write_bytes(lab.key.read_bytes())
+    (ctl.folder / "caf\udce9.txt").touch()
+    ctl.write(host, ssh={"key": "key"}, encode=pool(files=["."]))
+    assert [step["reason"] for step in steps(ctl.json("top-up"), "copy")] == ["1 file: caf?.txt"]
+    assert sorted(path.name for path in host.path("/srv/app").iterdir()) == ["caf\udce9.txt", "worker.py"]

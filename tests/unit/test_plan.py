@@ -102,6 +102,7 @@ REBALANCE = {
     "stops what is on a host taken from it": ({"hosts": ("other",), "workers": [seen("a")]}, ["stop n1a 0"]),
     "leaves a pool that it does not name": ({"per_gpu": 0, "workers": [seen("a", pool="q")]}, []),
     "max_per_host does not move a stopped worker to another card": ({"cards": TWO, "max_per_host": 1, "workers": [seen("a", "stopped", 1)]}, []),
+    "a stopped worker takes a place of max_per_host, and no memory": ({"cards": [card(0, used=23000), card(1, used=20000)], "max_per_host": 2, "vram_mib": 3000, "workers": [seen("a", "stopped", 1)]}, ["start n1b 1"]),
     "stops nothing where a sick card may have shifted the groups": ({"cards": [card(0, "L4"), Card(index=1, fault="lost"), card(2), card(3), card(4)], "gpu_count": 2, "per_gpu": 1, "workers": [seen("a", gpus=(1, 2)), seen("b", gpus=(3, 4))]}, ["hold 0,1", "hold 2,3", "hold 4"]),
     "a lower max_per_host": ({"cards": TWO, "max_per_host": 2, "workers": [seen("a"), seen("b"), seen("c", gpu=1), seen("d", gpu=1)]}, ["stop n1b 0", "stop n1d 1"]),
 }  # fmt: skip
