@@ -37,6 +37,11 @@ def read_cards(link: Link, table: procs.Table) -> list[Json]:
     for process in table.processes.values():
         if process.name in (_TITLE.encode(), b"nvidia-smi") and process.dying and process.age_s > link.timeout_s:
             raise _hung()
+    try:
+        # Once here, and not again in each child. The import does not touch the driver.
+        from . import nvml  # noqa: F401
+    except Exception:
+        pass  # The child meets the same error, and turns to nvidia-smi.
     reader, writer = os.pipe()
 
     def report() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -82,6 +83,8 @@ def store(folder: str, path: str, blob: bytes) -> None:
 
 
 def boot(token: str, digest: str, timeout_s: float) -> None:
+    # Nearly all that a short pass makes comes from imports and lives to the end, so collecting often finds nothing.
+    gc.set_threshold(20_000)
     folder = (os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) + "/fleetctl/agent"
     path = f"{folder}/{digest}-{sys.implementation.name}-{sys.hexversion:x}"
     early: list[bytes] = []
