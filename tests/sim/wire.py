@@ -22,6 +22,9 @@ class Wire(End):
         self._queue, self._held_until, self._cut, self._ended = collections.deque(), 0, False, False
         self.pipes = Pipes(SimpleNamespace(write=self._ask), self._stdout, stderr, lambda: self._ask(b""))
 
+    def __repr__(self):
+        return f"the connection of {self.controller.order.command} to {self.host.name}"
+
     def _send(self, deliver, data):
         if data.strip() and self.controller.trap:
             self.controller.trap(self)

@@ -1,0 +1,38 @@
+"""A few hundred seeds of tests/sim. `scripts/simulate SEED --trace` replays one."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.driver import ROOT
+
+FOUND_FAULTS = {}
+
+
+def simulate(*arguments):
+    command = [sys.executable, "-m", "tests.sim", "--processes", "1", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("first", [0, 100, 200])
+def test_no_seed_breaks_a_promise(first):
+    done = simulate(f"{first}..{first + 99}")
+    assert done.returncode == 0 and "100 seeds, 0 broke" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("seed", FOUND_FAULTS, ids=FOUND_FAULTS.values())
+def test_a_seed_that_once_found_a_fault(seed):
+    done = simulate(seed)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("safeguard", "promise"), [("host-lock", "never too many"), ("start-time", "others are safe")])
+def test_a_missing_safeguard_is_noticed(safeguard, promise):
+    done = simulate("0..99", "--without", safeguard)
+    assert done.returncode == 1 and f"breaks `{promise}`" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_seed_replays_exactly():
+    first, second = (simulate("0..19", "--trace").stdout for _ in range(2))
+    assert "task" in first and first == second
