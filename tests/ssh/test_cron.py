@@ -86,6 +86,20 @@ def test_cron_runs_the_installed_line_and_the_fleet_fills(lab, ctl, inside):
     assert inside("crontab", "-l") == THEIRS
 
 
+def test_the_line_carries_a_selector(lab, ctl, inside):
+    ours, theirs = lab.add_many(["eu001", "us001"])
+    ctl.write(ours.entry | {"tags": ["eu"]}, theirs.entry | {"tags": ["us"]}, encode=pool())
+    install = [FLEETCTL, "-i", ctl.folder / "inventory.yaml", "cron", "install", "--every", "24h"]
+    assert b"no host matches tag:asia" in inside(*install, "tag:asia", status=1)
+    inside(*install, "tag:us", "--dry-run")
+    before = theirs.sshd_log().count("Accepted")
+    inside(*install, "tag:eu")
+    (line,) = inside("crontab", "-l").decode().splitlines()
+    inside("env", "-i", "sh", "-c", line.split(" ", 5)[5])
+    assert len(ours.workers()) == 2
+    assert not theirs.workers() and theirs.sshd_log().count("Accepted") == before == 1
+
+
 def test_a_key_that_needs_an_ssh_agent_is_found_out_before_installing(lab, ctl, inside):
     ctl.write(lab.add(), encode=pool())
     subprocess.run(["ssh-keygen", "-q", "-p", "-a", "1", "-P", "", "-N", "passphrase", "-f", lab.key], check=True)
