@@ -29,6 +29,10 @@ def expect_none(faults):
         raise Failure("; ".join(faults))
 
 
+def listed(numbers):
+    return ", ".join(map(str, numbers))
+
+
 class Trial:
     def __init__(self, sandbox, cards):
         self.sandbox = sandbox
@@ -67,7 +71,7 @@ class Trial:
         if places != sorted([*self.before] * PER_GPU):
             raise Failure(f"the workers are on GPUs {places}")
         patiently(START_S, self._silent)
-        return f"{self.target} CUDA workers run, {PER_GPU} on each of GPUs {list(self.before)}"
+        return f"{self.target} CUDA workers run, {PER_GPU} on each card (GPU {listed(self.before)})"
 
     def pinning(self):
         host = self._host("ps")
@@ -84,7 +88,7 @@ class Trial:
             return [f"GPU {i} rose by {mib} MiB, not {taken}" for i, mib in self._rises().items() if mib < taken]
 
         patiently(MEMORY_S, faults)
-        return f"{taken} MiB allocated on each card, whose use rose by {list(self._rises().values())} MiB"
+        return f"{taken} MiB allocated on each card, whose use rose by {listed(self._rises().values())} MiB"
 
     def worker_memory(self):
         ours = {worker["name"]: worker["used_mib"] for worker in self._host("ps")["workers"]}
@@ -99,7 +103,7 @@ class Trial:
                 if None in (mib, drivers[name]) or mib < WORKER_MIB or abs(mib - drivers[name]) > TOLERANCE_MIB
             ]
         )
-        return f"fleetctl reports {list(ours.values())} MiB, within {TOLERANCE_MIB} MiB of nvidia-smi"
+        return f"fleetctl reports {listed(ours.values())} MiB, within {TOLERANCE_MIB} MiB of nvidia-smi"
 
     def second_top_up(self):
         host = self._host("top-up")

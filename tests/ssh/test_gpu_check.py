@@ -64,7 +64,7 @@ def test_it_passes_and_leaves_the_users_card_workers_and_home_alone(machine, ctl
     theirs, files = host.workers(), sorted(host.path("/root").rglob("*"))
     verdicts, output = check(host, status=0, env=["XDG_STATE_HOME=/root/state"])
     assert verdicts == PASSED | {"GPU 0": "skip"}
-    assert "4 CUDA workers run, 2 on each of GPUs [1, 2]" in output and "rose by [1112, 1112] MiB" in output
+    assert "4 CUDA workers run, 2 on each card (GPU 1, 2)" in output and "rose by 1112, 1112 MiB" in output
     assert "2 x NVIDIA GeForce RTX 4090, 1 x NVIDIA L40S, driver 570.86.15" in output and "9 passed, 0 failed" in output
     assert host.workers() == theirs and sorted(host.path("/root").rglob("*")) == files
 
