@@ -1,13 +1,14 @@
 """The pool of examples/two-controllers.yaml, kept full by two controllers that share nothing but the inventory."""
 
 import contextlib
+import fcntl
 import json
 import subprocess
 
 import pytest
 import yaml
 
-from tests.driver import ROOT, Driver, acted
+from tests.driver import ROOT, Driver, acted, up
 from tests.lab import keygen, until
 
 
@@ -29,7 +30,7 @@ def controllers(lab, regions, tmp_path):
             made[region].env["HOME"] = str(folder)
             # The account is the same. The key tells the two apart in sshd's log.
             made[region].key = keygen(folder / "key")
-            made[region].write(*entries, pools=pools)
+            made[region].write(*entries, ssh={"timeout": 5}, pools=pools)
         for host in lab.hosts:
             keys = (driver.key.with_suffix(".pub").read_text() for driver in made.values())
             (host.folder / "authorized_keys").write_text("".join(keys))
@@ -103,9 +104,14 @@ def test_selectors_that_overlap_start_each_worker_once(lab, regions, controllers
     shared = [hosts[0] for hosts in regions.values()]
     assert [visitors(host, controllers) for host in shared] == [["eu", "us"]] * 2
 
-    # Now that both are at work there, they find the same gap.
-    for host in shared:
-        host.kill(*host.keepers().values(), *(worker.pid for worker in host.workers()))
+    # A gap opens while the host lock is taken. Both wait for the lock, and then find the same gap.
+    with contextlib.ExitStack() as stack:
+        for host in shared:
+            fcntl.flock(stack.enter_context(host.state("locks/host")[0].open()), fcntl.LOCK_EX)
+            host.kill(*host.keepers().values(), *(worker.pid for worker in host.workers()))
+        for loop, count in [(loop, len(passes(loop))) for loop in loops]:
+            until(lambda loop=loop, count=count: any(up(report).count("busy") == 2 for report in passes(loop)[count:]))
+        assert not any(host.workers() for host in shared)
     until(lambda: all_full() and len(started(*loops)) >= len(names(*lab.hosts, *shared)), 60)
     wait_for_more_passes(*loops)
     assert all_full()
