@@ -194,7 +194,7 @@ class Keeper(Warden):
             self.end_tree(min(grace_s, _LEFTOVER_GRACE_S))
             if self.exit_code == 0:
                 self.record["left_processes"] = True
-                self.log.note("ended the processes that it left behind: a worker must stay in the foreground")
+                self.log.note("ended the processes that it left behind; the work itself must stay in the foreground")
         # Bounded, since a process outside the tree may have been handed the pipe.
         for _ in range(64):
             if not self.copy_output():
