@@ -51,6 +51,9 @@ class Launcher:
         try:
             if lock is None or unless():
                 raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
+            # A person's stop may have been on its way to that keeper when we counted.
+            if previous and previous.keeper and (self.records.read(name) or {}).get("state") == "stopped":
+                raise Refusal("name_taken", "it has just been stopped", "see `fleetctl ps`")
             record, log = self._prepare(order)
             prctl = ctypes.CDLL(None).prctl
 
