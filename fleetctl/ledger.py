@@ -128,8 +128,9 @@ class Ledger:
         """`answered` is the id of the last request that these changes carry out."""
         encode, database = msgspec.json.encode, self._database
         with self._writing():
-            for table in ("jobs", "tasks", "requests") if replacing else ():
-                database.execute(f"DELETE FROM {table} WHERE owner = ?", (replacing and replacing.owner,))
+            if replacing:
+                for table in ("jobs", "tasks", "requests"):
+                    database.execute(f"DELETE FROM {table} WHERE owner = ?", (replacing.owner,))
             row = (job.owner, self._inventory, encode(job))
             database.execute(
                 "INSERT INTO jobs VALUES (?, ?, ?) ON CONFLICT (owner) DO UPDATE SET body = excluded.body", row

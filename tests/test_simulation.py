@@ -7,7 +7,10 @@ import pytest
 
 from tests.driver import ROOT
 
-FOUND_FAULTS = {}
+FOUND_FAULTS = {
+    226: "max_per_host went to a card with no room",
+    735: "a sick card shifted the groups",
+}
 
 
 def simulate(*arguments):

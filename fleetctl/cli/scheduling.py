@@ -15,7 +15,7 @@ from fleetctl import inventory, journal
 from fleetctl.cli.draw import problems
 from fleetctl.cli.draw.screen import Screen
 from fleetctl.cli.options import given
-from fleetctl.cli.running import print_json
+from fleetctl.cli.running import print_listing
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.schema import CommandSource, Inventory
 from fleetctl.report import Problem, Report
@@ -49,7 +49,8 @@ def _environment(spec: Inventory, bare: Mapping[str, str]) -> dict[str, str]:
     env = {name: os.environ[name] for name in _CARRIED if os.environ.get(name, bare.get(name)) != bare.get(name)}
     # systemd's session bus keeps its address from one login to the next. Any other would be stale by tomorrow.
     bus = os.environ.get("DBUS_SESSION_BUS_ADDRESS", "")
-    env |= {"DBUS_SESSION_BUS_ADDRESS": bus} if bus == f"unix:path=/run/user/{os.getuid()}/bus" else {}
+    if bus == f"unix:path=/run/user/{os.getuid()}/bus":
+        env["DBUS_SESSION_BUS_ADDRESS"] = bus
     commands = [source.command for source in spec.sources if isinstance(source, CommandSource)]
     commands += [store.argument or "" for store in spec.secret_stores if store.kind == "command"]
     commands += [spec.notify.command or ""] if spec.notify else []
@@ -124,7 +125,7 @@ def show(as_json: bool) -> None:
         last = book.last_pass()
     if as_json:
         described = last and dict(zip(("at", "ok", "message"), last, strict=True))
-        print_json({"version": 1, "ok": True, "errors": [], "entry": entry, "last_pass": described})
+        print_listing(entry=entry, last_pass=described)
         return
     click.echo(entry or "Nothing is scheduled for this inventory. `fleetctl cron install` does that.")
     if last is None:

@@ -3,9 +3,7 @@
 import click
 
 from fleetctl.cli import options
-from fleetctl.cli.options import SELECTORS, Duration
-
-Names = tuple[str, ...]
+from fleetctl.cli.options import SELECTORS, Duration, Names
 
 
 @click.command(epilog=SELECTORS)

@@ -40,7 +40,8 @@ class Fleet:
     async def hosts(self, *selectors: str) -> Report:
         """What the inventory and its sources list, and what they leave out. It connects to no host."""
         async with self._engine.begin(Selection(selectors), workers=False) as run:
-            run.visits += [] if selectors else [Visit(host) for host in run.listing.excluded]
+            if not selectors:
+                run.visits += [Visit(host) for host in run.listing.excluded]
             await run.each(None)
         return reports.build(run)
 

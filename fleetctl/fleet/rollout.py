@@ -28,8 +28,10 @@ Batch = list[tuple[Visit, Seen]]
 
 def _chosen(run: Pass, visit: Visit, outdated: bool, adopted: bool) -> list[Seen]:
     snapshot, named = visit.snapshot, run.selection.selectors
+    if snapshot is None:
+        return []
     chosen = []
-    for worker in run.selection.workers(visit.host, snapshot) if snapshot else ():
+    for worker in run.selection.workers(visit.host, snapshot):
         if outdated and not is_outdated(worker, run.revisions) and not (adopted and worker.adopted):
             continue
         hold = protected(worker, named, adopted)

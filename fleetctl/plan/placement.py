@@ -136,7 +136,8 @@ def if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1) -> Places:
 
 def described(obstacles: dict[int | None, str]) -> list[str]:
     """Cards with the same obstacle share a line."""
-    cards = collections.defaultdict[str, list[str]](list)
+    cards: dict[str, list[str]] = {reason: [] for reason in obstacles.values()}
     for index, reason in obstacles.items():
-        cards[reason] += [] if index is None else [str(index)]
+        if index is not None:
+            cards[reason].append(str(index))
     return [f"GPU {','.join(indices)}: {reason}" if indices else reason for reason, indices in cards.items()]

@@ -51,8 +51,9 @@ class Connections:
 
     def begin_pass(self, hosts: tuple[Host, ...], forget: bool) -> None:
         """With `forget`, let go of hosts that are no longer listed."""
-        for key in self._idle.keys() - {_key(host) for host in hosts} if forget else ():
-            self._idle.pop(key).close()
+        if forget:
+            for key in self._idle.keys() - {_key(host) for host in hosts}:
+                self._idle.pop(key).close()
         for transport in self._transports.values():
             transport.begin_pass()
 

@@ -47,7 +47,8 @@ class Identities:
             loaded = None if through_agent and path.endswith(".pub") else self._load(path)
             keys += _pairs(loaded, path, endpoint) if isinstance(loaded, asyncssh.SSHKey) else through_agent
         offered = {key.public_data for key in keys}
-        keys += [] if only else [key for key in held if key.public_data not in offered]
+        if not only:
+            keys += [key for key in held if key.public_data not in offered]
         locked = [path for path in paths if self._files.get(path) == "is encrypted"]
         if not keys and locked and self._ask and (passphrase := self._ask(locked[0])):
             self._files[locked[0]] = loaded = _read_key(locked[0], passphrase)

@@ -14,6 +14,7 @@ from fleetctl.inventory.hosts import parse_hosts
 from fleetctl.inventory.job import Job
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan import placement
+from fleetctl.transport.agent import Agent
 from fleetctl.transport.connections import Connections
 
 
@@ -26,34 +27,39 @@ def _within_our_share(host: Host, snapshot: Snapshot) -> Host:
     return replace(host, gpus=tuple(card.index for card in cards))
 
 
+def _places(job: Job, host: Host, snapshot: Snapshot) -> placement.Places:
+    """Raises where waiting would be no use."""
+    if problem := snapshot.cards_problem:
+        raise FleetError(problem.code, problem.message, problem.fix)
+    if not snapshot.cards:
+        raise FleetError("no_gpu", "the GPUs cannot be read: this machine shows no NVIDIA GPU", "check nvidia-smi")
+    ours = host if job.gpus else _within_our_share(host, snapshot)
+    if not (ever := placement.if_empty(job, ours, snapshot)).free:
+        why = "; ".join(placement.described(ever.obstacles))
+        fix = "ask for less" + (", or unset CUDA_VISIBLE_DEVICES" if ours is not host else "")
+        raise FleetError("no_place", f"this machine could never run it: {why}", fix)
+    return placement.places(job, "", ours, snapshot, {}, 1)
+
+
+async def _reserve(agent: Agent, job: Job, snapshot: Snapshot, gpus: tuple[int, ...]) -> str:
+    uuids = {card.index: card.uuid for card in snapshot.cards or ()}
+    order = {"pid": os.getpid(), "title": f"run-{os.getpid()}", "pool": "run", "vram_mib": job.vram_mib}
+    order["gpus"] = [{"index": index, "uuid": uuids[index]} for index in gpus]
+    return await agent.call("reserve", str, order=order)
+
+
 async def take_cards(job: Job, dry_run: bool, on_wait: Callable[[list[str]], None]) -> dict[str, str] | None:
     """The variables that pin the command. None in a dry run that would have to wait."""
     (host,), connections = parse_hosts("local", "."), Connections(raise_limit=False)
+    view = {"host": host.name, "pools": []}
     try:
         while True:
             async with connections.visit(host) as agent:
-                snapshot = await agent.call(
-                    "observe", Snapshot, view={"host": host.name, "pools": []}, lock=not dry_run
-                )
-                if snapshot.cards is None and snapshot.cards_problem:
-                    raise FleetError(
-                        snapshot.cards_problem.code, snapshot.cards_problem.message, snapshot.cards_problem.fix
-                    )
-                if not snapshot.cards:
-                    raise FleetError(
-                        "no_gpu", "the GPUs cannot be read: this machine shows no NVIDIA GPU", "check nvidia-smi"
-                    )
-                ours = host if job.gpus else _within_our_share(host, snapshot)
-                if not (ever := placement.if_empty(job, ours, snapshot)).free:
-                    why = "; ".join(placement.described(ever.obstacles))
-                    fix = "ask for less" + (", or unset CUDA_VISIBLE_DEVICES" if ours is not host else "")
-                    raise FleetError("no_place", f"this machine could never run it: {why}", fix)
-                found = placement.places(job, "", ours, snapshot, {}, 1)
+                snapshot = await agent.call("observe", Snapshot, view=view, lock=not dry_run)
+                found = _places(job, host, snapshot)
                 if found.free:
-                    gpus, uuids = found.free[0].gpus, {card.index: card.uuid for card in snapshot.cards}
-                    order = {"pid": os.getpid(), "title": f"run-{os.getpid()}", "pool": "run", "vram_mib": job.vram_mib}
-                    order["gpus"] = [{"index": index, "uuid": uuids[index]} for index in gpus]
-                    mark = {} if dry_run else {LAUNCH_MARK: await agent.call("reserve", str, order=order)}
+                    gpus = found.free[0].gpus
+                    mark = {} if dry_run else {LAUNCH_MARK: await _reserve(agent, job, snapshot, gpus)}
                     return device_variables(gpus, snapshot, pin=True) | mark
                 agent.tell("unlock")
             on_wait(placement.described(found.obstacles))

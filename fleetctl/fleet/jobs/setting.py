@@ -66,7 +66,8 @@ class Setting:
             return tasks.product(job, job.each) if isinstance(job.each, dict) else list(job.each or [{}])
         path = Path(self._folder, os.path.expanduser(fill(job.each, job.constants)))
         wanted = [name for name in job.used_by_tasks() if name not in job.own_names()]
-        wanted += [] if job.expect and job.expect.rows else job.listed_columns()
+        if not (job.expect and job.expect.rows):
+            wanted += job.listed_columns()
         try:
             if not path.name.lower().endswith(SUFFIXES):
                 raise FleetError("rows", f"{path} is no .csv, .jsonl or .txt file", "give it one of those endings")
@@ -92,8 +93,9 @@ class Setting:
     def check_outputs_differ(self, listed: Sequence[TaskEntry]) -> None:
         """One task's file would pass for the other's."""
         expect, owners = self.job.expect, dict[object, int]()
-        for task in listed if expect and len(listed) > 1 else ():
-            assert expect
+        if not expect or len(listed) < 2:
+            return
+        for task in listed:
             values = _Lenient(self.values(task, len(listed), "HOST"))
             for template in expect.templates:
                 path = os.path.normpath(fill(template, values))
