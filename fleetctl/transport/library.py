@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import socket
-from typing import Any
 
 import asyncssh
 
@@ -25,20 +24,10 @@ Connection = asyncssh.SSHClientConnection
 class _Channel(asyncssh.SSHClientSession[bytes]):
     def __init__(self) -> None:
         self.stdout, self.stderr = asyncio.StreamReader(1 << 20), asyncio.StreamReader()
-        self.asked: asyncio.Future[asyncssh.SSHClientChannel[bytes]] = asyncio.get_running_loop().create_future()
 
     def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
-        # asyncssh sends the command before it next yields. The channel can pause reading, as a transport does.
+        # The channel can pause reading, as a transport does.
         self.stdout.set_transport(chan)  # type: ignore[arg-type]
-        if not self.asked.done():
-            self.asked.set_result(chan)
-
-    def opened(self, opening: asyncio.Task[Any]) -> None:
-        error = None if opening.cancelled() else opening.exception()
-        if error and not self.asked.done():
-            self.asked.set_exception(error)
-        elif error:
-            self.connection_lost(None)
 
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
         (self.stderr if datatype else self.stdout).feed_data(data)
@@ -68,15 +57,10 @@ class Library:
 
     async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
         connection = await self._connect(endpoint, host.login, host.instance, host.name, timeout_s, 0)
-        channel = _Channel()
-        opening = asyncio.create_task(
-            connection.create_session(lambda: channel, command, encoding=None, request_pty=False)
-        )
-        opening.add_done_callback(channel.opened)
         try:
-            # Only until the command is asked for. Our first request can follow that without waiting for the answer.
+            # Nothing is gained by not waiting for the answer: OpenSSH takes no input until it has given it.
             async with asyncio.timeout(host.login.timeout_s):
-                stdin = await channel.asked
+                stdin, channel = await connection.create_session(_Channel, command, encoding=None, request_pty=False)
         except BaseException as error:
             connection.abort()
             if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
@@ -85,6 +69,7 @@ class Library:
             if isinstance(error, asyncssh.Error | OSError):
                 raise Unreachable("the connection was lost after the login") from None
             raise
+        assert isinstance(channel, _Channel)
         return Pipes(stdin, channel.stdout, channel.stderr, connection.close)
 
     async def _connect(
