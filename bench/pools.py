@@ -156,7 +156,7 @@ def scale(rounds):
             sample, failed = ps(1000, limit, None)
             shares = (100 * seconds / sample.wall_s / os.cpu_count() for seconds in (_idle_s() - idle_s, sample.cpu_s))
             cores = "the cores {:.0f} % idle, {:.0f} % the controller's".format(*shares)
-            print(f"first contact, 1000 hosts, ulimit {limit}: {sample.wall_s:.0f} s, {failed} timed out; {cores}")
+            print(f"first contact, 1000 hosts, ulimit {limit}: {sample.wall_s:.0f} s, {failed} not reached; {cores}")
             until(lambda: not any(host.agents() for host in rig.hosts), 120)
         for size in (100, 1000):
             samples, failed = zip(*(ps(size, "-Sn 256", "5m") for _ in range(rounds)), strict=True)
