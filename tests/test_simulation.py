@@ -10,6 +10,7 @@ from tests.driver import ROOT
 FOUND_FAULTS = {
     226: "max_per_host went to a card with no room",
     735: "a sick card shifted the groups",
+    27605: "a keeper restarted its worker and was killed, between the count and the start",
 }
 
 

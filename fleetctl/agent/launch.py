@@ -7,7 +7,7 @@ import signal
 import time
 
 from . import Refusal, procs
-from .census import current
+from .census import current, recorded_entry
 from .environment import host_path, inherited, shell_command
 from .keeper import GIVE_WAY, INTENTS, SIGNALS, Keeper, Warden
 from .logfile import NOTE, LogFile
@@ -51,9 +51,8 @@ class Launcher:
         try:
             if lock is None or unless():
                 raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
-            # A person's stop may have been on its way to that keeper when we counted.
-            if previous and previous.keeper and (self.records.read(name) or {}).get("state") == "stopped":
-                raise Refusal("name_taken", "it has just been stopped", "see `fleetctl ps`")
+            if previous and previous.keeper:
+                self._check_still_vacant(name)
             record, log = self._prepare(order)
             prctl = ctypes.CDLL(None).prctl
 
@@ -71,6 +70,15 @@ class Launcher:
         if order["replaces"] not in (None, name):
             remove(self.records.path(order["replaces"]))
         return record
+
+    def _check_still_vacant(self, name: str) -> None:
+        """The host lock holds no keeper still. Since the count it may have met a stop, or restarted and been killed."""
+        found = current(self.records, name)
+        entry = found and recorded_entry(*found, procs.Table())
+        if entry and entry.seen["state"] == "stopped":
+            raise Refusal("name_taken", "it has just been stopped", "see `fleetctl ps`")
+        if entry and (entry.seen["pid"] or entry.seen["leftovers"]):
+            raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
 
     def try_start(self, order: Json) -> tuple[Json | None, Json | None]:
         """The record, or else the problem."""

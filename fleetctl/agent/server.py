@@ -122,7 +122,14 @@ class Server(Errands):
         for _ in self.link.polls(min(wait_s, 60)):
             if not any((self.records.read(name) or {}).get("state") == "stopping" for name in awaited):
                 break
-        return {"results": results, "snapshot": self.do_observe(census.view)}
+        snapshot = self.do_observe(census.view)
+        results.update({name: {"ok": False} for name in ending if self._has_survived(entries[name])})
+        return {"results": results, "snapshot": snapshot}
+
+    def _has_survived(self, stopped: Entry) -> bool:
+        """A keeper that is killed is gone too, and has stopped nothing."""
+        now = self.census and self.census.entries.get(stopped.seen["name"])
+        return bool(now and now.record["launch"] == stopped.record["launch"] and now.members and not now.keeper)
 
     def do_logs(self, names: list[str], paths: dict[str, str], lines: int, pattern: str | None, follow: bool) -> None:
         """Send the logs of workers from the last count, and those at these paths, as events."""

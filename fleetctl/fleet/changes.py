@@ -61,8 +61,8 @@ def _failure(move: Move, result: _Result) -> Problem:
     if result.problem:
         return replace(result.problem, worker=move.worker)
     if move.action == "stop":
-        fix = "it may be stuck in the GPU driver: see `fleetctl ps`, and reboot the host if it stays"
-        return Problem("stop_failed", "a worker has not ended, even after SIGKILL", fix=fix, worker=move.worker)
+        fix = "stop it again; if it stays, it may be stuck in the GPU driver, and the host needs a reboot"
+        return Problem("stop_failed", "a worker has not ended", fix=fix, worker=move.worker)
     if result.not_ready:
         message = f"a worker of the pool {move.pool} did not print its `ready` line in {READY_TIMEOUT_S // 60} minutes"
         return Problem("not_ready", message, None, "compare `ready` with its log", move.worker, result.log[-8:])
