@@ -39,6 +39,8 @@ class Observer:
         """By task: reasons for which it may run once more."""
         self.copies_allowed = False
         self._most = collections.Counter()
+        """By host and pool: the highest limit for the whole host under which a worker has started there."""
+        self._gave_way, self._standing = {}, {}
         self._numbers = itertools.count()
 
     def check(self, promise, holds, how):
@@ -83,18 +85,22 @@ class Observer:
         host, run = process.machine, process.run
         fellows = [other for other in host.living("worker", "adopted") if other.run.pool == run.pool]
 
-        def pool_of(group):
-            return max(other.order for other in group if other.order).order.pools[run.pool]
+        # One that replaces a resting worker adds none, so it stands where that one stood.
+        asker, replaced = self._gave_way.pop((host, run.name), (None, None))
+        if asker is process.order.order:
+            self._standing[process.order.number] = self._standing_of(replaced)
 
-        # A resting worker may be replaced on a host that an earlier inventory has filled further.
         pool = process.order.order.pools[run.pool]
-        most = self._most[host, run.pool] = max(
-            self._most[host, run.pool], pool.get("per_host", pool.get("max_per_host"))
-        )
+        most = max(self._most[host, run.pool], pool.get("per_host", pool.get("max_per_host")))
+        self._most[host, run.pool] = most
         self.check("never too many", len(fellows) <= most, fellows)
         for index in run.cards:
             here = [other for other in fellows if index in other.run.cards]
-            self.check("never too many", len(here) <= target_on(pool_of(here), host.cards[index]), here)
+            latest = max(self._standing_of(other.order) for other in here if other.order)
+            self.check("never too many", len(here) <= target_on(latest.order.pools[run.pool], host.cards[index]), here)
+
+    def _standing_of(self, launch):
+        return self._standing.get(launch.number, launch)
 
     def _task_started(self, process):
         run = process.run
@@ -133,6 +139,8 @@ class Observer:
         if sender.role == "agent":
             self.check("others are safe", target.role == "keeper", how)
             self.check("top-up stops nothing", order.command != "top_up" or number == SIGURG, how)
+            if number == SIGURG and target.run:
+                self._gave_way[target.machine, target.run.name] = order, target.order
             # A task that exits with 0 after it was told to stop may only have stopped.
             self.excused.update([target.run.name] if target.run else [])
             cards = [index for child in target.children() if child.run for index in child.run.cards]
