@@ -11,6 +11,10 @@ FOUND_FAULTS = {
     226: "max_per_host went to a card with no room",
     735: "a sick card shifted the groups",
     27605: "a keeper restarted its worker and was killed, between the count and the start",
+    36562: "a worker across two groups counted twice toward max_per_host",
+    53119: "a dead worker's child was adopted while it was being stopped",
+    55723: "a worker that outlived its stopping keeper had no age, and was loading for ever",
+    55772: "such a child made a stopped worker surplus",
 }
 
 

@@ -49,7 +49,8 @@ def recorded_entry(record: Json, keeper: list[int] | None, table: procs.Table) -
     state = record["state"]
     root = next(filter(None, map(procs.alive, record["roots"])), None)
     roots = [keeper, *record["roots"]]
-    if keeper is None and state not in ENDED and record["keeper"]:
+    # A keeper that was forked only to stop a tree is not its ancestor.
+    if (keeper is None or state == "stopping") and state not in ENDED and record["keeper"]:
         roots += table.marked(record["launch"])
     members = set(table.tree(roots))
     if keeper is None and state not in ENDED:
@@ -59,7 +60,7 @@ def recorded_entry(record: Json, keeper: list[int] | None, table: procs.Table) -
         gpus=[gpu["index"] for gpu in record["gpus"]],
         state=state,
         pid=root and root.pid,
-        age_s=max(0, time.time() - record["since"]) if state == record["state"] else None,
+        age_s=max(0, time.time() - record["since"]) if state == record["state"] else root and root.age_s,
         launched_at=record.get("turn"),
         restarts=record["restarts"],
         failures=record.get("failures", 0),

@@ -129,6 +129,9 @@ def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:
     """Share `max_per_host` out evenly: first among the workers that there are, then among the cards that have room."""
     most, open_slots = pool.max_per_host, [slot for slot in slots if slot.wanted]
     left = most - sum(slot.present for slot in slots if slot.wanted is None)
+    # A worker that lies across two groups has a place in each, and is still one worker.
+    present = [worker.name for slot in open_slots for worker in slot.workers if worker.present]
+    left += len(present) - len(set(present))
     if sum(slot.wanted or 0 for slot in open_slots) <= left:
         return
     turns = sorted(

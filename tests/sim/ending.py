@@ -65,11 +65,18 @@ def _compare(world, host, report):
         adopted = collections.Counter(tuple(p.run.cards) for p in host.living("adopted") if p.run.pool == name)
         targets, most = _targets(host, pool), pool.get("max_per_host", 1000)
         how = (host.name, name, places, targets, most)
-        check("converges", all(n <= max(targets.get(cards, 0), adopted[cards]) for cards, n in places.items()), how)
+        # One that was started beside a sick card may lie across two groups, and has a place in each.
+        held = {group: sum(n for cards, n in places.items() if _touch(cards, group)) for group in targets}
+        check("converges", all(n <= max(targets[group], adopted[group]) for group, n in held.items()), how)
+        check("converges", all(any(_touch(cards, group) for group in targets) for cards in places), how)
         check("converges", places.total() <= most + adopted.total(), how)
-        short = [cards for cards, target in targets.items() if places[cards] < target]
+        short = [group for group, target in targets.items() if held[group] < target]
         full = places.total() >= most or not any(_has_room(world, host, cards, pool) for cards in short)
         check("converges", full, how)
+
+
+def _touch(cards, group):
+    return cards == group or not set(cards).isdisjoint(group)
 
 
 def _targets(host, pool):

@@ -67,6 +67,7 @@ TOP_UP = {
     "max_per_host counts a crowded card": ({"cards": TWO, "per_gpu": 2, "max_per_host": 4, "workers": map(seen, "abc")}, ["start n1d 1", "hold 1"]),
     "max_per_host goes to a card that has room": ({"cards": [card(0, used=23000), card(1)], "max_per_host": 1, "vram_mib": 3000}, ["start n1a 1"]),
     "max_per_host goes to a card that others leave free": ({"cards": [card(0, used=9000), card(1)], "max_per_host": 2, "free_below_mib": 2000}, ["start n1a 1", "start n1b 1"]),
+    "a worker across two groups counts once toward max_per_host": ({"cards": [card(n) for n in range(4)], "gpu_count": 2, "max_per_host": 3, "workers": [seen("a", gpus=(1, 2)), seen("b", gpus=(0, 1))]}, ["start n1c 2,3"]),
     "per_host workers have no card": ({"per_gpu": None, "per_host": 1}, ["start n1a"]),
     "others' memory is counted": ({"cards": [card(used=19000)], "vram_mib": 3000}, ["start n1a 0", "hold 0"]),
     "a loading worker's memory is promised": ({"cards": [card(used=19000)], "vram_mib": 3000, "workers": [seen("a", age_s=299)]}, ["hold 0"]),
