@@ -15,6 +15,7 @@ FOUND_FAULTS = {
     53119: "a dead worker's child was adopted while it was being stopped",
     55723: "a worker that outlived its stopping keeper had no age, and was loading for ever",
     55772: "such a child made a stopped worker surplus",
+    57849: "restart signalled an adopted worker that was not running when it was chosen",
 }
 
 

@@ -58,7 +58,7 @@ def _batches(queues: list[Batch], size: int | None) -> Iterator[Batch]:
     yield from (rest[start : start + size] for start in range(0, len(rest), size)) if size else filter(None, rounds)
 
 
-async def _replace(run: Pass, visit: Visit, agent: Agent, workers: list[Seen]) -> None:
+async def _replace(run: Pass, visit: Visit, agent: Agent, workers: list[Seen], adopted: bool) -> None:
     names = {worker.name for worker in workers}
     pools = [run.pools[name] for name in {worker.pool for worker in workers} if name]
     goal = replace(run.goal(visit.host), only=names.__contains__, rollout=True)
@@ -71,6 +71,11 @@ async def _replace(run: Pass, visit: Visit, agent: Agent, workers: list[Seen]) -
             blocked[pool.name] = problem
     goal = replace(goal, blocked={**goal.blocked, **blocked})
     snapshot = await run.observe(visit, agent, lock=not run.dry_run)
+    # What had ended when it was chosen may be a running, adopted worker by now.
+    for worker in snapshot.workers:
+        if worker.name in names and (hold := protected(worker, run.selection.selectors, adopted)):
+            names.remove(worker.name)
+            changes.note(run, visit, [hold])
     stops, starts, holds = plan_restart(run.inventory.pools, visit.host, snapshot, goal, names)
     if run.dry_run:
         changes.note(run, visit, [*stops, *starts, *holds])
@@ -97,7 +102,7 @@ async def restart(run: Pass, outdated: bool, adopted: bool, size: int | None) ->
         before = sum(len(visit.problems) for visit in by_host)
 
         async def work(visit: Visit, agent: Agent, workers: dict[Visit, list[Seen]] = by_host) -> None:
-            await _replace(run, visit, agent, workers[visit])
+            await _replace(run, visit, agent, workers[visit], adopted)
 
         await asyncio.gather(*(run.on(visit, work) for visit in by_host))
         done += len(batch)
