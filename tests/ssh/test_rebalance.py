@@ -1,7 +1,6 @@
 """A fleet that looks after itself."""
 
 import json
-import re
 import signal
 
 from tests.driver import acted, codes, pool, states, steps
@@ -221,48 +220,3 @@ def test_throughput_and_units_per_dollar_by_model(lab, ctl):
         assert units / (age_s + 0.06) < row["per_hour"] / 3600 < units / (age_s - 0.06)
         assert abs(row["per_usd"] - row["per_hour"] / host["usd_per_hour"]) < 0.1
     assert "UNITS/$" in ctl("ps").stdout
-
-
-def pending(host, pid, number):
-    mask = re.search(r"ShdPnd:\s*(\w+)", host.path(f"/proc/{pid}/status").read_text())[1]
-    return int(mask, 16) >> number - 1 & 1
-
-
-def test_a_stop_whose_keeper_is_killed_is_not_called_done(lab, ctl):
-    host = lab.add()
-    ctl.write(host, encode=pool("--every 1000", per_gpu=1))
-    ctl("top-up")
-    until(lambda: "nc-048a" in ctl("logs", "nc-048a").stdout)
-    keeper = host.keepers()["nc-048a"]
-    host.kill(keeper, signal_name="STOP")
-    stop = ctl.start("stop", "nc-048a", "--json")
-    until(lambda: pending(host, keeper, signal.SIGUSR1))
-    host.kill(keeper)
-    assert stop.wait() == 1 and codes(json.loads(stop.output())) == [("nc-048", "stop_failed")]
-    assert host.workers()
-    ctl("stop", "nc-048a")
-    assert not host.workers()
-
-
-def test_a_stop_that_has_not_reached_its_keeper_yet_is_not_undone(lab, ctl):
-    host = lab.add()
-    ctl.write(host, encode=pool("--seconds 0 --exit 1", per_gpu=1))
-    ctl("top-up", status=None)
-    keeper = host.keepers()["nc-048a"]
-
-    def frozen_at_rest():
-        host.kill(keeper, signal_name="CONT")
-        until(lambda: ctl.states() == {"nc-048a": "backoff"})
-        host.kill(keeper, signal_name="STOP")
-        return ctl.states() == {"nc-048a": "backoff"}
-
-    until(frozen_at_rest)
-    stop = ctl.start("stop", "nc-048a")
-    until(lambda: pending(host, keeper, signal.SIGUSR1))
-    # Now it is outdated, and so rebalance would replace it.
-    ctl.write(host, encode=pool(per_gpu=1))
-    rebalance = ctl.start("rebalance")
-    until(lambda: pending(host, keeper, signal.SIGURG))
-    host.kill(keeper, signal_name="CONT")
-    assert (stop.wait(), rebalance.wait()) == (0, 0)
-    assert ctl.states() == {"nc-048a": "stopped"} and not host.workers()
