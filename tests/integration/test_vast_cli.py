@@ -3,8 +3,8 @@
 import pytest
 
 from tests.driver import require_programs
+from tests.integration.test_sources import VAST_ROUTES, failure, listing, routes
 from tests.lab.provider import KEY, sample
-from tests.unit.test_sources import VAST_ROUTES, failure, listing, routes
 
 COMMAND = {"type": "command", "command": "vastai show instances --raw"}
 
