@@ -70,7 +70,7 @@ class Host(Struct, frozen=True, kw_only=True):
     """Why a listed host cannot be used."""
 
 
-class Card(Struct, frozen=True, kw_only=True):
+class ObservedGpu(Struct, frozen=True, kw_only=True):
     index: Amount
     uuid: Annotated[str, Meta(pattern=r"^[\w/-]{1,100}$")] | None = None
     name: Short | None = None
@@ -86,56 +86,31 @@ class Card(Struct, frozen=True, kw_only=True):
     """Its memory is the CPU's."""
 
 
-class Seen(Struct, frozen=True, kw_only=True):
-    """A worker, as its host describes it."""
+class Occupant(Struct, frozen=True, kw_only=True):
+    """What workers and tasks have in common: a named process that may hold GPUs, as its host reports it."""
 
     name: Name
     pool: Name | None
+    """For a task, the name of its job."""
     state: Short
     gpus: Annotated[tuple[Amount, ...], Meta(max_length=256)] = ()
     pid: Amount | None = None
     port: Amount | None = None
-    place: Amount | None = None
-    """Its number among the pool's workers on this host."""
     age_s: Seconds | None = None
-    launched_at: Seconds | None = None
-    """By the host's clock, so it only orders that host's workers."""
     restarts: Amount = 0
-    failures: Amount = 0
-    """In a row."""
     exit_code: int | None = None
-    count: Count | None = None
-    first_count: Count | None = None
-    """The `progress` counter: its latest value in this run, and its first."""
     vram_mib: Amount | None = None
+    """The memory that it was promised on each of its GPUs."""
     used_mib: Amount | None = None
-    recipe: str | None = None
+    """The memory that it uses on each of its GPUs, where the driver can tell."""
     revision: str | None = None
-    adopted: bool = False
-    fits: tuple[str, ...] = ()
-    """The pools that an adopted process could belong to, when its arguments do not decide."""
-    guessed: bool = False
-    """Nothing shows which card this adopted process uses."""
     stranded: bool = False
-    """Its card has left the host, and `gpus` is where that card used to be."""
+    """Its GPU is no longer in the host, and `gpus` holds the index that the GPU used to have."""
     leftovers: bool = False
-    """It is dead, but processes that it started are not."""
-
-    # A task has these too. Its `pool` is its job's name.
-    key: Annotated[str, Meta(pattern=r"^[\w@]{1,64}$")] | None = None
-    owner: str | None = None
-    claim: str | None = None
-    shares_mib: tuple[Amount, ...] = ()
-    """Where its `vram` is spread over a group of cards: the part of each."""
-    began: bool = True
-    """Its command was run. A launch can be cut off before that."""
-    ran_s: Seconds | None = None
-    cut_short: str | None = None
-    log_path: str | None = None
-    log: tuple[str, ...] = ()
+    """It has ended, but processes that it started are still alive."""
 
     @property
-    def holds_cards(self) -> bool:
+    def holds_gpus(self) -> bool:
         return self.present or self.leftovers
 
     @property
@@ -148,13 +123,65 @@ class Seen(Struct, frozen=True, kw_only=True):
         return self.state in ("starting", "running", "stopping", "backoff")
 
 
+class Adoption(Struct, frozen=True, kw_only=True):
+    """What is uncertain about a worker that fleetctl found running and did not start."""
+
+    fits: tuple[str, ...] = ()
+    """The pools that it could belong to, when its arguments match more than one."""
+    guessed: bool = False
+    """Nothing shows which GPU it uses, so its `gpus` is a guess."""
+
+
+class ObservedWorker(Occupant, frozen=True, kw_only=True):
+    """A worker of a pool."""
+
+    ordinal: Amount | None = None
+    """Its number among the pool's workers on this host, which decides its port. Host records call it `place`."""
+    launched_at: Seconds | None = None
+    """Read from the host's clock, so it can only be compared with other workers of that host."""
+    failures: Amount = 0
+    """How many times in a row it has failed."""
+    count: Count | None = None
+    """The latest value of its `progress` counter in this run."""
+    first_count: Count | None = None
+    """The first value of its `progress` counter in this run."""
+    recipe: str | None = None
+    """A digest of the pool's command, by which a renamed pool is recognised."""
+    adoption: Adoption | None = None
+
+    @property
+    def adopted(self) -> bool:
+        return self.adoption is not None
+
+
+class ObservedTask(Occupant, frozen=True, kw_only=True):
+    """One attempt at a task of a job, or a command that `run -- CMD` runs in a terminal."""
+
+    key: Annotated[str, Meta(pattern=r"^[\w@]{1,64}$")]
+    """The name of its record on the host. No two attempts have the same key."""
+    owner: str | None = None
+    """The controller that started it. A command in a terminal has none."""
+    claim: str | None = None
+    """The name under which its job is claimed on the host."""
+    shares_mib: tuple[Amount, ...] = ()
+    """When its `vram` is spread over a group of GPUs, the amount on each."""
+    began: bool = True
+    """Its command was run. A launch can be interrupted before that."""
+    ran_s: Seconds | None = None
+    cut_short: str | None = None
+    """`timed_out` or `stalled`, if its keeper stopped it for that reason."""
+    log_path: str | None = None
+    log: tuple[str, ...] = ()
+    """The last lines of its log, once it has ended."""
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     account: str = ""
     """Equal for two entries that reach one account on one machine."""
-    cards: Annotated[tuple[Card, ...], Meta(max_length=256)] | None
-    cards_problem: Problem | None = None
-    workers: Annotated[tuple[Seen, ...], Meta(max_length=MAX_SEEN)] = ()
-    tasks: Annotated[tuple[Seen, ...], Meta(max_length=MAX_SEEN)] = ()
+    gpus: Annotated[tuple[ObservedGpu, ...], Meta(max_length=256)] | None
+    gpus_problem: Problem | None = None
+    workers: Annotated[tuple[ObservedWorker, ...], Meta(max_length=MAX_SEEN)] = ()
+    tasks: Annotated[tuple[ObservedTask, ...], Meta(max_length=MAX_SEEN)] = ()
     claim: str | None = None
     """Whose the job that was asked about is, as far as this host knows."""
     locked: bool = False

@@ -55,20 +55,28 @@ def recorded_entry(record: Json, keeper: list[int] | None, table: procs.Table) -
     members = set(table.tree(roots))
     if keeper is None and state not in ENDED:
         state = "running" if root else "stopped" if record.get("intent") == "stop" else "lost"
-    seen = {key: record.get(key) for key in ("name", "pool", "port", "place", "vram_mib", "recipe", "revision")}
+    seen = {key: record.get(key) for key in ("name", "pool", "port", "vram_mib", "revision")}
     seen.update(
         gpus=[gpu["index"] for gpu in record["gpus"]],
         state=state,
         pid=root and root.pid,
         age_s=max(0, time.time() - record["since"]) if state == record["state"] else root and root.age_s,
-        launched_at=record.get("turn"),
         restarts=record["restarts"],
-        failures=record.get("failures", 0),
         exit_code=None if state == "running" else record.get("exit_code"),
-        adopted=record.get("adopted", False),
         leftovers=keeper is None and root is None and any(map(procs.find, members)),
     )
     return Entry(seen, record, members, keeper)
+
+
+def _worker_fields(record: Json) -> Json:
+    """The fields that a worker has and a task does not."""
+    return {
+        "ordinal": record.get("place"),
+        "launched_at": record.get("turn"),
+        "failures": record.get("failures", 0),
+        "recipe": record.get("recipe"),
+        "adoption": {"fits": [], "guessed": False} if record.get("adopted") else None,
+    }
 
 
 class Census:
@@ -77,7 +85,7 @@ class Census:
         self.view = view
         self.records = records
         self.cards: list[Json] | None = None
-        self.cards_problem: Json | None = None
+        self.gpus_problem: Json | None = None
         self.entries: dict[str, Entry] = {}
         self.tasks: dict[str, Entry] = {}
         self.spent: list[str] = []
@@ -88,10 +96,12 @@ class Census:
             try:
                 self.cards = read_cards(link, self.table)
             except Refusal as refusal:
-                self.cards_problem = refusal.problem
+                self.gpus_problem = refusal.problem
             if time.monotonic() - began > 0.5:
                 self.table = procs.Table()
         self.entries.update(self._read(records))
+        for entry in self.entries.values():
+            entry.seen.update(_worker_fields(entry.record))
         for key, entry in self._read(Records("tasks")).items():
             if entry.record.get("in_terminal") and not entry.seen["pid"]:
                 self.spent.append(key)
@@ -143,8 +153,8 @@ class Census:
         ]
         return {
             "account": f"{procs.boot_id()} {procs.pid_namespace()} {os.getuid()} {self.records.folder}",
-            "cards": cards,
-            "cards_problem": self.cards_problem,
+            "gpus": cards,
+            "gpus_problem": self.gpus_problem,
             "workers": [entry.seen for entry in self.entries.values()],
             "tasks": [self._task(key, entry, job["owner"] if job else None) for key, entry in self.tasks.items()],
             "claim": claim and claim["launch"],
@@ -177,13 +187,11 @@ class Census:
         seen = {
             "name": name,
             "pool": pool["name"] if decided else None,
-            "fits": [] if decided else [other["name"] for other in found.pools],
             "state": "running",
             "gpus": gpus,
-            "guessed": guessed,
             "pid": process.pid,
             "age_s": process.age_s,
-            "adopted": True,
+            "adoption": {"fits": [] if decided else [other["name"] for other in found.pools], "guessed": guessed},
         }
         uuids = {card["index"]: card.get("uuid") for card in self.cards or ()}
         stdout = f"/proc/{process.pid}/fd/1"

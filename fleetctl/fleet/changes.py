@@ -175,7 +175,7 @@ async def fill(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> None:
 async def stop(run: Pass, visit: Visit, agent: Agent, adopted: bool) -> None:
     snapshot = await run.observe(visit, agent, lock=not run.dry_run)
     # With --gpu, a worker whose card cannot be read may or may not be meant.
-    chosen = [] if snapshot.cards is None and run.selection.models else run.selection.workers(visit.host, snapshot)
+    chosen = [] if snapshot.gpus is None and run.selection.models else run.selection.workers(visit.host, snapshot)
     moves = plan_stop(chosen, run.pools, run.selection.selectors, adopted)
     for task in (task for task in run.selection.tasks(visit.host, snapshot) if task.running):
         reason = f"it is a task: `fleetctl cancel {task.pool}` stops those" if task.owner else "it runs in a terminal"

@@ -103,7 +103,7 @@ async def _try_program(agent: Agent, program: Program, host: Host) -> Problem | 
 
 def _fits_nowhere(run: Pass, job: Job) -> bool:
     seen = [(visit.host, visit.snapshot) for visit in run.visits if visit.snapshot and job.runs_on(visit.host)]
-    return bool(seen) and not any(placement.if_empty(job, *pair).free for pair in seen)
+    return bool(seen) and not any(placement.placements_if_empty(job, *pair).free for pair in seen)
 
 
 async def _check_secrets(run: Pass, notes: dict[str, list[str]]) -> str:

@@ -9,7 +9,7 @@ from fleetctl.errors import FleetError
 from fleetctl.fleet import notifying
 from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.journal import Event
-from fleetctl.model import Seen
+from fleetctl.model import ObservedWorker
 from fleetctl.report import Problem
 from fleetctl.text import count
 
@@ -20,7 +20,7 @@ Conditions = dict[str, str | None]
 """By name, each with its message. None neither begins a condition nor ends it."""
 
 
-def _unsettled(worker: Seen) -> bool:
+def _unsettled(worker: ObservedWorker) -> bool:
     return worker.failures > 0 and (worker.state == "backoff" or (worker.running and (worker.age_s or 0) < GOOD_RUN_S))
 
 
@@ -34,7 +34,7 @@ def _conditions_of(visit: Visit) -> Conditions:
         for problem in visit.problems
         if problem.code not in _PASSING
     }
-    for card in snapshot.cards or ():
+    for card in snapshot.gpus or ():
         if card.fault and (host.gpus is None or card.index in host.gpus):
             found[f"sick_card {card.index}"] = f"{host.name}: GPU {card.index} is faulty: {card.fault}"
     failed = {problem.worker: problem for problem in visit.problems if problem.code == "start_failed"}

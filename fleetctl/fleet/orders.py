@@ -31,7 +31,7 @@ _ONCE: Order = {
 def device_variables(gpus: tuple[int, ...], snapshot: Snapshot, pin: bool) -> dict[str, str]:
     variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if pin and gpus:
-        cards = {card.index: card for card in snapshot.cards or ()}
+        cards = {card.index: card for card in snapshot.gpus or ()}
         # CUDA may skip a sick or MIG card when it counts. Otherwise indices are safer: some programs parse them.
         exact = any(card.fault or card.mode == "mig" for card in cards.values())
         variables["CUDA_VISIBLE_DEVICES"] = ",".join((exact and cards[index].uuid) or str(index) for index in gpus)
@@ -56,7 +56,7 @@ def launch_order(
     """What a worker and a task have in common."""
     values = {"port": FREE_PORT, **host_values(program, host), **card_values(gpus, program.pin), **values}
     script = with_activation(program.activate, program.command)
-    uuids = {card.index: card.uuid for card in snapshot.cards or ()}
+    uuids = {card.index: card.uuid for card in snapshot.gpus or ()}
     return _ONCE | {
         "name": name,
         "pool": program.name,
@@ -85,8 +85,8 @@ def start_order(move: Move, pool: Pool, host: Host, snapshot: Snapshot) -> Order
     previous = next((worker for worker in snapshot.workers if worker.name == move.replaces), None)
     return launch_order(pool, move.worker, host, snapshot, move.gpus, {"worker": move.worker}) | {
         "replaces": move.replaces,
-        "place": move.place,
-        "port": pool.port and pool.port + (move.place or 0),
+        "place": move.ordinal,
+        "port": pool.port and pool.port + (move.ordinal or 0),
         "last_port": previous and previous.port,
         "recipe": pool.recipe,
         "restart": pool.restart,

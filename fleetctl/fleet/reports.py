@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fleetctl.fleet import throughput
 from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.inventory.gpu_names import short_name
-from fleetctl.model import Card, Seen, Snapshot
+from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant, Snapshot
 from fleetctl.plan.names import name_order
 from fleetctl.plan.pools import is_outdated, on_model, plan
 from fleetctl.plan.room import Room, unusable
@@ -60,10 +60,10 @@ def build(run: Pass) -> Report:
 
 
 def _card_problems(visit: Visit, snapshot: Snapshot) -> list[Problem]:
-    if snapshot.cards is None:
-        return [snapshot.cards_problem or Problem("gpu_driver", "the GPUs cannot be read")]
+    if snapshot.gpus is None:
+        return [snapshot.gpus_problem or Problem("gpu_driver", "the GPUs cannot be read")]
     fix = "reset the card or reboot the host; `fleetctl gpus` shows which card it is"
-    ours = (card for card in snapshot.cards if visit.host.gpus is None or card.index in visit.host.gpus)
+    ours = (card for card in snapshot.gpus if visit.host.gpus is None or card.index in visit.host.gpus)
     return [Problem("gpu_fault", f"a card is faulty: {card.fault}", fix=fix) for card in ours if card.fault]
 
 
@@ -74,12 +74,12 @@ def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
     if snapshot:
         chosen = sorted(run.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
         workers = tuple(_worker(run, worker, rates.get((host.name, worker.name))) for worker in chosen)
-        chosen = sorted(run.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
-        tasks = tuple(_task(run, task) for task in chosen)
-        reason = snapshot.cards_problem.message if snapshot.cards_problem else None
-    if snapshot and snapshot.cards is not None:
+        chosen_tasks = sorted(run.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
+        tasks = tuple(_task(run, task) for task in chosen_tasks)
+        reason = snapshot.gpus_problem.message if snapshot.gpus_problem else None
+    if snapshot and snapshot.gpus is not None:
         room = Room(snapshot, {pool.name: pool.vram_mib for pool in run.inventory.pools})
-        cards = (card for card in snapshot.cards if on_model([card.index], snapshot, run.selection.models))
+        cards = (card for card in snapshot.gpus if on_model([card.index], snapshot, run.selection.models))
         gpus = tuple(_gpu(card, room, slots) for card in cards)
     address, port, user = visit.whereabouts
     return HostReport(
@@ -96,13 +96,13 @@ def _host(run: Pass, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
         workers=workers,
         tasks=tasks,
         steps=tuple(visit.steps),
-        gpu_count=len(snapshot.cards) if snapshot and snapshot.cards is not None else None,
+        gpu_count=len(snapshot.gpus) if snapshot and snapshot.gpus is not None else None,
         source=host.source,
         listed_gpus=host.listed_gpus,
     )
 
 
-def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
+def _gpu(card: ObservedGpu, room: Room, slots: Slots) -> Gpu:
     wanted = [slot.wanted for found in slots.values() for slot in found if card.index in slot.gpus]
     empty = card.shared or (card.used_mib or 0) < _IDLE_MIB
     idle = empty and not room.running(card.index) and (card.util or 0) < _IDLE_UTIL
@@ -122,7 +122,7 @@ def _gpu(card: Card, room: Room, slots: Slots) -> Gpu:
     )
 
 
-def _worker(run: Pass, worker: Seen, rate: float | None) -> Worker:
+def _worker(run: Pass, worker: Occupant, rate: float | None) -> Worker:
     return Worker(
         name=worker.name,
         pool=worker.pool,
@@ -130,7 +130,7 @@ def _worker(run: Pass, worker: Seen, rate: float | None) -> Worker:
         state=worker.state,
         pid=worker.pid,
         port=worker.port,
-        adopted=worker.adopted,
+        adopted=isinstance(worker, ObservedWorker) and worker.adopted,
         outdated=is_outdated(worker, run.revisions),
         restarts=worker.restarts,
         exit_code=worker.exit_code,
@@ -140,7 +140,7 @@ def _worker(run: Pass, worker: Seen, rate: float | None) -> Worker:
     )
 
 
-def _task(run: Pass, task: Seen) -> Worker:
+def _task(run: Pass, task: ObservedTask) -> Worker:
     state = "running" if task.present else {"finished": "done", "stopped": "cancelled"}.get(task.state, task.state)
     return _worker(run, replace(task, state=state), None)
 
@@ -180,7 +180,7 @@ def _summary(pool: str, model: str | None, slots: list[tuple[Visit, Slot]], rate
 
 def _price(visit: Visit, slot: Slot) -> float | None:
     """A host's price is shared equally among its cards."""
-    price, cards = visit.host.usd_per_hour, visit.snapshot and visit.snapshot.cards
+    price, cards = visit.host.usd_per_hour, visit.snapshot and visit.snapshot.gpus
     if price is None:
         return None
     return price * len(slot.gpus) / len(cards) if cards and slot.model else price

@@ -15,7 +15,7 @@ from fleetctl.fleet import changes
 from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.fleet.orders import SETUP_TIMEOUT_S
 from fleetctl.fleet.preparing import prepare
-from fleetctl.model import Seen
+from fleetctl.model import ObservedWorker
 from fleetctl.plan.names import name_order
 from fleetctl.plan.pools import Move, is_outdated
 from fleetctl.plan.stops import plan_restart, protected
@@ -23,10 +23,10 @@ from fleetctl.report import Problem
 from fleetctl.text import count
 from fleetctl.transport.agent import Agent
 
-Batch = list[tuple[Visit, Seen]]
+Batch = list[tuple[Visit, ObservedWorker]]
 
 
-def _chosen(run: Pass, visit: Visit, outdated: bool, adopted: bool) -> list[Seen]:
+def _chosen(run: Pass, visit: Visit, outdated: bool, adopted: bool) -> list[ObservedWorker]:
     snapshot, named = visit.snapshot, run.selection.selectors
     if snapshot is None:
         return []
@@ -58,7 +58,7 @@ def _batches(queues: list[Batch], size: int | None) -> Iterator[Batch]:
     yield from (rest[start : start + size] for start in range(0, len(rest), size)) if size else filter(None, rounds)
 
 
-async def _replace(run: Pass, visit: Visit, agent: Agent, workers: list[Seen], adopted: bool) -> None:
+async def _replace(run: Pass, visit: Visit, agent: Agent, workers: list[ObservedWorker], adopted: bool) -> None:
     names = {worker.name for worker in workers}
     pools = [run.pools[name] for name in {worker.pool for worker in workers} if name]
     goal = replace(run.goal(visit.host), only=names.__contains__, rollout=True)
@@ -96,12 +96,12 @@ async def restart(run: Pass, outdated: bool, adopted: bool, size: int | None) ->
     total, done = sum(map(len, batches)), 0
     for batch in batches:
         run.progress(done, total)
-        by_host = collections.defaultdict[Visit, list[Seen]](list)
+        by_host = collections.defaultdict[Visit, list[ObservedWorker]](list)
         for visit, worker in batch:
             by_host[visit].append(worker)
         before = sum(len(visit.problems) for visit in by_host)
 
-        async def work(visit: Visit, agent: Agent, workers: dict[Visit, list[Seen]] = by_host) -> None:
+        async def work(visit: Visit, agent: Agent, workers: dict[Visit, list[ObservedWorker]] = by_host) -> None:
             await _replace(run, visit, agent, workers[visit], adopted)
 
         await asyncio.gather(*(run.on(visit, work) for visit in by_host))

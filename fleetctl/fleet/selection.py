@@ -3,17 +3,18 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Sequence
-
-from msgspec.structs import replace
+from typing import TypeVar
 
 from fleetctl.errors import UsageError
 from fleetctl.inventory.program import host_matches
-from fleetctl.model import Host, Seen, Snapshot
+from fleetctl.model import Host, ObservedTask, ObservedWorker, Snapshot
 from fleetctl.plan.names import stem
 from fleetctl.plan.pools import on_model
 from fleetctl.text import nearest
 
 OneOrMore = str | Sequence[str] | None
+
+_Occupant = TypeVar("_Occupant", ObservedWorker, ObservedTask)
 
 
 def _several(value: OneOrMore) -> tuple[str, ...]:
@@ -63,23 +64,26 @@ class Selection:
     def names(self, worker: str) -> bool:
         return any(fnmatch.fnmatchcase(worker, selector) for selector in self.for_workers)
 
-    def workers(self, host: Host, snapshot: Snapshot) -> list[Seen]:
+    def workers(self, host: Host, snapshot: Snapshot) -> list[ObservedWorker]:
+        return self._chosen(host, snapshot, snapshot.workers)
+
+    def _chosen(self, host: Host, snapshot: Snapshot, occupants: tuple[_Occupant, ...]) -> list[_Occupant]:
         whole = self.whole(host)
         return [
             worker
-            for worker in snapshot.workers
+            for worker in occupants
             if (whole or self.names(worker.name))
             and (not self.pools or worker.pool in self.pools)
-            and (snapshot.cards is None or on_model(worker.gpus, snapshot, self.models))
+            and (snapshot.gpus is None or on_model(worker.gpus, snapshot, self.models))
         ]
 
-    def tasks(self, host: Host, snapshot: Snapshot) -> list[Seen]:
-        return self.workers(host, replace(snapshot, workers=snapshot.tasks))
+    def tasks(self, host: Host, snapshot: Snapshot) -> list[ObservedTask]:
+        return self._chosen(host, snapshot, snapshot.tasks)
 
     def shows(self, host: Host, snapshot: Snapshot) -> bool:
         if not self.whole(host):
             return bool(self.workers(host, snapshot) or self.tasks(host, snapshot))
-        return snapshot.cards is None or on_model([card.index for card in snapshot.cards], snapshot, self.models)
+        return snapshot.gpus is None or on_model([card.index for card in snapshot.gpus], snapshot, self.models)
 
     def note(self, snapshot: Snapshot) -> None:
         """Tick off what this host has."""
@@ -88,7 +92,7 @@ class Selection:
             self._names.update(names)
             self.unmatched = [selector for selector in self.unmatched if not fnmatch.filter(names, selector)]
         pools = {worker.pool for worker in (*snapshot.workers, *snapshot.tasks)}
-        cards = [card.index for card in snapshot.cards or ()]
+        cards = [card.index for card in snapshot.gpus or ()]
         self._unseen_pools = [name for name in self._unseen_pools if name not in pools]
         self._unseen_models = [model for model in self._unseen_models if not on_model(cards, snapshot, [model])]
 

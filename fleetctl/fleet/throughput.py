@@ -6,12 +6,12 @@ import time
 from fleetctl import journal
 from fleetctl.errors import FleetError
 from fleetctl.fleet.engine import Pass
-from fleetctl.model import Seen
+from fleetctl.model import ObservedWorker
 
 _SHORTEST_WINDOW_S = 1.0
 
 
-def rate_per_hour(worker: Seen, earlier: tuple[float, float] | None) -> float | None:
+def rate_per_hour(worker: ObservedWorker, earlier: tuple[float, float] | None) -> float | None:
     """`earlier` is how many seconds ago this run had which count. A longer window gives the steadier figure."""
     if worker.count is None:
         return None

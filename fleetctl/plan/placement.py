@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetctl.inventory.job import FREE_BELOW_MIB, Job
-from fleetctl.model import Card, Host, Snapshot
+from fleetctl.model import Host, ObservedGpu, ObservedTask, Occupant, Snapshot
 from fleetctl.plan.room import Room, gib, unusable
 from fleetctl.text import count, some
 
@@ -15,15 +15,15 @@ _SMALLEST_SHARE_MIB = 1024
 """A card with less room than this is not worth a place in a group: a CUDA context takes much of it."""
 
 
-class Place(Struct, frozen=True):
+class Placement(Struct, frozen=True):
     gpus: tuple[int, ...]
     load: float
     shares_mib: tuple[int, ...] = ()
     """For a group of small cards: how much of `vram` falls to each."""
 
 
-class Places(Struct, frozen=True):
-    free: list[Place]
+class Placements(Struct, frozen=True):
+    free: list[Placement]
     obstacles: dict[int | None, str]
     """By card. None is the host as a whole."""
 
@@ -35,11 +35,11 @@ class _Placer:
         self.room = room
         self.cards = {
             card.index: card
-            for card in snapshot.cards or ()
+            for card in snapshot.gpus or ()
             if all(allowed is None or card.index in allowed for allowed in (host.gpus, job.gpus))
         }
         self.own = collections.Counter(
-            index for task in snapshot.tasks if task.pool == label and task.holds_cards for index in task.gpus
+            index for task in snapshot.tasks if task.pool == label and task.holds_gpus for index in task.gpus
         )
 
     def load(self, index: int) -> float:
@@ -48,7 +48,7 @@ class _Placer:
         memory = 100 * (1 - spare / card.total_mib) if spare is not None and card.total_mib else 0
         return (card.util or 0) + memory + 100 * self.room.loading(index)
 
-    def barred(self, card: Card) -> str | None:
+    def barred(self, card: ObservedGpu) -> str | None:
         """What keeps a task off a card even when it may share."""
         if self.job.per_gpu is not None and self.own[card.index] >= self.job.per_gpu:
             return f"it runs {count(self.own[card.index], 'task')} of this job"
@@ -56,9 +56,12 @@ class _Placer:
             return "its memory cannot be read"
         return unusable(card) or self.room.obstacle(card.index, None, None)
 
-    def busy(self, card: Card) -> str | None:
+    def _is_own(self, occupant: Occupant) -> bool:
+        return isinstance(occupant, ObservedTask) and occupant.pool == self.label
+
+    def busy(self, card: ObservedGpu) -> str | None:
         job, room = self.job, self.room
-        others = [worker.name for worker in room.holders(card.index) if worker.pool != self.label or not worker.key]
+        others = [worker.name for worker in room.holders(card.index) if not self._is_own(worker)]
         if not job.vram_mib and others:
             return f"it is taken by {some(others, 3)}"
         limit = job.free_below_mib if job.free_below_mib is not None or job.vram_mib or card.shared else FREE_BELOW_MIB
@@ -70,7 +73,7 @@ class _Placer:
             return f"it has room for {gib(spare)}, and a task needs {gib(job.vram_mib)}"
         return None
 
-    def next_place(self) -> Place | None:
+    def next_place(self) -> Placement | None:
         size = len(self.job.gpus or ()) or self.job.gpu_count
         open_cards = sorted(
             (i for i, card in self.cards.items() if not self.barred(card)), key=lambda i: (self.load(i), i)
@@ -83,10 +86,10 @@ class _Placer:
             return group
         return self._place(open_cards[:size]) if share and len(open_cards) >= size else None
 
-    def _place(self, indices: list[int], shares: tuple[int, ...] = ()) -> Place:
-        return Place(self.job.gpus or tuple(sorted(indices)), sum(map(self.load, indices)) / len(indices), shares)
+    def _place(self, indices: list[int], shares: tuple[int, ...] = ()) -> Placement:
+        return Placement(self.job.gpus or tuple(sorted(indices)), sum(map(self.load, indices)) / len(indices), shares)
 
-    def _group(self, indices: list[int]) -> Place | None:
+    def _group(self, indices: list[int]) -> Placement | None:
         """As few small cards as add up."""
         need, limit = self.job.vram_mib or 0, self.job.free_below_mib
         allowed = (index for index in indices if limit is None or (self.room.others_mib(index) or 0) <= limit)
@@ -99,18 +102,18 @@ class _Placer:
         return None
 
 
-def places(
+def find_placements(
     job: Job, label: str, host: Host, snapshot: Snapshot, vram_by_pool: dict[str, int | None], most: int
-) -> Places:
+) -> Placements:
     if snapshot.drained:
-        return Places([], {None: "the host is drained"})
+        return Placements([], {None: "the host is drained"})
     if job.gpu_count == 0:
-        return Places([Place((), 0)][:most], {})
-    if snapshot.cards is None:
-        return Places(
-            [], {None: snapshot.cards_problem.message if snapshot.cards_problem else "the GPUs cannot be read"}
+        return Placements([Placement((), 0)][:most], {})
+    if snapshot.gpus is None:
+        return Placements(
+            [], {None: snapshot.gpus_problem.message if snapshot.gpus_problem else "the GPUs cannot be read"}
         )
-    placer, free = _Placer(job, label, host, snapshot, Room(snapshot, vram_by_pool)), list[Place]()
+    placer, free = _Placer(job, label, host, snapshot, Room(snapshot, vram_by_pool)), list[Placement]()
     while len(free) < most and (place := placer.next_place()):
         free.append(place)
         for position, index in enumerate(place.gpus):
@@ -122,19 +125,19 @@ def places(
     if len(placer.cards) < size:
         named = f"the cards {','.join(map(str, job.gpus))}" if job.gpus else count(size, "card")
         obstacles = {None: f"a task needs {named}, and the host has {len(placer.cards)} to use"}
-    return Places(free, obstacles)
+    return Placements(free, obstacles)
 
 
-def if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1) -> Places:
+def placements_if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1) -> Placements:
     """The places that there would be if nothing else ran: none means that waiting is no use."""
-    cards = snapshot.cards and tuple(
+    cards = snapshot.gpus and tuple(
         replace(card, used_mib=card.total_mib and 0, free_mib=card.total_mib, util=0, processes=0)
-        for card in snapshot.cards
+        for card in snapshot.gpus
     )
-    return places(job, "", host, replace(snapshot, cards=cards, workers=(), tasks=()), {}, most)
+    return find_placements(job, "", host, replace(snapshot, gpus=cards, workers=(), tasks=()), {}, most)
 
 
-def described(obstacles: dict[int | None, str]) -> list[str]:
+def describe_obstacles(obstacles: dict[int | None, str]) -> list[str]:
     """Cards with the same obstacle share a line."""
     cards: dict[str, list[str]] = {reason: [] for reason in obstacles.values()}
     for index, reason in obstacles.items():

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fleetctl.inventory.gpu_names import covers
 from fleetctl.inventory.pool import Pool
-from fleetctl.model import Host, Seen, Snapshot
+from fleetctl.model import Host, ObservedWorker, Occupant, Snapshot
 from fleetctl.plan.names import free_names, is_lettered, name_order
 from fleetctl.plan.room import Room
 from fleetctl.plan.slots import Slot, slots_of
@@ -27,11 +27,11 @@ class Move(Struct, frozen=True, kw_only=True):
     shortfall: Problem | None = None
     """Set on a hold that leaves the target unmet."""
     replaces: str | None = None
-    place: int | None = None
+    ordinal: int | None = None
     intent: Literal["stop", "retire", "vacate"] | None = None
 
     @classmethod
-    def hold(cls, worker: Seen, reason: str, shortfall: Problem | None = None) -> "Move":
+    def hold(cls, worker: Occupant, reason: str, shortfall: Problem | None = None) -> "Move":
         return cls(
             action="hold", pool=worker.pool, worker=worker.name, gpus=worker.gpus, reason=reason, shortfall=shortfall
         )
@@ -63,12 +63,12 @@ class Plan(Struct, frozen=True):
     """Workers that are stopping, in places that will need filling."""
 
 
-def is_outdated(worker: Seen, revisions: Mapping[str, str]) -> bool:
+def is_outdated(worker: Occupant, revisions: Mapping[str, str]) -> bool:
     return worker.revision is not None and revisions.get(worker.pool or "", worker.revision) != worker.revision
 
 
 def on_model(gpus: Sequence[int], snapshot: Snapshot, models: Sequence[str]) -> bool:
-    cards = [card for card in snapshot.cards or () if card.index in gpus and card.name]
+    cards = [card for card in snapshot.gpus or () if card.index in gpus and card.name]
     return not models or any(covers(model, card.name or "", card.total_mib) for card in cards for model in models)
 
 
@@ -92,8 +92,8 @@ def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) 
     """What keeps the whole pool from starting anything here."""
     named = {other.name for other in pools}
     for worker in snapshot.workers:
-        if pool.name in worker.fits:
-            message = f"a running process fits the pools {some(worker.fits)}, so neither can be counted"
+        if worker.adoption and pool.name in worker.adoption.fits:
+            message = f"a running process fits the pools {some(worker.adoption.fits)}, so neither can be counted"
             return Problem("ambiguous", message, fix="give each pool an `adopt:` pattern that tells them apart")
         if worker.present and worker.pool not in named and worker.recipe == pool.recipe:
             message = f"the pool {worker.pool}, which the inventory does not name, runs the same command as {pool.name}"
@@ -118,11 +118,11 @@ class _PoolPlanner:
         self.workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
         self.present = sum(worker.present for worker in self.workers)
         self.handled: set[str] = set()
-        self.places = {worker.place for worker in self.workers}
-        # Nothing records an adopted worker's place, and it is likely to hold one of the first ports.
+        self.ordinals = {worker.ordinal for worker in self.workers}
+        # Nothing records an adopted worker's ordinal, and it is likely to hold one of the first ports.
         for worker in self.workers:
             if worker.adopted and worker.present:
-                self._next_place()
+                self._next_ordinal()
 
     def run(self, slots: list[Slot], chosen: list[Slot], blocker: Problem | None) -> None:
         # An ended worker that its own slot has no place for lends its name to one that has.
@@ -148,13 +148,13 @@ class _PoolPlanner:
                 self._add("hold", slot, f"it is beyond the target of {slot.wanted}; `rebalance` clears it away", worker)
 
     def explain_no_cards(self) -> None:
-        if self.snapshot.cards is not None:
-            lack = "none of the cards that its `gpus` lists" if self.snapshot.cards else "no NVIDIA GPU"
+        if self.snapshot.gpus is not None:
+            lack = "none of the cards that its `gpus` lists" if self.snapshot.gpus else "no NVIDIA GPU"
             message = f"the host has {lack}"
             fix = "check nvidia-smi there, or leave the host out of the pool with `hosts:`"
             self._add("hold", Slot(wanted=0), message, shortfall=Problem("no_gpu", message, fix=fix))
 
-    def _replaceable(self, worker: Seen) -> bool:
+    def _replaceable(self, worker: ObservedWorker) -> bool:
         """The state table: top-up replaces whatever does not run, and rebalance never undoes a person's wish."""
         if worker.running or worker.state == "stopping" or worker.name in self.goal.tried:
             return False
@@ -164,14 +164,14 @@ class _PoolPlanner:
             return True
         return worker.state != "stopped" and is_outdated(worker, self.goal.revisions)
 
-    def _vacant(self, slot: Slot) -> list[Seen]:
+    def _vacant(self, slot: Slot) -> list[ObservedWorker]:
         ended = (w for w in slot.workers if not w.present and not w.leftovers and self._replaceable(w))
         return sorted(ended, key=lambda worker: name_order(worker.name))
 
     def _missing(self, slot: Slot) -> int:
         return max(0, (slot.wanted or 0) - len(slot.workers) + len(self._vacant(slot)))
 
-    def _fill(self, slot: Slot, spares: list[Seen], blocker: Problem | None) -> None:
+    def _fill(self, slot: Slot, spares: list[ObservedWorker], blocker: Problem | None) -> None:
         running = sum(worker.running for worker in slot.workers)
         status = f"{running} of {slot.wanted} running" + (f" ({slot.note})" if slot.note and not slot.limited else "")
         resting = [worker for worker in slot.workers if worker.state == "backoff" and self._replaceable(worker)]
@@ -215,7 +215,7 @@ class _PoolPlanner:
         fix = "see what holds them with `fleetctl gpus`, or lower `per_gpu` or `vram`"
         self._add("hold", slot, reason, shortfall=Problem("no_room", message, fix=fix))
 
-    def _attend(self, slot: Slot, replaced: list[Seen]) -> None:
+    def _attend(self, slot: Slot, replaced: list[ObservedWorker]) -> None:
         """The workers that hold a place without running."""
         for worker in slot.workers:
             if worker.name in self.goal.tried or (self.goal.only and not self.goal.only(worker.name)):
@@ -230,7 +230,7 @@ class _PoolPlanner:
             elif worker.state in ("backoff", "failed") and worker not in replaced and not self._replaceable(worker):
                 self._crashing(slot, worker)
 
-    def _crashing(self, slot: Slot, worker: Seen) -> None:
+    def _crashing(self, slot: Slot, worker: ObservedWorker) -> None:
         if len(slot.workers) > (slot.wanted or 0) and worker in self._surplus(slot):
             return
         what = "keeps exiting" if worker.state == "backoff" else "has failed, and is out of restarts"
@@ -242,7 +242,7 @@ class _PoolPlanner:
         )
         self._add("hold", slot, f"it {what}", worker, shortfall=problem)
 
-    def _start(self, slot: Slot, previous: Seen | None, status: str) -> None:
+    def _start(self, slot: Slot, previous: ObservedWorker | None, status: str) -> None:
         if previous and (not previous.adopted or is_lettered(previous.name, self.host.name)):
             name = previous.name
         else:
@@ -259,16 +259,16 @@ class _PoolPlanner:
                 gpus=slot.gpus,
                 reason=status,
                 replaces=previous.name if previous else None,
-                place=previous.place if previous and previous.place is not None else self._next_place(),
+                ordinal=previous.ordinal if previous and previous.ordinal is not None else self._next_ordinal(),
             )
         )
 
-    def _next_place(self) -> int:
-        place = next(number for number in itertools.count() if number not in self.places)
-        self.places.add(place)
-        return place
+    def _next_ordinal(self) -> int:
+        ordinal = next(number for number in itertools.count() if number not in self.ordinals)
+        self.ordinals.add(ordinal)
+        return ordinal
 
-    def _surplus(self, slot: Slot) -> list[Seen]:
+    def _surplus(self, slot: Slot) -> list[ObservedWorker]:
         """Those that go when there are too many: the ended, then the crashing, then the youngest."""
         if slot.wanted is None or not slot.firm:
             return []
@@ -298,7 +298,7 @@ class _PoolPlanner:
         action: Literal["stop", "hold"],
         slot: Slot,
         reason: str,
-        worker: Seen | None = None,
+        worker: ObservedWorker | None = None,
         shortfall: Problem | None = None,
         intent: Literal["stop", "retire", "vacate"] | None = None,
     ) -> None:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
-from fleetctl.model import Card, Seen, Snapshot
+from fleetctl.model import ObservedGpu, ObservedTask, Occupant, Snapshot
 
 LOADING_S = 300.0
 """Where a worker's use cannot be measured, all of its `vram` is taken to be still to come for this long."""
 
 
-def unusable(card: Card) -> str | None:
+def unusable(card: ObservedGpu) -> str | None:
     """Why a card gets no workers at all."""
     if card.fault or not card.name:
         return f"the card is faulty: {card.fault or 'it has no name'}"
@@ -24,36 +24,38 @@ class Room:
     """A ledger: what is planned for one pool is no longer there for the next."""
 
     def __init__(self, snapshot: Snapshot, vram_by_pool: Mapping[str, int | None]) -> None:
-        self._cards = {card.index: card for card in snapshot.cards or ()}
-        self._ours: dict[int, list[Seen]] = {index: [] for index in self._cards}
+        self._cards = {card.index: card for card in snapshot.gpus or ()}
+        self._ours: dict[int, list[Occupant]] = {index: [] for index in self._cards}
         self._planned: dict[int, list[int]] = {index: [] for index in self._cards}
         self._vram_by_pool = vram_by_pool
         for worker in (*snapshot.workers, *snapshot.tasks):
-            if worker.holds_cards and not worker.stranded:
+            if worker.holds_gpus and not worker.stranded:
                 for index in self._cards.keys() & worker.gpus:
                     self._ours[index].append(worker)
 
-    def _vram(self, worker: Seen, index: int) -> int:
+    def _vram(self, worker: Occupant, index: int) -> int:
+        if not isinstance(worker, ObservedTask):
+            return self._vram_by_pool.get(worker.pool or "") or worker.vram_mib or 0
         if len(worker.shares_mib) == len(worker.gpus) > 0:
             return worker.shares_mib[worker.gpus.index(index)]
-        return (None if worker.key else self._vram_by_pool.get(worker.pool or "")) or worker.vram_mib or 0
+        return worker.vram_mib or 0
 
-    def _is_loading(self, worker: Seen) -> bool:
+    def _is_loading(self, worker: Occupant) -> bool:
         """One that is stopping may be too: its keeper may be clearing up after a crash, and about to restart it."""
         if worker.leftovers:
             return False
         return worker.state != "running" or worker.pid is None or (worker.age_s or 0) < LOADING_S
 
-    def _pending(self, worker: Seen, index: int) -> int:
+    def _pending(self, worker: Occupant, index: int) -> int:
         vram = self._vram(worker, index)
-        if worker.key and not vram:
+        if isinstance(worker, ObservedTask) and not vram:
             # A task with no `vram` was given the card for being empty. Until it shows its size, it may want it all.
             return (self._cards[index].total_mib or 0) if self._is_loading(worker) and not worker.used_mib else 0
         if worker.used_mib is not None:
             return max(0, vram - worker.used_mib)
         return vram if self._is_loading(worker) else 0
 
-    def holders(self, index: int) -> list[Seen]:
+    def holders(self, index: int) -> list[Occupant]:
         return self._ours[index]
 
     def loading(self, index: int) -> int:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fleetctl.inventory.gpu_names import short_name
 from fleetctl.inventory.pool import Pool
-from fleetctl.model import Card, Host, Seen, Snapshot
+from fleetctl.model import Host, ObservedGpu, ObservedWorker, Snapshot
 from fleetctl.plan.room import Room, unusable
 
 UNKNOWN = "unknown"
@@ -24,7 +24,7 @@ class Slot(Struct, kw_only=True):
     """The note is worth a step of its own."""
     firm: bool = True
     """Workers beyond the number are surplus. Memory and a card's mode only ever limit starts."""
-    workers: list[Seen] = []
+    workers: list[ObservedWorker] = []
 
     @property
     def present(self) -> int:
@@ -37,21 +37,21 @@ def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slo
         return [Slot(wanted=0, note="the pool is not for this host", workers=workers)] if workers else []
     if pool.per_host is not None:
         slots = [Slot(wanted=pool.per_host, workers=workers)]
-    elif snapshot.cards is None:
+    elif snapshot.gpus is None:
         return [Slot(model=UNKNOWN, wanted=None, note="the GPUs cannot be read", limited=True, workers=workers)]
     else:
-        slots = [_slot(pool, cards, workers, room) for cards in _groups(pool, host, snapshot.cards)]
-        if any(card.fault for card in snapshot.cards):
+        slots = [_slot(pool, cards, workers, room) for cards in _groups(pool, host, snapshot.gpus)]
+        if any(card.fault for card in snapshot.gpus):
             _doubt_shifted(slots)
-        slots += _outside(workers, slots, snapshot.cards)
+        slots += _outside(workers, slots, snapshot.gpus)
     _cap(slots, pool, room)
     _spread_guesses(slots)
     return slots
 
 
-def _groups(pool: Pool, host: Host, cards: tuple[Card, ...]) -> list[tuple[Card, ...]]:
+def _groups(pool: Pool, host: Host, cards: tuple[ObservedGpu, ...]) -> list[tuple[ObservedGpu, ...]]:
     """Runs of one model, cut into groups. A sick card that gives no name is taken to be like the one before it."""
-    runs: list[list[Card]] = []
+    runs: list[list[ObservedGpu]] = []
     for card in cards:
         if host.gpus is not None and card.index not in host.gpus:
             continue
@@ -62,7 +62,7 @@ def _groups(pool: Pool, host: Host, cards: tuple[Card, ...]) -> list[tuple[Card,
     return [tuple(run[start : start + size]) for run in runs for start in range(0, len(run), size)]
 
 
-def _slot(pool: Pool, cards: tuple[Card, ...], workers: list[Seen], room: Room) -> Slot:
+def _slot(pool: Pool, cards: tuple[ObservedGpu, ...], workers: list[ObservedWorker], room: Room) -> Slot:
     gpus, name = tuple(card.index for card in cards), next(filter(None, (card.name for card in cards)), None)
     here = [worker for worker in workers if not worker.stranded and set(worker.gpus) & set(gpus)]
     slot = Slot(gpus=gpus, model=short_name(name) if name else UNKNOWN, wanted=0, workers=here)
@@ -101,7 +101,7 @@ def _doubt_shifted(slots: list[Slot]) -> None:
             slot.note = "while a card is faulty, the groups of cards cannot be told"
 
 
-def _outside(workers: list[Seen], slots: list[Slot], cards: tuple[Card, ...]) -> list[Slot]:
+def _outside(workers: list[ObservedWorker], slots: list[Slot], cards: tuple[ObservedGpu, ...]) -> list[Slot]:
     """Slots for the workers that are on none of the pool's cards."""
     placed = {worker.name for slot in slots for worker in slot.workers}
     sick = {card.index for card in cards if card.fault}
@@ -148,7 +148,7 @@ def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:
 def _spread_guesses(slots: list[Slot]) -> None:
     """Adopted workers whose card is unknown sit on the first. Those beyond its target count against other cards."""
     for crowded in slots:
-        guesses = [worker for worker in crowded.workers if worker.guessed]
+        guesses = [worker for worker in crowded.workers if worker.adoption and worker.adoption.guessed]
         moving = guesses[::-1][: max(0, crowded.present - (crowded.wanted or 0))]
         for other in slots:
             for _ in range(min(len(moving), (other.wanted or 0) - other.present)):

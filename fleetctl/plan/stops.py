@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterable, Sequence
 from msgspec.structs import replace
 
 from fleetctl.inventory.pool import Pool
-from fleetctl.model import Host, Seen, Snapshot
+from fleetctl.model import Host, ObservedWorker, Snapshot
 from fleetctl.plan.pools import Goal, Move, is_outdated, plan
 
 
-def protected(worker: Seen, named: Collection[str], adopted: bool) -> Move | None:
+def protected(worker: ObservedWorker, named: Collection[str], adopted: bool) -> Move | None:
     """We did not start an adopted worker, so it takes its exact name, or --adopted, to signal it."""
     if not (worker.adopted and worker.running) or adopted or worker.name in named:
         return None
     return Move.hold(worker, "it is adopted: give its exact name, or add --adopted")
 
 
-def plan_stop(chosen: Iterable[Seen], pools: Collection[str], named: Collection[str], adopted: bool) -> list[Move]:
+def plan_stop(
+    chosen: Iterable[ObservedWorker], pools: Collection[str], named: Collection[str], adopted: bool
+) -> list[Move]:
     moves = []
     for worker in chosen:
         if hold := protected(worker, named, adopted):
@@ -36,11 +38,11 @@ def plan_stop(chosen: Iterable[Seen], pools: Collection[str], named: Collection[
     return moves
 
 
-def _without(snapshot: Snapshot, leaving: Sequence[Seen], pools: Sequence[Pool]) -> Snapshot:
+def _without(snapshot: Snapshot, leaving: Sequence[ObservedWorker], pools: Sequence[Pool]) -> Snapshot:
     """The host as it will be once these workers have ended and given back their memory."""
     vram = {pool.name: pool.vram_mib for pool in pools}
     cards = []
-    for card in snapshot.cards or ():
+    for card in snapshot.gpus or ():
         here = [worker for worker in leaving if card.index in worker.gpus and (worker.pid or worker.leftovers)]
         sizes = [w.vram_mib or vram.get(w.pool or "") if w.used_mib is None else w.used_mib for w in here]
         # A worker of unknown size is taken to be what fills the card.
@@ -49,7 +51,7 @@ def _without(snapshot: Snapshot, leaving: Sequence[Seen], pools: Sequence[Pool])
             card = replace(card, used_mib=card.used_mib - freed, free_mib=card.free_mib + freed)
         cards.append(replace(card, processes=card.processes and max(0, card.processes - len(here))))
     workers = (replace(w, state="lost", pid=None, leftovers=False) if w in leaving else w for w in snapshot.workers)
-    return replace(snapshot, cards=snapshot.cards and tuple(cards), workers=tuple(workers))
+    return replace(snapshot, gpus=snapshot.gpus and tuple(cards), workers=tuple(workers))
 
 
 def plan_restart(
@@ -73,6 +75,6 @@ def plan_restart(
             None,
         )
         reason = hold.reason.split("; ", 1)[-1] if hold else slot.note if slot and slot.limited else None
-        reason = reason or ("the GPUs cannot be read" if snapshot.cards is None else "it is beyond the target")
+        reason = reason or ("the GPUs cannot be read" if snapshot.gpus is None else "it is beyond the target")
         holds.append(Move.hold(worker, f"it could not be replaced: {reason}", hold.shortfall if hold else None))
     return stops, starts, holds

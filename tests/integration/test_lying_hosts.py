@@ -14,7 +14,7 @@ card = {"index": 0, "name": "X", "total_mib": 1, "used_mib": 0, "free_mib": 1}
 worker = {"name": "liar-a", "pool": "encode", "state": "running", "gpus": [0]}
 for line in filter(str.strip, sys.stdin):
     op = json.loads(line)["op"]
-    if op == "observe" and HONEST: send("ok", {"cards": [card], "workers": [worker]}); continue
+    if op == "observe" and HONEST: send("ok", {"gpus": [card], "workers": [worker]}); continue
     if op != "unlock": LIE
 """
 ESCAPE = r'"\x1b]0;title\x07\x1b[2J\x9b1m\u202eX"'
@@ -34,9 +34,9 @@ LIES = {
     "deep nesting": "print(token + '{\"ok\":' + '[' * 100000 + ']' * 100000 + '}', flush=True)",
     "millions of values": "print(token + '{\"ok\":[' + '[],' * 9000000 + '[]]}', flush=True)",
     "another shape": "send('ok', [1])",
-    "numbers out of range": "send('ok', {'cards': [{**card, 'used_mib': -1, 'util': float('nan')}]})",
-    "too many workers": "send('ok', {'cards': [card], 'workers': [worker] * 20000})",
-    "a name that a shell would run": "send('ok', {'cards': [card], 'workers': [{**worker, 'name': '$(reboot)'}]})",
+    "numbers out of range": "send('ok', {'gpus': [{**card, 'used_mib': -1, 'util': float('nan')}]})",
+    "too many workers": "send('ok', {'gpus': [card], 'workers': [worker] * 20000})",
+    "a name that a shell would run": "send('ok', {'gpus': [card], 'workers': [{**worker, 'name': '$(reboot)'}]})",
 }
 
 
@@ -52,7 +52,7 @@ def test_whatever_a_host_sends_costs_only_that_host(lab, ctl, lie):
 
 def test_a_hosts_text_puts_no_control_sequence_on_the_terminal(lab, ctl):
     snapshot = (
-        f"{{'cards': [{{**card, 'name': {ESCAPE}, 'fault': {ESCAPE}}}], 'workers': [{{**worker, 'state': {ESCAPE}}}]}}"
+        f"{{'gpus': [{{**card, 'name': {ESCAPE}, 'fault': {ESCAPE}}}], 'workers': [{{**worker, 'state': {ESCAPE}}}]}}"
     )
     lines = f"send('event', {{'worker': 'liar-a', 'lines': [{ESCAPE}]}}) or send('ok', None)"
     refusal = f"send('refused', {{'code': 'x', 'message': {ESCAPE}, 'fix': {ESCAPE}}})"

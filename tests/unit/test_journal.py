@@ -10,7 +10,7 @@ from fleetctl import FleetError, files, journal
 from fleetctl.fleet import notifying
 from fleetctl.fleet.throughput import rate_per_hour
 from fleetctl.journal import Event
-from fleetctl.model import Seen
+from fleetctl.model import ObservedWorker
 
 
 def event(message):
@@ -55,7 +55,7 @@ def test_samples_give_the_oldest_count_of_the_last_hour():
     ids=["a young run's average", "an old run's last hour", "no second point", "a counter that went back"],
 )
 def test_rates(facts, earlier, rate):
-    assert rate_per_hour(Seen(name="w", pool="p", state="running", **facts), earlier) == rate
+    assert rate_per_hour(ObservedWorker(name="w", pool="p", state="running", **facts), earlier) == rate
 
 
 @pytest.mark.parametrize(

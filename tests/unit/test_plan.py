@@ -8,33 +8,34 @@ from hypothesis import strategies as st
 
 from fleetctl.inventory.job import Job
 from fleetctl.inventory.pool import Pool
-from fleetctl.model import Card, Host, Seen, Snapshot
+from fleetctl.model import Adoption, Host, ObservedGpu, ObservedTask, ObservedWorker, Snapshot
 from fleetctl.plan.names import free_names
-from fleetctl.plan.placement import places
+from fleetctl.plan.placement import find_placements
 from fleetctl.plan.pools import Goal, plan
 from fleetctl.plan.stops import plan_restart
 
 
 def card(index=0, name="NVIDIA GeForce RTX 4090", used=0, total=24000, **more):
-    return Card(
+    return ObservedGpu(
         index=index, uuid=f"GPU-{index}", name=name, total_mib=total, used_mib=used, free_mib=total - used, **more
     )
 
 
-def seen(letter, state="running", gpu=0, **more):
+def seen(letter, state="running", gpu=0, adopted=False, guessed=False, fits=(), **more):
     facts = {
+        "adoption": Adoption(fits=fits, guessed=guessed) if adopted or fits else None,
         "pool": "p",
         "launched_at": ord(letter[0]),
         "age_s": 1000,
         "pid": 1 if state == "running" else None,
         "gpus": (gpu,),
     }
-    return Seen(name=f"n1{letter}", state=state, **{**facts, **more})
+    return ObservedWorker(name=f"n1{letter}", state=state, **{**facts, **more})
 
 
 def moves(workers=(), cards=None, per_gpu=2, goal=None, host=None, drained=False, **keys):
     targets = per_gpu if per_gpu is None or isinstance(per_gpu, dict) else {"default": per_gpu}
-    snapshot = Snapshot(cards=tuple(cards or [card()]), workers=tuple(workers), drained=drained)
+    snapshot = Snapshot(gpus=tuple(cards or [card()]), workers=tuple(workers), drained=drained)
     pool = Pool(name="p", command="x", per_gpu=targets, **keys)
     return plan([pool], host or Host(name="n1"), snapshot, goal or Goal()).moves
 
@@ -76,8 +77,8 @@ TOP_UP = {
     "and before its keeper has noticed": ({"cards": [card(used=19000)], "vram_mib": 3000, "workers": [seen("a", pid=None)]}, ["hold 0"]),
     "measured use is not promised twice": ({"cards": [card(used=20000)], "vram_mib": 3000, "workers": [seen("a", age_s=1, used_mib=2000)]}, ["start n1b 0"]),
     "a worker keeps its vram while it uses less": ({"vram_mib": 13000, "workers": [seen("a")]}, ["hold 0"]),
-    "unreadable memory is no room": ({"cards": [Card(index=0, name="X")], "vram_mib": 1}, ["hold 0"]),
-    "counts need no memory reading": ({"cards": [Card(index=0, name="X")], "per_gpu": 1}, ["start n1a 0"]),
+    "unreadable memory is no room": ({"cards": [ObservedGpu(index=0, name="X")], "vram_mib": 1}, ["hold 0"]),
+    "counts need no memory reading": ({"cards": [ObservedGpu(index=0, name="X")], "per_gpu": 1}, ["start n1a 0"]),
     "auto fits what there is room for": ({"cards": [card(used=3000)], "per_gpu": "auto", "vram_mib": 10000}, ["start n1a 0", "start n1b 0"]),
     "free_below leaves a colleague's card": ({"cards": [card(0, used=2001), card(1, used=2000)], "per_gpu": 1, "free_below_mib": 2000}, ["hold 0", "start n1a 1"]),
     "free_below does not count our own": ({"cards": [card(used=9000)], "free_below_mib": 2000, "workers": [seen("a", used_mib=8000)]}, ["start n1b 0"]),
@@ -104,7 +105,7 @@ REBALANCE = {
     "leaves a pool that it does not name": ({"per_gpu": 0, "workers": [seen("a", pool="q")]}, []),
     "max_per_host does not move a stopped worker to another card": ({"cards": TWO, "max_per_host": 1, "workers": [seen("a", "stopped", 1)]}, []),
     "a stopped worker takes a place of max_per_host, and no memory": ({"cards": [card(0, used=23000), card(1, used=20000)], "max_per_host": 2, "vram_mib": 3000, "workers": [seen("a", "stopped", 1)]}, ["start n1b 1"]),
-    "stops nothing where a sick card may have shifted the groups": ({"cards": [card(0, "L4"), Card(index=1, fault="lost"), card(2), card(3), card(4)], "gpu_count": 2, "per_gpu": 1, "workers": [seen("a", gpus=(1, 2)), seen("b", gpus=(3, 4))]}, ["hold 0,1", "hold 2,3", "hold 4"]),
+    "stops nothing where a sick card may have shifted the groups": ({"cards": [card(0, "L4"), ObservedGpu(index=1, fault="lost"), card(2), card(3), card(4)], "gpu_count": 2, "per_gpu": 1, "workers": [seen("a", gpus=(1, 2)), seen("b", gpus=(3, 4))]}, ["hold 0,1", "hold 2,3", "hold 4"]),
     "a lower max_per_host": ({"cards": TWO, "max_per_host": 2, "workers": [seen("a"), seen("b"), seen("c", gpu=1), seen("d", gpu=1)]}, ["stop n1b 0", "stop n1d 1"]),
 }  # fmt: skip
 
@@ -123,13 +124,13 @@ def test_rebalance(case, expected):
 
 @pytest.mark.parametrize("state", ["finished", "failed", "stopped", "lost"])
 def test_top_up_replaces_whatever_has_ended_under_its_name(state):
-    (move,) = moves([seen("a"), seen("q", state, place=7)])
-    assert (move.worker, move.place, move.reason) == ("n1q", 7, f"1 of 2 running; was {state}")
+    (move,) = moves([seen("a"), seen("q", state, ordinal=7)])
+    assert (move.worker, move.ordinal, move.reason) == ("n1q", 7, f"1 of 2 running; was {state}")
 
 
 def test_pools_share_one_cards_memory():
     pools = [Pool(name=name, command=name, per_gpu={"default": 1}, vram_mib=13000) for name in "pq"]
-    found = plan(pools, Host(name="n1"), Snapshot(cards=(card(),)), Goal()).moves
+    found = plan(pools, Host(name="n1"), Snapshot(gpus=(card(),)), Goal()).moves
     assert brief(found) == ["start n1a 0", "hold 0"]
     assert found[1].shortfall.code == "no_room"
 
@@ -169,7 +170,7 @@ def test_no_plan_passes_a_target_or_uses_a_live_name(described, target, most, re
 amounts = st.one_of(st.none(), st.sampled_from([0, 1, 100, 24000, 1 << 40]))
 indices = st.lists(st.integers(0, 3), max_size=3).map(tuple)
 any_card = st.builds(
-    Card,
+    ObservedGpu,
     index=st.integers(0, 3),
     name=st.sampled_from([None, "", "X", "A100"]),
     total_mib=amounts,
@@ -179,28 +180,27 @@ any_card = st.builds(
     mode=st.sampled_from(["default", "exclusive", "mig", "?"]),
     fault=st.sampled_from([None, None, "x"]),
 )
+shared = {
+    "name": st.sampled_from(["n1a", "n1b", "x"]),
+    "pool": st.sampled_from([None, "p", "q"]),
+    "state": st.sampled_from([*STATES, "?"]),
+    "gpus": indices,
+    "used_mib": amounts,
+    "pid": amounts,
+    "stranded": st.booleans(),
+    "leftovers": st.booleans(),
+}
 any_worker = st.builds(
-    Seen,
-    name=st.sampled_from(["n1a", "n1b", "x"]),
-    pool=st.sampled_from([None, "p", "q"]),
-    state=st.sampled_from([*STATES, "?"]),
-    gpus=indices,
-    shares_mib=indices,
-    used_mib=amounts,
-    pid=amounts,
-    place=amounts,
-    adopted=st.booleans(),
-    guessed=st.booleans(),
-    stranded=st.booleans(),
-    leftovers=st.booleans(),
-    key=st.sampled_from([None, "k"]),
+    ObservedWorker, **shared, ordinal=amounts, adoption=st.none() | st.builds(Adoption, guessed=st.booleans())
 )
+any_task = st.builds(ObservedTask, **shared, key=st.just("k"), shares_mib=indices)
+some_tasks = st.lists(any_task, max_size=5).map(tuple)
 some_workers = st.lists(any_worker, max_size=5).map(tuple)
 
 
 @given(
     st.builds(
-        Snapshot, cards=st.none() | st.lists(any_card, max_size=4).map(tuple), workers=some_workers, tasks=some_workers
+        Snapshot, gpus=st.none() | st.lists(any_card, max_size=4).map(tuple), workers=some_workers, tasks=some_tasks
     ),
     st.booleans(),
 )
@@ -209,6 +209,6 @@ def test_no_snapshot_that_a_host_could_send_crashes_a_planner(snapshot, flag):
     pools = [Pool(name="p", command="x", per_gpu={"default": "auto" if flag else 2}, vram_mib=3000, max_per_host=9)]
     found = plan(pools, host, snapshot, Goal(rebalance=flag)).moves
     found += [move for part in plan_restart(pools, host, snapshot, Goal(), {"n1a"}) for move in part]
-    cards = {card.index for card in snapshot.cards or ()}
+    cards = {card.index for card in snapshot.gpus or ()}
     assert all(set(move.gpus) <= cards for move in found if move.action == "start")
-    assert all(set(place.gpus) <= cards for place in places(job, "p", host, snapshot, {}, 5).free)
+    assert all(set(place.gpus) <= cards for place in find_placements(job, "p", host, snapshot, {}, 5).free)

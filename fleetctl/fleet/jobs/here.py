@@ -23,26 +23,26 @@ def _within_our_share(host: Host, snapshot: Snapshot) -> Host:
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return host
     words = [word.strip() for word in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if word.strip()]
-    cards = (c for c in snapshot.cards or () if any(w == str(c.index) or (c.uuid or "").startswith(w) for w in words))
+    cards = (c for c in snapshot.gpus or () if any(w == str(c.index) or (c.uuid or "").startswith(w) for w in words))
     return replace(host, gpus=tuple(card.index for card in cards))
 
 
-def _places(job: Job, host: Host, snapshot: Snapshot) -> placement.Places:
+def _places(job: Job, host: Host, snapshot: Snapshot) -> placement.Placements:
     """Raises where waiting would be no use."""
-    if problem := snapshot.cards_problem:
+    if problem := snapshot.gpus_problem:
         raise FleetError(problem.code, problem.message, problem.fix)
-    if not snapshot.cards:
+    if not snapshot.gpus:
         raise FleetError("no_gpu", "the GPUs cannot be read: this machine shows no NVIDIA GPU", "check nvidia-smi")
     ours = host if job.gpus else _within_our_share(host, snapshot)
-    if not (ever := placement.if_empty(job, ours, snapshot)).free:
-        why = "; ".join(placement.described(ever.obstacles))
+    if not (ever := placement.placements_if_empty(job, ours, snapshot)).free:
+        why = "; ".join(placement.describe_obstacles(ever.obstacles))
         fix = "ask for less" + (", or unset CUDA_VISIBLE_DEVICES" if ours is not host else "")
         raise FleetError("no_place", f"this machine could never run it: {why}", fix)
-    return placement.places(job, "", ours, snapshot, {}, 1)
+    return placement.find_placements(job, "", ours, snapshot, {}, 1)
 
 
 async def _reserve(agent: Agent, job: Job, snapshot: Snapshot, gpus: tuple[int, ...]) -> str:
-    uuids = {card.index: card.uuid for card in snapshot.cards or ()}
+    uuids = {card.index: card.uuid for card in snapshot.gpus or ()}
     order = {"pid": os.getpid(), "title": f"run-{os.getpid()}", "pool": "run", "vram_mib": job.vram_mib}
     order["gpus"] = [{"index": index, "uuid": uuids[index]} for index in gpus]
     return await agent.call("reserve", str, order=order)
@@ -62,7 +62,7 @@ async def take_cards(job: Job, dry_run: bool, on_wait: Callable[[list[str]], Non
                     mark = {} if dry_run else {LAUNCH_MARK: await _reserve(agent, job, snapshot, gpus)}
                     return device_variables(gpus, snapshot, pin=True) | mark
                 agent.tell("unlock")
-            on_wait(placement.described(found.obstacles))
+            on_wait(placement.describe_obstacles(found.obstacles))
             if dry_run:
                 return None
             await asyncio.sleep(POLL_S)

@@ -17,7 +17,7 @@ _MOST_PLACES = 1000
 def usable_places(runner: Runner) -> int:
     """How many tasks the hosts could run at once, if nothing else ran there."""
     return sum(
-        len(placement.if_empty(runner.setting.job, station.visit.host, snapshot, _MOST_PLACES).free)
+        len(placement.placements_if_empty(runner.setting.job, station.visit.host, snapshot, _MOST_PLACES).free)
         for station in runner.stations.values()
         if (snapshot := station.visit.snapshot)
     )
@@ -50,7 +50,7 @@ async def dry_run(runner: Runner) -> JobsReport:
     job, label, offers = runner.setting.job, runner.setting.label, []
     for station in runner.stations.values():
         if snapshot := station.visit.snapshot:
-            found = placement.places(job, label, station.visit.host, snapshot, runner.vram, _MOST_PLACES)
+            found = placement.find_placements(job, label, station.visit.host, snapshot, runner.vram, _MOST_PLACES)
             station.obstacles = found.obstacles
             offers += [(station.name, place) for place in found.free]
     offers.sort(key=lambda offer: (offer[1].load, offer[0]))

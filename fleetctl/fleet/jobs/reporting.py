@@ -9,11 +9,11 @@ from fleetctl.fleet.jobs.runner import Runner
 from fleetctl.fleet.jobs.setting import task_name
 from fleetctl.ledger import JobEntry, TaskEntry
 from fleetctl.plan import placement
-from fleetctl.plan.placement import Place
+from fleetctl.plan.placement import Placement
 from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
 from fleetctl.text import count, some
 
-Planned = Mapping[int, tuple[str, Place]]
+Planned = Mapping[int, tuple[str, Placement]]
 
 
 def _task(label: str, task: TaskEntry, planned: Planned) -> Task:
@@ -87,7 +87,7 @@ def _host_problems(runner: Runner) -> list[Problem]:
     problems = []
     for station in runner.stations.values():
         visit = station.visit
-        for problem in filter(None, [station.blocked, visit.snapshot.cards_problem if visit.snapshot else None]):
+        for problem in filter(None, [station.blocked, visit.snapshot.gpus_problem if visit.snapshot else None]):
             visit.complain(problem)
         problems += visit.problems
     return problems
@@ -101,8 +101,10 @@ def nowhere_to_run(runner: Runner) -> Problem:
         snapshot = station.visit.snapshot
         if snapshot and snapshot.drained:
             drained.append(station.name)
-        elif snapshot and snapshot.cards is not None and not station.blocked:
-            for line in placement.described(placement.if_empty(job, station.visit.host, snapshot).obstacles):
+        elif snapshot and snapshot.gpus is not None and not station.blocked:
+            for line in placement.describe_obstacles(
+                placement.placements_if_empty(job, station.visit.host, snapshot).obstacles
+            ):
                 reasons[line].append(station.name)
     if board.then_is_due:
         first = board.first()

@@ -23,7 +23,7 @@ from fleetctl.inventory.rows import Row
 from fleetctl.inventory.template import Value, fill
 from fleetctl.ledger import THEN, JobEntry, Ledger, TaskEntry
 from fleetctl.model import Host, Snapshot
-from fleetctl.plan.placement import described
+from fleetctl.plan.placement import describe_obstacles
 
 RELIST_S = 30.0
 _STRAGGLER_S = 3.0
@@ -122,7 +122,7 @@ class Runner:
 
     def refuse_if_foreign(self, host: Host, snapshot: Snapshot) -> None:
         claim, label = self.setting.claim_name(host), self.setting.label
-        live = any(task.claim == claim and task.owner != self.owner and task.holds_cards for task in snapshot.tasks)
+        live = any(task.claim == claim and task.owner != self.owner and task.holds_gpus for task in snapshot.tasks)
         if self.cancelling or not (live or (snapshot.claim not in (None, self.owner) and not self.fresh)):
             return
         if self.fresh:
@@ -142,7 +142,7 @@ class Runner:
 
     async def tell_of(self, visit: Visit) -> None:
         """Have a change in a host's health noted and notified, without waiting for that."""
-        health = visit.snapshot and [card.fault for card in visit.snapshot.cards or ()]
+        health = visit.snapshot and [card.fault for card in visit.snapshot.gpus or ()]
         if self.ledger and visit.state != "busy" and self._told.get(visit.host.name, self) != health:
             self._told[visit.host.name] = health
             history.note_health(self.run, visit)
@@ -320,7 +320,7 @@ class Runner:
         lines = []
         for station in self.stations.values():
             others = {index: why for index, why in station.obstacles.items() if not why.endswith("of this job")}
-            for line in described(others):
+            for line in describe_obstacles(others):
                 lines.append(f"{station.name} {line}" if line.startswith("GPU") else f"{station.name}: {line}")
             if station.visit.snapshot is None and station.visit.reason:
                 lines.append(f"{station.name}: {station.visit.reason}")

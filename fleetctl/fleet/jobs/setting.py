@@ -18,7 +18,7 @@ from fleetctl.inventory.template import Value, fill, placeholders
 from fleetctl.ledger import THEN, JobEntry, TaskEntry
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan import tasks
-from fleetctl.plan.placement import Place
+from fleetctl.plan.placement import Placement
 from fleetctl.text import nearest
 
 
@@ -135,7 +135,7 @@ class Setting:
         owner: str,
         host: Host,
         snapshot: Snapshot,
-        place: Place,
+        place: Placement,
         values: Mapping[str, Value],
     ) -> Order:
         job, title = self.for_task(task), task_name(self.label, task.number)

@@ -17,7 +17,7 @@ from fleetctl.fleet.orders import SETUP_TIMEOUT_S
 from fleetctl.fleet.preparing import prepare
 from fleetctl.inventory.job import Job
 from fleetctl.ledger import THEN, Attempt, TaskEntry
-from fleetctl.model import Seen, Snapshot
+from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.plan import placement
 from fleetctl.report import Outputs, Problem
 from fleetctl.text import count
@@ -116,15 +116,15 @@ class Station:
         if self.visit.snapshot:
             self._places(self.visit.snapshot)
 
-    def still_runs(self) -> list[Seen]:
+    def still_runs(self) -> list[ObservedTask]:
         """This job's tasks here, whichever controller started them."""
         claim, snapshot = self._job_view()["claim"], self.visit.snapshot
-        live = (task for task in snapshot.tasks if task.holds_cards) if snapshot else ()
+        live = (task for task in snapshot.tasks if task.holds_gpus) if snapshot else ()
         return [task for task in live if task.claim == claim or task.owner == self.runner.owner]
 
     def could_help(self) -> bool:
         wanted, snapshot = self._wanted(), self.visit.snapshot
-        return bool(wanted and snapshot and placement.if_empty(wanted[0], self.visit.host, snapshot).free)
+        return bool(wanted and snapshot and placement.placements_if_empty(wanted[0], self.visit.host, snapshot).free)
 
     async def _step(self, visit: Visit, agent: Agent) -> None:
         runner = self.runner
@@ -212,13 +212,15 @@ class Station:
         if intents:
             agent.tell("stop_tasks", intents=intents)
 
-    def _places(self, snapshot: Snapshot) -> list[placement.Place]:
+    def _places(self, snapshot: Snapshot) -> list[placement.Placement]:
         """The free places that no less used place on another host has a better claim to."""
         runner, wanted = self.runner, self._wanted()
         if wanted is None:
             self.offers, self.obstacles = [], {}
             return []
-        found = placement.places(wanted[0], runner.setting.label, self.visit.host, snapshot, runner.vram, wanted[1])
+        found = placement.find_placements(
+            wanted[0], runner.setting.label, self.visit.host, snapshot, runner.vram, wanted[1]
+        )
         self.offers, self.obstacles = [place.load for place in found.free], found.obstacles
         if not found.free or runner.board.then_is_due:
             return found.free
@@ -279,17 +281,17 @@ class Station:
         for seen in self._ended(snapshot):
             await self._settle(agent, seen)
         runner.save()
-        ended = (task for task in snapshot.tasks if task.key and not task.holds_cards)
+        ended = (task for task in snapshot.tasks if task.key and not task.holds_gpus)
         spent = [task.key for task in ended if task.owner == runner.owner or (runner.fresh and task.claim == claim)]
         if spent and forget:
             agent.tell("forget_tasks", keys=spent)
 
-    def _ended(self, snapshot: Snapshot) -> list[Seen]:
+    def _ended(self, snapshot: Snapshot) -> list[ObservedTask]:
         # By key, so that a host that lists a task twice cannot have it settled twice.
         found = {task.key: task for task in snapshot.tasks if task.key in self.runner.board.open}
-        return [task for task in found.values() if not task.holds_cards]
+        return [task for task in found.values() if not task.holds_gpus]
 
-    async def _settle(self, agent: Agent, seen: Seen) -> None:
+    async def _settle(self, agent: Agent, seen: ObservedTask) -> None:
         board, job, key = self.runner.board, self.runner.setting.job, seen.key or ""
         task = board.open[key][0]
         if seen.state == "lost":
@@ -305,7 +307,7 @@ class Station:
         else:
             await self._settle_by_outputs(agent, seen, task)
 
-    async def _settle_by_outputs(self, agent: Agent, seen: Seen, task: TaskEntry) -> None:
+    async def _settle_by_outputs(self, agent: Agent, seen: ObservedTask, task: TaskEntry) -> None:
         board, key = self.runner.board, seen.key or ""
         try:
             (result,) = await self._checker(agent).check([task])
@@ -320,7 +322,7 @@ class Station:
             reason = "it exited with status 0, but outputs are missing"
             board.failed(key, "incomplete", reason, 0, seen.log[-8:], outputs)
 
-    def _succeed(self, seen: Seen, outputs: Outputs | None, columns: Columns) -> None:
+    def _succeed(self, seen: ObservedTask, outputs: Outputs | None, columns: Columns) -> None:
         self.runner.board.succeeded(seen.key or "", outputs, columns)
         self.runner.durations_s.append(seen.ran_s or 0)
         self.successes += 1
