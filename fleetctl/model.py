@@ -52,6 +52,18 @@ class Route(Struct, frozen=True):
     port: int | None = None
 
 
+class Rental(Struct, frozen=True):
+    """Which provider a machine is rented from, and the id that it has there."""
+
+    provider: str
+    id: str
+
+    @property
+    def instance(self) -> str:
+        """Such as `vast-9000048`. Providers reuse addresses, so pinned host keys and stored jobs use this instead."""
+        return f"{self.provider}-{self.id}"
+
+
 class Host(Struct, frozen=True, kw_only=True):
     name: str
     routes: tuple[Route, ...] = ()
@@ -62,12 +74,16 @@ class Host(Struct, frozen=True, kw_only=True):
     gpus: tuple[int, ...] | None = None
     """The cards that we may use; None is all."""
     usd_per_hour: float | None = None
-    instance: str | None = None
-    """The provider and its id, such as `vast-9000048`. Addresses are recycled, so host keys are pinned by this."""
+    rental: Rental | None = None
+    """Set if a provider listed this host."""
     source: str = "inventory"
     listed_gpus: str | None = None
     skipped: str | None = None
     """Why a listed host cannot be used."""
+
+    @property
+    def instance(self) -> str | None:
+        return self.rental.instance if self.rental else None
 
 
 class ObservedGpu(Struct, frozen=True, kw_only=True):

@@ -19,8 +19,8 @@ from fleetctl.cli.running import print_listing
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.schema import CommandSource, Inventory
 from fleetctl.report import Problem, Report
-from fleetctl.schedule import scheduler_for
 from fleetctl.text import duration, excerpt, plain
+from fleetctl.timers import scheduler_for
 
 # They say where things are. None is a secret, and a crontab is no place for one.
 _CARRIED = (

@@ -14,7 +14,7 @@ from fleetctl.model import Snapshot
 from fleetctl.plan.pools import Goal, Move, Plan, plan
 from fleetctl.plan.stops import plan_stop
 from fleetctl.report import Problem, Step
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 
 _ROUNDS = 3
 """A round that waited for workers to end is followed by one that fills their places."""
@@ -77,7 +77,7 @@ def _failure(move: Move, result: _Result) -> Problem:
 
 
 async def apply(
-    run: Pass, visit: Visit, agent: Agent, moves: Sequence[Move], awaited: Sequence[str] = (), ready: bool = False
+    run: Pass, visit: Visit, agent: Channel, moves: Sequence[Move], awaited: Sequence[str] = (), ready: bool = False
 ) -> None:
     """Carry out starts and stops that were planned under the host lock, and let go of it."""
     assert visit.snapshot
@@ -127,7 +127,7 @@ async def missing_secrets(run: Pass, pools: Iterable[Pool]) -> dict[str, Problem
     return blocked
 
 
-async def _plan(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> Plan:
+async def _plan(run: Pass, visit: Visit, agent: Channel, goal: Goal) -> Plan:
     """Count and plan, with the lock held on return. Secrets are read only for pools that have something to start."""
     snapshot = await run.observe(visit, agent, lock=not run.dry_run)
     while True:
@@ -152,7 +152,7 @@ async def _plan(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> Plan:
             return planned
 
 
-async def fill(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> None:
+async def fill(run: Pass, visit: Visit, agent: Channel, goal: Goal) -> None:
     """top-up and rebalance."""
     for _ in range(_ROUNDS):
         planned = await _plan(run, visit, agent, goal)
@@ -172,7 +172,7 @@ async def fill(run: Pass, visit: Visit, agent: Agent, goal: Goal) -> None:
     note(run, visit, [move for move in planned.moves if move.action == "hold" and move.worker not in freed])
 
 
-async def stop(run: Pass, visit: Visit, agent: Agent, adopted: bool) -> None:
+async def stop(run: Pass, visit: Visit, agent: Channel, adopted: bool) -> None:
     snapshot = await run.observe(visit, agent, lock=not run.dry_run)
     # With --gpu, a worker whose card cannot be read may or may not be meant.
     chosen = [] if snapshot.gpus is None and run.selection.models else run.selection.workers(visit.host, snapshot)
@@ -185,7 +185,7 @@ async def stop(run: Pass, visit: Visit, agent: Agent, adopted: bool) -> None:
     note(run, visit, [move for move in moves if run.dry_run or move.action == "hold"])
 
 
-async def drain(run: Pass, visit: Visit, agent: Agent, drained: bool) -> None:
+async def drain(run: Pass, visit: Visit, agent: Channel, drained: bool) -> None:
     # Under the lock, so that no pass that counted before the drain starts anything after it.
     snapshot = await run.observe(visit, agent, lock=not run.dry_run)
     if snapshot.drained == drained:

@@ -15,7 +15,7 @@ from fleetctl.agent.transfer import CHUNK_BYTES, MAX_FILES
 from fleetctl.errors import FleetError
 from fleetctl.fleet.manifest import Item
 from fleetctl.model import Amount
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 from fleetctl.transport.frames import garbled
 
 _REQUEST_BYTES = 8 * CHUNK_BYTES
@@ -23,7 +23,7 @@ _SLOWEST_BYTES_PER_S = 10_000
 _HASHED_BYTES_PER_S = 5_000_000
 
 
-async def differing(agent: Agent, folder: str | None, items: Sequence[Item]) -> list[Item]:
+async def differing(agent: Channel, folder: str | None, items: Sequence[Item]) -> list[Item]:
     wanted = [{"name": i.name, "size": i.size, "executable": i.executable, "digest": i.digest} for i in items]
     takes_s = sum(item.size for item in items) / _HASHED_BYTES_PER_S + len(items) / 100
     places = set(await agent.call("compare", list[int], takes_s, folder=folder, files=wanted))
@@ -45,7 +45,7 @@ def _pieces(item: Item) -> Iterator[dict[str, Any]]:
         raise FleetError("files", f"cannot read {item.path}: {error.strerror}", "try again") from None
 
 
-async def send(agent: Agent, folder: str | None, items: Sequence[Item]) -> None:
+async def send(agent: Channel, folder: str | None, items: Sequence[Item]) -> None:
     batch: list[dict[str, Any]] = []
     size = 0
     largest = max((item.size for item in items), default=0)
@@ -92,7 +92,7 @@ def _is_here(path: Path, offer: Offer) -> bool:
     return False
 
 
-async def fetch(agent: Agent, remote: str, folder: Path, dry_run: bool) -> list[Offer]:
+async def fetch(agent: Channel, remote: str, folder: Path, dry_run: bool) -> list[Offer]:
     """Copy what differs in size or time, and return that."""
     kind: Any = Annotated[list[Offer], Meta(max_length=MAX_FILES)]
     offers: list[Offer] = await agent.call("find", kind, 600, pattern=remote)

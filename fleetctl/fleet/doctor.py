@@ -21,7 +21,7 @@ from fleetctl.plan import placement
 from fleetctl.plan.pools import plan
 from fleetctl.report import Problem, Report
 from fleetctl.text import count, some
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 
 LOW_DISK_MIB = 200
 _ACTIVATE_S = 60
@@ -78,7 +78,7 @@ def _checkable(run: Pass, host: Host) -> list[Program]:
     return [program for program in programs if program.runs_on(host) and not program.needs_preparing]
 
 
-async def _try_program(agent: Agent, program: Program, host: Host) -> Problem | None:
+async def _try_program(agent: Channel, program: Program, host: Host) -> Problem | None:
     """Go to its folder, run its `activate`, and look for what its command names."""
     if not await agent.call("is_folder", bool, path=workdir_of(program, host) or "."):
         message = f"the folder {program.workdir} does not exist"
@@ -168,7 +168,7 @@ async def examine(engine: Engine, selection: Selection) -> tuple[list[Check], Re
     facts: list[_Facts] = []
     notes: dict[str, list[str]] = collections.defaultdict(list)
 
-    async def look(visit: Visit, agent: Agent) -> None:
+    async def look(visit: Visit, agent: Channel) -> None:
         host, snapshot = visit.host, await run.observe(visit, agent)
         found = await agent.call("checkup", _Facts)
         facts.append(found)

@@ -22,9 +22,8 @@ from fleetctl.model import Host, Snapshot
 from fleetctl.plan.pools import Goal
 from fleetctl.report import Problem, Step
 from fleetctl.secrets import Secrets
-from fleetctl.sources import Listing, list_hosts
-from fleetctl.sources.rentals import Addresses
-from fleetctl.transport.agent import Agent
+from fleetctl.sources import Addresses, Listing, list_hosts
+from fleetctl.transport.channel import Channel
 from fleetctl.transport.connections import Connections
 
 OnProgress = Callable[[int, int], None]
@@ -101,7 +100,7 @@ def _bug(error: Exception) -> FleetError:
     return FleetError("internal", message, "report this as a bug in fleetctl")
 
 
-Work = Callable[[Visit, Agent], Awaitable[None]]
+Work = Callable[[Visit, Channel], Awaitable[None]]
 
 
 class Pass:
@@ -172,7 +171,9 @@ class Pass:
         """A host has left the listing, or will come back under another address."""
         self._accounts = {account: host for account, host in self._accounts.items() if host is not visit.host}
 
-    async def observe(self, visit: Visit, agent: Agent, lock: bool = False, gpus: bool = True, **more: Any) -> Snapshot:
+    async def observe(
+        self, visit: Visit, agent: Channel, lock: bool = False, gpus: bool = True, **more: Any
+    ) -> Snapshot:
         """Count. With `lock`, the host is ours until the next `apply` or `unlock`."""
         takes_s = more.get("watch", {}).get("wait_s", 0)
         snapshot = await agent.call(
@@ -186,7 +187,7 @@ class Pass:
         visit.state, visit.reason, visit.snapshot = "up", None, snapshot
         return snapshot
 
-    async def look(self, visit: Visit, agent: Agent) -> None:
+    async def look(self, visit: Visit, agent: Channel) -> None:
         await self.observe(visit, agent)
 
     async def on(self, visit: Visit, work: Work) -> None:

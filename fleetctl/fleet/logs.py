@@ -11,7 +11,7 @@ from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.fleet.jobs.task_logs import Known
 from fleetctl.plan.names import name_order
 from fleetctl.report import LogLine, Problem
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 from fleetctl.transport.frames import garbled
 
 
@@ -42,7 +42,7 @@ async def stream(
     queue: asyncio.Queue[list[LogLine] | list[Problem] | None] = asyncio.Queue(16)
     found = 0
 
-    async def read(visit: Visit, agent: Agent) -> None:
+    async def read(visit: Visit, agent: Channel) -> None:
         nonlocal found
         snapshot = await run.observe(visit, agent, gpus=bool(run.selection.models))
         host, paths = visit.host.name, known.get(visit.host.name, {})

@@ -9,7 +9,7 @@ from fleetctl.fleet.orders import SETUP_TIMEOUT_S, setup_order
 from fleetctl.inventory.program import Program
 from fleetctl.report import Problem, Step
 from fleetctl.text import count, encodable, some
-from fleetctl.transport.agent import Agent, Refused
+from fleetctl.transport.channel import Channel, Refused
 
 
 class _Setup(Struct, frozen=True):
@@ -19,7 +19,7 @@ class _Setup(Struct, frozen=True):
     log: tuple[str, ...] = ()
 
 
-async def prepare(run: Pass, visit: Visit, agent: Agent, program: Program, wait_s: float) -> Problem | None:
+async def prepare(run: Pass, visit: Visit, agent: Channel, program: Program, wait_s: float) -> Problem | None:
     """What keeps the program from starting here, if anything does. It is done once for each host in a pass."""
     if program.name not in visit.prepared:
         try:
@@ -29,7 +29,7 @@ async def prepare(run: Pass, visit: Visit, agent: Agent, program: Program, wait_
     return visit.prepared[program.name]
 
 
-async def _prepare(run: Pass, visit: Visit, agent: Agent, program: Program, wait_s: float) -> Problem | None:
+async def _prepare(run: Pass, visit: Visit, agent: Channel, program: Program, wait_s: float) -> Problem | None:
     def step(action: str, reason: str, ok: bool) -> None:
         result = None if run.dry_run else ok
         visit.steps.append(Step(action=action, pool=program.name, worker=None, gpus=(), reason=reason, ok=result))

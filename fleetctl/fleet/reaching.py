@@ -15,7 +15,7 @@ from fleetctl.fleet.selection import Selection
 from fleetctl.model import Amount
 from fleetctl.report import Problem, Report
 from fleetctl.text import encodable, some
-from fleetctl.transport.agent import Agent, Refused
+from fleetctl.transport.channel import Channel, Refused
 
 
 class Output(Struct, frozen=True):
@@ -39,9 +39,9 @@ class Copied(Struct, frozen=True):
 
 
 async def _on_each(
-    engine: Engine, selection: Selection, dry_run: bool, work: Callable[[Visit, Agent], Awaitable[None]]
+    engine: Engine, selection: Selection, dry_run: bool, work: Callable[[Visit, Channel], Awaitable[None]]
 ) -> Report:
-    async def visit_once(visit: Visit, agent: Agent) -> None:
+    async def visit_once(visit: Visit, agent: Channel) -> None:
         # The count finds two entries for one account, where a command would otherwise run twice.
         await run.observe(visit, agent, gpus=False)
         visit.snapshot = None
@@ -64,7 +64,7 @@ async def execute(
     outputs = {}
     pool = next((pool for pool in engine.inventory.pools if pool.name in selection.pools), None)
 
-    async def work(visit: Visit, agent: Agent) -> None:
+    async def work(visit: Visit, agent: Channel) -> None:
         order = command_order(script, pool, visit.host) | {"timeout_s": timeout_s}
         ran = Ran() if dry_run else await agent.call("run", Ran, timeout_s, order=order)
         outputs[visit.host.name] = Output(visit.host.name, ran.exit_code, ran.lines, ran.dropped_bytes)
@@ -88,7 +88,7 @@ async def push(
     except FleetError as error:
         raise UsageError(error.code, error.message, error.fix) from None
 
-    async def work(visit: Visit, agent: Agent) -> None:
+    async def work(visit: Visit, agent: Channel) -> None:
         folder, wanted = remote, items
         if top.is_dir() and remote.endswith("/"):
             folder = remote + top.name
@@ -109,7 +109,7 @@ async def pull(
 ) -> tuple[Report, list[Copied]]:
     copied = []
 
-    async def work(visit: Visit, agent: Agent) -> None:
+    async def work(visit: Visit, agent: Channel) -> None:
         offers = await copying.fetch(agent, remote, Path(local).absolute() / visit.host.name, dry_run)
         copied.append(Copied(visit.host.name, tuple(offer.name for offer in offers), sum(o.size for o in offers)))
 

@@ -21,7 +21,7 @@ from fleetctl.plan.pools import Move, is_outdated
 from fleetctl.plan.stops import plan_restart, protected
 from fleetctl.report import Problem
 from fleetctl.text import count
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 
 Batch = list[tuple[Visit, ObservedWorker]]
 
@@ -58,7 +58,7 @@ def _batches(queues: list[Batch], size: int | None) -> Iterator[Batch]:
     yield from (rest[start : start + size] for start in range(0, len(rest), size)) if size else filter(None, rounds)
 
 
-async def _replace(run: Pass, visit: Visit, agent: Agent, workers: list[ObservedWorker], adopted: bool) -> None:
+async def _replace(run: Pass, visit: Visit, agent: Channel, workers: list[ObservedWorker], adopted: bool) -> None:
     names = {worker.name for worker in workers}
     pools = [run.pools[name] for name in {worker.pool for worker in workers} if name]
     goal = replace(run.goal(visit.host), only=names.__contains__, rollout=True)
@@ -101,7 +101,7 @@ async def restart(run: Pass, outdated: bool, adopted: bool, size: int | None) ->
             by_host[visit].append(worker)
         before = sum(len(visit.problems) for visit in by_host)
 
-        async def work(visit: Visit, agent: Agent, workers: dict[Visit, list[ObservedWorker]] = by_host) -> None:
+        async def work(visit: Visit, agent: Channel, workers: dict[Visit, list[ObservedWorker]] = by_host) -> None:
             await _replace(run, visit, agent, workers[visit], adopted)
 
         await asyncio.gather(*(run.on(visit, work) for visit in by_host))

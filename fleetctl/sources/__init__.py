@@ -12,11 +12,16 @@ from fleetctl import files, shell
 from fleetctl.errors import FleetError
 from fleetctl.inventory.schema import CommandSource, FileSource, Inventory, ProviderSource, Source
 from fleetctl.model import Host
+from fleetctl.providers.client import redact
+from fleetctl.providers.instance import Addresses, Instance
+from fleetctl.providers.registry import list_instances
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
+from fleetctl.sources.conversion import to_host
 from fleetctl.sources.formats import read_listing
-from fleetctl.sources.rentals import Addresses, Rental, to_host
 from fleetctl.text import excerpt
+
+__all__ = ["Addresses", "Listing", "list_hosts"]
 
 COMMAND_TIMEOUT_S = 300.0
 
@@ -26,32 +31,31 @@ class Listing(Struct, frozen=True):
     excluded: tuple[Host, ...]
     """Rentals that a source's `label` leaves out."""
     problems: tuple[Problem, ...]
+    """One for each source that failed."""
     clashes: frozenset[str]
     """Names that more than one usable host has."""
+    failures: dict[str, Problem]
+    """The problems by source, such as "source vast". The history stores these keys, so they must never change."""
 
 
 def describe(source: Source) -> str:
     return f"file {Path(source.path).name}" if isinstance(source, FileSource) else source.type
 
 
-async def _read(source: Source, folder: Path, secrets: Secrets, addresses: Addresses) -> list[Host] | list[Rental]:
+async def _read(source: Source, folder: Path, secrets: Secrets, addresses: Addresses) -> list[Host] | list[Instance]:
     if isinstance(source, FileSource):
         path = Path(source.path)
         return read_listing(files.read_text(path), str(path), str(path.parent))
     if isinstance(source, CommandSource):
         return await _run(source.command, folder)
     assert isinstance(source, ProviderSource)
-    from fleetctl.sources import api
-
-    return await api.fetch(source, secrets, addresses)
+    return await list_instances(source, secrets, addresses)
 
 
-async def _run(command: str, folder: Path) -> list[Host] | list[Rental]:
+async def _run(command: str, folder: Path) -> list[Host] | list[Instance]:
     outcome = await shell.run("sh", "-c", command, timeout_s=COMMAND_TIMEOUT_S, cwd=folder)
     # The Vast CLI exits 0 after an error, so a command that prints nothing has failed as well.
     if outcome.status or not outcome.stdout.strip():
-        from fleetctl.sources.api import redact
-
         how = f"exited with status {outcome.status}" if outcome.status else "printed nothing"
         said = excerpt(redact(outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
         raise FleetError("source", f"the command {how}" + (f": {said}" if said else ""), "run the command by hand")
@@ -70,7 +74,7 @@ async def _list(
         host, wanted = to_host(entry, source)
         # A provider's user name is only a default. What a host's own entry says beats everything.
         login = source.login.over(inventory.ssh)
-        login = login.over(host.login) if isinstance(entry, Rental) else host.login.over(login)
+        login = login.over(host.login) if isinstance(entry, Instance) else host.login.over(login)
         tags = tuple(dict.fromkeys(host.tags + source.tags))
         listed.append((replace(host, login=login, tags=tags, source=describe(source)), wanted))
     return listed
@@ -88,10 +92,12 @@ def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
 
 async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresses) -> Listing:
     entries = [(replace(host, login=host.login.over(inventory.ssh)), True) for host in inventory.hosts]
-    problems = []
-    for result in await asyncio.gather(*(_list(source, inventory, secrets, addresses) for source in inventory.sources)):
+    problems, failures = [], {}
+    results = await asyncio.gather(*(_list(source, inventory, secrets, addresses) for source in inventory.sources))
+    for source, result in zip(inventory.sources, results, strict=True):
         if isinstance(result, Problem):
             problems.append(result)
+            failures[f"source {describe(source).partition(':')[0]}"] = result
         else:
             entries += result
     hosts = _merged(host for host, wanted in entries if wanted)
@@ -100,4 +106,4 @@ async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresse
         excluded.pop(host.instance or host.name, None)  # Another source lets it in.
     names = collections.Counter(host.name for host in hosts if not host.skipped)
     clashes = frozenset(name for name, times in names.items() if times > 1)
-    return Listing(hosts, tuple(excluded.values()), tuple(problems), clashes)
+    return Listing(hosts, tuple(excluded.values()), tuple(problems), clashes, failures)

@@ -7,9 +7,10 @@ import unicodedata
 from fleetctl.errors import FleetError
 from fleetctl.inventory.hosts import is_address
 from fleetctl.model import Host
-from fleetctl.sources import host_lines, host_table
-from fleetctl.sources.providers import PROVIDERS
-from fleetctl.sources.rentals import Rental
+from fleetctl.providers.instance import Instance
+from fleetctl.providers.registry import PROVIDERS
+from fleetctl.sources.hostfiles import lines as host_lines
+from fleetctl.sources.hostfiles import table as host_table
 
 # What comes along from joined files, web pages, terminals and chats: BOMs, unseen spaces, colours and code fences.
 _PASTED = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
@@ -19,7 +20,7 @@ _SECTION = re.compile(r"\[([^\[\]]+)\]\s*([#;].*)?")
 _ANSIBLE_HOST = re.compile(r"[^#]*\sansible_\w+=|[\w.-]*\[([A-Za-z]:[A-Za-z]|\w+:\w+:[0-9]+|:[0-9]+)\]")
 
 
-def read_listing(text: str, origin: str, folder: str) -> list[Host] | list[Rental]:
+def read_listing(text: str, origin: str, folder: str) -> list[Host] | list[Instance]:
     """`origin` is a file's absolute path, or words for a command's output. Paths are relative to `folder`."""
     text = unicodedata.normalize("NFC", _PASTED.sub("", text).replace("\xa0", " "))
     try:
@@ -66,7 +67,7 @@ def _is_ansible(document: object) -> bool:
     return "_meta" in document or any(isinstance(found, list | dict) for found in members)
 
 
-def _json(text: str, origin: str, folder: str) -> list[Host] | list[Rental]:
+def _json(text: str, origin: str, folder: str) -> list[Host] | list[Instance]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -80,7 +81,7 @@ def _json(text: str, origin: str, folder: str) -> list[Host] | list[Rental]:
     if provider is None:
         fix = "save the output of `vastai show instances --raw` or `ansible-inventory --list`, or list one host a line"
         raise FleetError("source", f"{origin} is JSON, but no provider's listing", fix)
-    rows, cursor = provider.page(document)
+    rows, cursor = provider.read_page(document)
     if cursor:
         raise FleetError("source", f"{origin} is one page of a longer listing", "save the whole listing")
-    return list({rental.instance: rental for rental in map(provider.rental, rows)}.values())
+    return list({instance.rental: instance for instance in map(provider.to_instance, rows)}.values())

@@ -11,13 +11,13 @@ from fleetctl import shell
 from fleetctl.errors import FleetError
 from fleetctl.model import Host
 from fleetctl.transport import bootstrap
-from fleetctl.transport.agent import Agent
-from fleetctl.transport.openssh import OpenSsh
+from fleetctl.transport.channel import Channel
+from fleetctl.transport.openssh_backend import OpensshBackend
 from fleetctl.transport.pipes import Pipes, Unreachable, local_fault, spawn
 from fleetctl.transport.ssh_config import Resolver
 
 if TYPE_CHECKING:
-    from fleetctl.transport.library import Library
+    from fleetctl.transport.asyncssh_backend import AsyncsshBackend
 
 MAX_OPEN = 4096
 HANDSHAKES = 64
@@ -42,8 +42,8 @@ class Connections:
     def __init__(self, raise_limit: bool = True) -> None:
         self.resolver = Resolver()
         self.ask_passphrase: Callable[[str], str | None] | None = None
-        self._transports: dict[str, Library | OpenSsh] = {}
-        self._idle: dict[object, Agent] = {}
+        self._transports: dict[str, AsyncsshBackend | OpensshBackend] = {}
+        self._idle: dict[object, Channel] = {}
         self._capacity = _capacity() if raise_limit else 1
         self._visiting = 0
         self._places = asyncio.Semaphore(self._capacity)
@@ -57,7 +57,7 @@ class Connections:
         for transport in self._transports.values():
             transport.begin_pass()
 
-    async def whereabouts(self, host: Host, agent: Agent | None = None) -> tuple[str | None, int | None, str | None]:
+    async def whereabouts(self, host: Host, agent: Channel | None = None) -> tuple[str | None, int | None, str | None]:
         """The address, port and user that were dialled, or would be."""
         if host.local:
             return "local", None, shell.user_name()
@@ -71,7 +71,7 @@ class Connections:
         return endpoint.address, endpoint.port, endpoint.user
 
     @contextlib.asynccontextmanager
-    async def visit(self, host: Host) -> AsyncIterator[Agent]:
+    async def visit(self, host: Host) -> AsyncIterator[Channel]:
         """The host's agent, for the caller alone. The first request must be one that only reads."""
         async with self._places:
             agent = self._idle.pop(_key(host), None)
@@ -82,7 +82,7 @@ class Connections:
                 if agent:
                     agent.redial = lambda: self._dial(host)
                 else:
-                    agent = Agent(await self._dial(host), host.login.timeout_s)
+                    agent = Channel(await self._dial(host), host.login.timeout_s)
                 yield agent
             except BaseException:
                 if agent:
@@ -132,13 +132,13 @@ class Connections:
                 return pipes
         raise Unreachable("it has no SSH address")
 
-    def _transport(self, via: str) -> "Library | OpenSsh":
+    def _transport(self, via: str) -> "AsyncsshBackend | OpensshBackend":
         if via not in self._transports and via == "openssh":
-            self._transports[via] = OpenSsh(self.resolver, may_prompt=self.ask_passphrase is not None)
+            self._transports[via] = OpensshBackend(self.resolver, may_prompt=self.ask_passphrase is not None)
         elif via not in self._transports:
-            from fleetctl.transport.library import Library
+            from fleetctl.transport.asyncssh_backend import AsyncsshBackend
 
-            self._transports[via] = Library(self.resolver, self.ask_passphrase)
+            self._transports[via] = AsyncsshBackend(self.resolver, self.ask_passphrase)
         return self._transports[via]
 
     async def ssh_arguments(self, host: Host, terminal: bool) -> list[str]:
@@ -148,7 +148,7 @@ class Connections:
             with contextlib.closing(await self._dial(host)) as pipes:
                 route = pipes.route or route
         endpoint = await self.resolver.resolve(route, host.login)
-        argv = await OpenSsh(self.resolver, may_prompt=True).arguments(endpoint, host.login, host.instance)
+        argv = await OpensshBackend(self.resolver, may_prompt=True).arguments(endpoint, host.login, host.instance)
         return [*argv, *(["-t"] if terminal else []), "--", endpoint.alias]
 
     async def close(self) -> None:

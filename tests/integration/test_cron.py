@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from fleetctl import UsageError
-from fleetctl.schedule.crontab import times
-from fleetctl.schedule.launchd import LaunchAgent
+from fleetctl.timers.crontab import times
+from fleetctl.timers.launchd import LaunchAgent
 from tests.driver import FLEETCTL, pool, require_programs
 from tests.lab import until
 

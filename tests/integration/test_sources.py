@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from fleetctl import Fleet, inventory
+from fleetctl.providers import client
 from fleetctl.secrets import Secrets
-from fleetctl.sources import api, list_hosts
+from fleetctl.sources import list_hosts
 from tests.lab.provider import KEY, LISTINGS, sample
 
 VAST_ROUTES = {
@@ -22,8 +23,8 @@ ERRORS = sample("errors")
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(api, "PACE_S", 0.001)
-    monkeypatch.setattr(api, "_LONGEST_RETRY_AFTER_S", 0.001)
+    monkeypatch.setattr(client, "PACE_S", 0.001)
+    monkeypatch.setattr(client, "_LONGEST_RETRY_AFTER_S", 0.001)
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ async def test_vast_errors_on_the_second_page(vast, case):
     found = await listing({"type": "vast"})
     if case["expect"] == "retry":
         assert routes(found) == VAST_ROUTES
-        vast.script = [None, case] * 2 if case["status"] == 400 else [None, *[case] * api.ATTEMPTS]
+        vast.script = [None, case] * 2 if case["status"] == 400 else [None, *[case] * client.ATTEMPTS]
         assert failure(await listing({"type": "vast"}))
     else:
         assert ("key was refused" in failure(found)) is (case["expect"] == "auth")
@@ -275,6 +276,6 @@ async def test_runpods_and_lambdas_errors(provider, monkeypatch, case):
 
 
 async def test_a_listing_with_no_last_page_is_cut_off(vast, monkeypatch):
-    monkeypatch.setattr(api, "MAX_PAGES", 5)
+    monkeypatch.setattr(client, "MAX_PAGES", 5)
     vast.answer = lambda _: {"status": 200, "body": {"instances": [], "next_token": str(len(vast.requests))}}
     assert "more than 5 pages" in failure(await listing({"type": "vast"}))

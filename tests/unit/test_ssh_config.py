@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fleetctl import FleetError
 from fleetctl.model import Login, Route
-from fleetctl.schedule.crontab import Crontab
+from fleetctl.timers.crontab import Crontab
 from fleetctl.transport.pins import Pins
 from fleetctl.transport.ssh_config import Resolver, ask_ssh, to_endpoint
 from tests.driver import require_programs

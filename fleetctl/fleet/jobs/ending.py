@@ -11,7 +11,7 @@ from fleetctl.fleet.jobs.runner import Runner
 from fleetctl.ledger import Ledger
 from fleetctl.report import JobsReport, Problem
 from fleetctl.text import count
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 
 
 async def leave_hosts(runner: Runner) -> None:
@@ -20,7 +20,7 @@ async def leave_hosts(runner: Runner) -> None:
     board, job, state, first = runner.board, runner.setting.job, runner.board.state(), runner.board.first()
     unmarked = first.host if job.markers and first and state not in UNDER_WAY else None
 
-    async def leave(visit: Visit, agent: Agent) -> None:
+    async def leave(visit: Visit, agent: Channel) -> None:
         nonlocal unmarked
         # A connection that has died meanwhile is opened again by a first request that only reads.
         await agent.do("nothing")

@@ -14,7 +14,7 @@ from fleetctl.inventory.hosts import parse_hosts
 from fleetctl.inventory.job import Job
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan import placement
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 from fleetctl.transport.connections import Connections
 
 
@@ -41,7 +41,7 @@ def _places(job: Job, host: Host, snapshot: Snapshot) -> placement.Placements:
     return placement.find_placements(job, "", ours, snapshot, {}, 1)
 
 
-async def _reserve(agent: Agent, job: Job, snapshot: Snapshot, gpus: tuple[int, ...]) -> str:
+async def _reserve(agent: Channel, job: Job, snapshot: Snapshot, gpus: tuple[int, ...]) -> str:
     uuids = {card.index: card.uuid for card in snapshot.gpus or ()}
     order = {"pid": os.getpid(), "title": f"run-{os.getpid()}", "pool": "run", "vram_mib": job.vram_mib}
     order["gpus"] = [{"index": index, "uuid": uuids[index]} for index in gpus]

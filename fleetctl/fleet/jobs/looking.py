@@ -8,7 +8,7 @@ from fleetctl.fleet.jobs import reporting
 from fleetctl.fleet.jobs.runner import Runner
 from fleetctl.plan import placement
 from fleetctl.report import JobsReport
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 
 _GROUPING = "Grouped cards help only a program that spreads its memory over all the cards that it is given."
 _MOST_PLACES = 1000
@@ -27,7 +27,7 @@ async def catch_up(runner: Runner, outputs: bool = False) -> None:
     """Bring the board up to date with the hosts. It serves as a survey too."""
     board = runner.board
 
-    async def look(visit: Visit, agent: Agent) -> None:
+    async def look(visit: Visit, agent: Channel) -> None:
         station = runner.stations[visit.host.name]
         snapshot = await station.observe(agent)
         for seen in snapshot.tasks:

@@ -14,7 +14,7 @@ from fleetctl.ledger import TaskEntry
 from fleetctl.model import Host
 from fleetctl.plan.tasks import MAX_TASKS
 from fleetctl.report import Outputs
-from fleetctl.transport.agent import Agent, Refused
+from fleetctl.transport.channel import Channel, Refused
 
 MOST_MISSING_KEPT = 1000
 _PATHS_PER_REQUEST = 5000
@@ -36,7 +36,7 @@ class _File(Struct, frozen=True):
 class Checker:
     """For one look at one host: each file of rows is read once."""
 
-    def __init__(self, setting: Setting, task_count: int, host: Host, agent: Agent) -> None:
+    def __init__(self, setting: Setting, task_count: int, host: Host, agent: Channel) -> None:
         self._setting = setting
         self._task_count = task_count
         self._host = host

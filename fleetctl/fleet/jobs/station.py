@@ -21,7 +21,7 @@ from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.plan import placement
 from fleetctl.report import Outputs, Problem
 from fleetctl.text import count
-from fleetctl.transport.agent import Agent
+from fleetctl.transport.channel import Channel
 
 if TYPE_CHECKING:
     from fleetctl.fleet.jobs.runner import Runner
@@ -51,7 +51,7 @@ class Station:
         self.attached = False
         self._columns: Columns = {}
         self._woken = asyncio.Event()
-        self._watching: Agent | None = None
+        self._watching: Channel | None = None
 
     @property
     def name(self) -> str:
@@ -69,11 +69,11 @@ class Station:
     def _job_view(self) -> dict[str, Any]:
         return {"owner": self.runner.owner, "claim": self.runner.setting.claim_name(self.visit.host)}
 
-    async def observe(self, agent: Agent, lock: bool = False, **watch: Any) -> Snapshot:
+    async def observe(self, agent: Channel, lock: bool = False, **watch: Any) -> Snapshot:
         return await self.runner.run.observe(self.visit, agent, lock, job=self._job_view(), **watch)
 
     async def survey(self) -> None:
-        async def look(_: Visit, agent: Agent) -> None:
+        async def look(_: Visit, agent: Channel) -> None:
             await self.observe(agent)
 
         await self.runner.run.on(self.visit, look)
@@ -126,7 +126,7 @@ class Station:
         wanted, snapshot = self._wanted(), self.visit.snapshot
         return bool(wanted and snapshot and placement.placements_if_empty(wanted[0], self.visit.host, snapshot).free)
 
-    async def _step(self, visit: Visit, agent: Agent) -> None:
+    async def _step(self, visit: Visit, agent: Channel) -> None:
         runner = self.runner
         if not self.attached:
             await self._attach(agent)
@@ -155,7 +155,7 @@ class Station:
         await self.collect(agent, snapshot)
         await runner.tell_of(visit)
 
-    async def _attach(self, agent: Agent) -> None:
+    async def _attach(self, agent: Channel) -> None:
         runner, board, host = self.runner, self.runner.board, self.visit.host
         job, workdir = runner.setting.job, workdir_of(runner.setting.job, host)
         snapshot = await self.observe(agent, lock=True)
@@ -171,7 +171,7 @@ class Station:
         self.attached = True
         self._woken.set()
 
-    async def look_for_outputs(self, agent: Agent) -> None:
+    async def look_for_outputs(self, agent: Channel) -> None:
         """Tasks whose outputs are here already: for `skip_existing`, or because someone has supplied them."""
         board, job = self.runner.board, self.runner.setting.job
         if not job.expect or not (job.skip_existing or board.counts["incomplete"]):
@@ -189,10 +189,10 @@ class Station:
                     board.found(task, self.name, *result)
         self.runner.save()
 
-    def _checker(self, agent: Agent) -> Checker:
+    def _checker(self, agent: Channel) -> Checker:
         return Checker(self.runner.setting, self.runner.board.counts.total(), self.visit.host, agent)
 
-    def _hear(self, agent: Agent, snapshot: Snapshot) -> None:
+    def _hear(self, agent: Channel, snapshot: Snapshot) -> None:
         """Note what is there and what is not, and stop what should not be."""
         runner, board = self.runner, self.runner.board
         records = {task.key: task for task in snapshot.tasks if task.key}
@@ -226,7 +226,7 @@ class Station:
             return found.free
         return found.free[: runner.share_of(self)]
 
-    async def _get_ready(self, agent: Agent) -> None:
+    async def _get_ready(self, agent: Channel) -> None:
         """Files, setup and the rows, before the first start here."""
         runner, job, first = self.runner, self.runner.setting.job, self.runner.board.first()
         if job.needs_preparing:
@@ -249,7 +249,7 @@ class Station:
             except BadRows as error:
                 self.blocked = error.problem()
 
-    async def _start(self, agent: Agent, snapshot: Snapshot) -> None:
+    async def _start(self, agent: Channel, snapshot: Snapshot) -> None:
         runner, board, host = self.runner, self.runner.board, self.visit.host
         chosen = self._places(snapshot) if snapshot.locked else []
         if not chosen or runner.setting.job.name not in self.visit.prepared:
@@ -275,7 +275,7 @@ class Station:
                 self.blocked = problems[key]
                 board.vanished(key, started=False)
 
-    async def collect(self, agent: Agent, snapshot: Snapshot, forget: bool = True) -> None:
+    async def collect(self, agent: Channel, snapshot: Snapshot, forget: bool = True) -> None:
         """Settle the tasks that have ended, and only then let the host forget them."""
         runner, claim = self.runner, self._job_view()["claim"]
         for seen in self._ended(snapshot):
@@ -291,7 +291,7 @@ class Station:
         found = {task.key: task for task in snapshot.tasks if task.key in self.runner.board.open}
         return [task for task in found.values() if not task.holds_gpus]
 
-    async def _settle(self, agent: Agent, seen: ObservedTask) -> None:
+    async def _settle(self, agent: Channel, seen: ObservedTask) -> None:
         board, job, key = self.runner.board, self.runner.setting.job, seen.key or ""
         task = board.open[key][0]
         if seen.state == "lost":
@@ -307,7 +307,7 @@ class Station:
         else:
             await self._settle_by_outputs(agent, seen, task)
 
-    async def _settle_by_outputs(self, agent: Agent, seen: ObservedTask, task: TaskEntry) -> None:
+    async def _settle_by_outputs(self, agent: Channel, seen: ObservedTask, task: TaskEntry) -> None:
         board, key = self.runner.board, seen.key or ""
         try:
             (result,) = await self._checker(agent).check([task])

@@ -3,17 +3,16 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fleetctl import files
 from fleetctl.errors import FleetError
 from fleetctl.inventory.hosts import is_user
-from fleetctl.model import Route
-from fleetctl.sources.rentals import Json, Rental, inner, instance_id, malformed, number, route, rows_of, text
+from fleetctl.model import Rental, Route
+from fleetctl.providers.client import Client
+from fleetctl.providers.instance import Instance
+from fleetctl.providers.rows import Json, inner, instance_id, malformed, number, route, rows_of, text
 
-if TYPE_CHECKING:
-    from fleetctl.sources.api import Client
-
+NAME = "runpod"
 KEY_NAME = "RUNPOD_API_KEY"
 
 
@@ -39,27 +38,27 @@ def recognises(document: object) -> bool:
     return isinstance(document, dict) and "pods" in document
 
 
-def page(document: Json) -> tuple[list[Json], object]:
+def read_page(document: Json) -> tuple[list[Json], object]:
     paging = inner(document, "pagination")
     if paging.get("hasNextPage") and not paging.get("nextCursor"):
         raise malformed("it promises a next page, and gives no cursor")
     return rows_of(document.get("pods")), paging.get("hasNextPage") and paging["nextCursor"]
 
 
-async def fetch(client: "Client") -> list[Rental]:
-    rows, _ = await client.pages("/v2/pods", {"limit": "1000", "includeClusterPods": "true"}, "cursor", page)
-    rentals = []
+async def fetch(client: Client) -> list[Instance]:
+    rows, _ = await client.pages("/v2/pods", {"limit": "1000", "includeClusterPods": "true"}, "cursor", read_page)
+    instances = []
     for row in rows:
-        found = rental(row)
+        found = to_instance(row)
         # A listing may leave out the address of a pod that has one. Asking costs quota, so the answer is kept.
         if row.get("status") == "RUNNING" and not found.routes and _exposes_ssh(row):
-            if found.instance not in client.addresses:
+            if found.rental.instance not in client.addresses:
                 pod = await client.get(f"/v2/pods/{instance_id(row)}", {}, may_be_gone=True)
                 if _direct(pod)[1]:
-                    client.addresses[found.instance] = _direct(pod)
-            found = rental(row, client.addresses.get(found.instance))
-        rentals.append(found)
-    return rentals
+                    client.addresses[found.rental.instance] = _direct(pod)
+            found = to_instance(row, client.addresses.get(found.rental.instance))
+        instances.append(found)
+    return instances
 
 
 def _exposes_ssh(row: Json) -> bool:
@@ -75,14 +74,14 @@ def _direct(row: Json) -> tuple[str, tuple[Route, ...]]:
     return user if is_user(user) else "root", routes
 
 
-def rental(row: Json, address: tuple[str, tuple[Route, ...]] | None = None) -> Rental:
+def to_instance(row: Json, address: tuple[str, tuple[Route, ...]] | None = None) -> Instance:
     user, routes = address or _direct(row)
     status, gpu = text(row.get("status")) or "unknown", inner(row, "gpu")
     unusable = None if status == "RUNNING" else f"RunPod lists it as {status.lower()}"
     if not unusable and not routes and not _exposes_ssh(row):
         unusable = "no direct SSH: expose 22/tcp on the pod"
-    return Rental(
-        instance=f"runpod-{instance_id(row)}",
+    return Instance(
+        rental=Rental(NAME, instance_id(row)),
         label=text(row.get("name")),
         user=user,
         routes=routes,

@@ -1,19 +1,17 @@
 """Asking a provider's API for its listing: the key, the pages, the retries and the errors."""
 
 import asyncio
+import contextlib
 import json
-import os
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
 from fleetctl import __version__
 from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
-from fleetctl.inventory.schema import ProviderSource
-from fleetctl.secrets import Secrets
-from fleetctl.sources.providers import PROVIDERS, Provider
-from fleetctl.sources.rentals import Addresses, Json, Rental, instance_id, malformed
+from fleetctl.providers.instance import Addresses
+from fleetctl.providers.rows import Json, instance_id, malformed
 from fleetctl.text import excerpt
 
 if TYPE_CHECKING:
@@ -136,30 +134,18 @@ def _document(body: bytes) -> Json:
     return document
 
 
-async def _key(provider: Provider, secrets: Secrets) -> tuple[str, str]:
-    """The API key, and what to do if it is refused."""
-    name = provider.KEY_NAME
-    if key := os.environ.get(name, "").strip():
-        return key, f"correct the variable {name}"
-    if saved := provider.saved_key():
-        return saved, f"correct the key that the provider's own tool saved, or set {name}"
-    stored = await secrets.get([name])
-    return stored[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
-
-
-async def fetch(source: ProviderSource, secrets: Secrets, addresses: Addresses) -> list[Rental]:
+@contextlib.asynccontextmanager
+async def open_client(base_url: str, key: str, key_fix: str, addresses: Addresses) -> AsyncIterator[Client]:
+    """A client for one provider's API. `key_fix` tells the user what to do if the key is refused."""
     import httpx
 
-    provider = PROVIDERS[source.type]
-    key, fix = await _key(provider, secrets)
     if not re.fullmatch(r"[!-~]+", key):
-        raise FleetError("source", "the API key holds spaces or other characters that no key has", fix)
-    base = (source.url or provider.base_url()).rstrip("/").removesuffix("/v2")
+        raise FleetError("source", "the API key holds spaces or other characters that no key has", key_fix)
     headers = {"Authorization": f"Bearer {key}", "User-Agent": f"fleetctl/{__version__}"}
     try:
-        # Redirects are not followed, so the key goes to no other origin.
+        # httpx does not follow redirects by default, so the key is never sent to another server.
         http = httpx.AsyncClient(headers=headers, timeout=REQUEST_TIMEOUT_S)
     except (ImportError, OSError, ValueError) as error:
         raise FleetError("source", f"HTTP cannot be set up: {error}", "check the proxy and SSL variables") from None
     async with http:
-        return await provider.fetch(Client(http, base, key, fix, addresses))
+        yield Client(http, base_url, key, key_fix, addresses)

@@ -9,7 +9,7 @@ from fleetctl.inventory.hosts import is_address, safe_name
 from fleetctl.inventory.rows import Row, find_header, plain_name, table_rows
 from fleetctl.model import Host
 from fleetctl.sources.entries import Tally, hosts_at, port_at, wrong
-from fleetctl.sources.host_lines import with_login
+from fleetctl.sources.hostfiles.lines import with_login
 
 # Of two headings for one field, the earlier is used.
 _ADDRESS = ("ansible_host", "ssh_host", "address", "public_ip", "external_ip", "ip", "ip_address", "ipaddress", "ipv4")

@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from fleetctl.schedule.crontab import Crontab
-from fleetctl.schedule.launchd import LaunchAgent
+from fleetctl.timers.crontab import Crontab
+from fleetctl.timers.launchd import LaunchAgent
 
 
 def scheduler_for(inventory: Path) -> Crontab | LaunchAgent:

@@ -13,7 +13,7 @@ import asyncssh
 from asyncssh.packet import Boolean, String
 
 
-class HastyClient(asyncssh.SSHClient):
+class FastAuthClient(asyncssh.SSHClient):
     def __init__(self, accepts: Callable[[asyncssh.SSHKey], bool], keys: Sequence[asyncssh.SSHKeyPair]) -> None:
         self._accepts = accepts
         # An SSH agent may want a touch or a confirmation for each signature, so its keys are still asked about first.

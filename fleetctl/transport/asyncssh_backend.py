@@ -12,16 +12,16 @@ from fleetctl.errors import FleetError
 from fleetctl.model import Host, Login
 from fleetctl.text import excerpt
 from fleetctl.transport import logins
+from fleetctl.transport.fast_auth import FastAuthClient
 from fleetctl.transport.identities import AskPassphrase, Identities
 from fleetctl.transport.pipes import Pipes, Unreachable, local_fault
-from fleetctl.transport.shortcuts import HastyClient
 from fleetctl.transport.ssh_config import Endpoint, Resolver
 from fleetctl.transport.trust import Trust
 
 Connection = asyncssh.SSHClientConnection
 
 
-class _Channel(asyncssh.SSHClientSession[bytes]):
+class _Session(asyncssh.SSHClientSession[bytes]):
     def __init__(self) -> None:
         self.stdout, self.stderr = asyncio.StreamReader(1 << 20), asyncio.StreamReader()
 
@@ -41,7 +41,7 @@ class _Channel(asyncssh.SSHClientSession[bytes]):
         self.stderr.feed_eof()
 
 
-class Library:
+class AsyncsshBackend:
     def __init__(self, resolver: Resolver, ask: AskPassphrase | None) -> None:
         self._resolver = resolver
         self._ask = ask
@@ -60,7 +60,7 @@ class Library:
         try:
             # Nothing is gained by not waiting for the answer: OpenSSH takes no input until it has given it.
             async with asyncio.timeout(host.login.timeout_s):
-                stdin, channel = await connection.create_session(_Channel, command, encoding=None, request_pty=False)
+                stdin, channel = await connection.create_session(_Session, command, encoding=None, request_pty=False)
         except BaseException as error:
             connection.abort()
             if isinstance(error, asyncssh.ChannelOpenError) and error.code != asyncssh.OPEN_CONNECT_FAILED:
@@ -69,7 +69,7 @@ class Library:
             if isinstance(error, asyncssh.Error | OSError):
                 raise Unreachable("the connection was lost after the login") from None
             raise
-        assert isinstance(channel, _Channel)
+        assert isinstance(channel, _Session)
         return Pipes(stdin, channel.stdout, channel.stderr, connection.close)
 
     async def _connect(
@@ -114,7 +114,7 @@ class Library:
                 # asyncssh takes a proxy's stderr for SSH data, and hangs up when it closes. So the shell keeps it.
                 proxy_command=endpoint.proxy_command and ["sh", "-c", f"({endpoint.proxy_command}\n) 2>/dev/null; :"],
                 client_keys=keys,
-                client_factory=lambda: HastyClient(expected.accepts, keys),
+                client_factory=lambda: FastAuthClient(expected.accepts, keys),
                 known_hosts=(expected.keys, expected.authorities, expected.revoked),
                 server_host_key_algs=expected.algorithms(),
                 # AES-GCM runs in one call to OpenSSL, where asyncssh's ChaCha20 takes several a packet.

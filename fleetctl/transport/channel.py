@@ -27,7 +27,7 @@ class Refused(FleetError):
     """The agent said no, and is still there."""
 
 
-class Agent:
+class Channel:
     def __init__(self, pipes: Pipes, timeout_s: float) -> None:
         token = f"fleetctl-{os.urandom(8).hex()}"
         self.route = pipes.route

@@ -33,7 +33,7 @@ def _quoted(path: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", path).replace("%", "%%") + '"'
 
 
-class OpenSsh:
+class OpensshBackend:
     def __init__(self, resolver: Resolver, may_prompt: bool) -> None:
         if not shutil.which("ssh"):
             raise FleetError("ssh", "the ssh program is not installed", "install OpenSSH's client")

@@ -3,14 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fleetctl import files
-from fleetctl.sources.rentals import Json, Rental, inner, instance_id, number, route, rows_of, text
+from fleetctl.model import Rental
+from fleetctl.providers.client import Client
+from fleetctl.providers.instance import Instance
+from fleetctl.providers.rows import Json, inner, instance_id, number, route, rows_of, text
 
-if TYPE_CHECKING:
-    from fleetctl.sources.api import Client
-
+NAME = "lambda"
 KEY_NAME = "LAMBDA_API_KEY"
 
 
@@ -29,20 +29,20 @@ def recognises(document: object) -> bool:
     return isinstance(document, dict) and "data" in document
 
 
-def page(document: Json) -> tuple[list[Json], object]:
+def read_page(document: Json) -> tuple[list[Json], object]:
     return rows_of(document.get("data")), document.get("page_token")
 
 
-async def fetch(client: "Client") -> list[Rental]:
-    rows, _ = await client.pages("/api/v1/instances", {}, "page_token", page)
-    return [rental(row) for row in rows]
+async def fetch(client: Client) -> list[Instance]:
+    rows, _ = await client.pages("/api/v1/instances", {}, "page_token", read_page)
+    return [to_instance(row) for row in rows]
 
 
-def rental(row: Json) -> Rental:
+def to_instance(row: Json) -> Instance:
     status, kind = text(row.get("status")) or "unknown", inner(row, "instance_type")
     cents = number(kind.get("price_cents_per_hour"))
-    return Rental(
-        instance=f"lambda-{instance_id(row)}",
+    return Instance(
+        rental=Rental(NAME, instance_id(row)),
         label=text(row.get("name")),
         user="ubuntu",
         routes=route(row.get("ip"), 22),

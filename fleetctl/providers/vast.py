@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fleetctl import files
-from fleetctl.sources.rentals import Json, Rental, inner, instance_id, malformed, number, route, rows_of, text
+from fleetctl.model import Rental
+from fleetctl.providers.client import Client
+from fleetctl.providers.instance import Instance
+from fleetctl.providers.rows import Json, inner, instance_id, malformed, number, route, rows_of, text
 
-if TYPE_CHECKING:
-    from fleetctl.sources.api import Client
-
+NAME = "vast"
 KEY_NAME = "VAST_API_KEY"
 
 
@@ -30,7 +30,7 @@ def recognises(document: object) -> bool:
     return isinstance(document, dict) and "instances" in document
 
 
-def page(document: Json | list[Json]) -> tuple[list[Json], object]:
+def read_page(document: Json | list[Json]) -> tuple[list[Json], object]:
     """A reply's rows, and its cursor if more follow."""
     if isinstance(document, list):
         return rows_of(document), None
@@ -40,24 +40,24 @@ def page(document: Json | list[Json]) -> tuple[list[Json], object]:
     return [] if empty else rows_of(document.get("instances")), document.get("next_token")
 
 
-async def fetch(client: "Client") -> list[Rental]:
+async def fetch(client: Client) -> list[Instance]:
     query = {"limit": "25", "order_by": '[{"col":"id","dir":"asc"}]'}
-    rows, last = await client.pages("/api/v1/instances/", query, "after_token", page)
+    rows, last = await client.pages("/api/v1/instances/", query, "after_token", read_page)
     total = last.get("total_instances")
     if isinstance(total, int) and len(rows) < total:
         raise malformed(f"it has {len(rows)} of {total} instances")
-    return [rental(row) for row in rows]
+    return [to_instance(row) for row in rows]
 
 
-def rental(row: Json) -> Rental:
+def to_instance(row: Json) -> Instance:
     status = text(row.get("actual_status")) or "provisioning"
     mapped = inner(row, "ports").get("22/tcp")
     first = mapped[0] if isinstance(mapped, list) and mapped and isinstance(mapped[0], dict) else {}
     direct = route(row.get("public_ipaddr"), first.get("HostPort"))
     # In a Jupyter image the listed proxy port is Jupyter's, and sshd has the next one.
     proxy = route(row.get("ssh_host"), row.get("ssh_port"), offset=int("jupyter" in str(row.get("image_runtype"))))
-    return Rental(
-        instance=f"vast-{instance_id(row)}",
+    return Instance(
+        rental=Rental(NAME, instance_id(row)),
         label=text(row.get("label")),
         user="root",
         routes=direct + proxy,

@@ -1,0 +1,1 @@
+"""Readers for host files: lists with one host on each line, and CSV or TSV tables."""
