@@ -1,5 +1,6 @@
 """Every test gets a home of its own, so that none can reach this machine's keys, keyring or inventory."""
 
+import compileall
 import contextlib
 import os
 import re
@@ -10,12 +11,19 @@ import pytest
 from hypothesis import settings
 
 from tests import lab as labs
-from tests.driver import Driver, require
+from tests.driver import ROOT, Driver, require
 from tests.lab.provider import Provider
 from tests.lab.relay import Relay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compile the package once. Under PYTHONDONTWRITEBYTECODE, each of thousands of commands would compile it again."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("fleetctl", "tests/sim"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.fixture(autouse=True)
