@@ -11,6 +11,7 @@ from fleetctl.fleet.orders import SETUP_TIMEOUT_S, start_order
 from fleetctl.fleet.preparing import prepare
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Snapshot
+from fleetctl.plan import reasons
 from fleetctl.plan.pools import Goal, Move, Plan, plan
 from fleetctl.plan.stops import plan_stop
 from fleetctl.report import Problem, Step
@@ -45,8 +46,9 @@ class _Applied(Struct, frozen=True):
     snapshot: Snapshot
 
 
-def _step(move: Move, ok: bool | None) -> Step:
-    return Step(action=move.action, pool=move.pool, worker=move.worker, gpus=move.gpus, reason=move.reason, ok=ok)
+def _step(move: Move, ok: bool | None, remark: str = "") -> Step:
+    reason = f"{move.reason}{remark}"
+    return Step(action=move.action, pool=move.pool, worker=move.worker, gpus=move.gpus, reason=reason, ok=ok)
 
 
 def note(run: Pass, visit: Visit, moves: Iterable[Move]) -> None:
@@ -103,16 +105,16 @@ async def apply(
         )
     except FleetError:
         # They may have happened. The next count will tell.
-        visit.steps += [_step(replace(move, reason=f"{move.reason}; the reply was lost"), False) for move in moves]
+        visit.steps += [_step(move, False, "; the reply was lost") for move in moves]
         raise
     visit.snapshot = applied.snapshot
     for move in moves:
         result = applied.results.get(move.worker or "", _Result(False))
         if result.problem and result.problem.code == "name_taken":
-            visit.steps.append(_step(replace(move, action="hold", reason=result.problem.message), True))
+            visit.steps.append(replace(_step(move, True), action="hold", reason=result.problem.message))
             continue
         remark = "; it finished at once" if result.ok and result.exit_code == 0 else ""
-        visit.steps.append(_step(replace(move, reason=move.reason + remark), result.ok))
+        visit.steps.append(_step(move, result.ok, remark))
         if not result.ok:
             visit.complain(_failure(move, result))
 
@@ -178,7 +180,7 @@ async def stop(run: Pass, visit: Visit, agent: Channel, adopted: bool) -> None:
     chosen = [] if snapshot.gpus is None and run.selection.models else run.selection.workers(visit.host, snapshot)
     moves = plan_stop(chosen, run.pools, run.selection.selectors, adopted)
     for task in (task for task in run.selection.tasks(visit.host, snapshot) if task.running):
-        reason = f"it is a task: `fleetctl cancel {task.pool}` stops those" if task.owner else "it runs in a terminal"
+        reason = reasons.IsTask(task.pool) if task.owner else reasons.RUNS_IN_TERMINAL
         moves.append(Move.hold(task, reason))
     if not run.dry_run:
         await apply(run, visit, agent, [move for move in moves if move.action == "stop"])

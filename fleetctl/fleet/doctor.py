@@ -176,7 +176,7 @@ async def examine(engine: Engine, selection: Selection) -> tuple[list[Check], Re
         tried = [await _try_program(agent, program, host) for program in _checkable(run, host)]
         for problem in filter(None, [*_host_problems(found), *tried, *(move.shortfall for move in moves)]):
             visit.complain(problem)
-        holds = [move.reason for move in moves if move.action == "hold" and not move.shortfall and not move.worker]
+        holds = [str(move.reason) for move in moves if move.action == "hold" and not move.shortfall and not move.worker]
         for reason in dict.fromkeys(holds):
             notes[reason].append(host.name)
         if found.loses_shared_memory:

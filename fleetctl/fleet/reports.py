@@ -116,7 +116,7 @@ def _gpu(card: ObservedGpu, room: Room, slots: Slots) -> Gpu:
         total_mib=card.total_mib,
         used_mib=card.used_mib,
         util=card.util,
-        problem=unusable(card),
+        problem=str(obstacle) if (obstacle := unusable(card)) else None,
         others_mib=room.others_mib(card.index),
         target=None if None in wanted else sum(filter(None, wanted)),
     )

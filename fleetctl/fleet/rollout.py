@@ -16,6 +16,7 @@ from fleetctl.fleet.engine import Pass, Visit
 from fleetctl.fleet.orders import SETUP_TIMEOUT_S
 from fleetctl.fleet.preparing import prepare
 from fleetctl.model import ObservedWorker
+from fleetctl.plan import reasons
 from fleetctl.plan.names import name_order
 from fleetctl.plan.pools import Move, is_outdated
 from fleetctl.plan.stops import plan_restart, protected
@@ -36,9 +37,9 @@ def _chosen(run: Pass, visit: Visit, outdated: bool, adopted: bool) -> list[Obse
             continue
         hold = protected(worker, named, adopted)
         if worker.pool not in run.pools:
-            hold = Move.hold(worker, "the inventory does not say which pool it is of")
+            hold = Move.hold(worker, reasons.UNKNOWN_POOL)
         elif worker.state == "stopped" and worker.name not in named:
-            hold = Move.hold(worker, "it was stopped: give its exact name, or use top-up")
+            hold = Move.hold(worker, reasons.STOPPED_BY_HAND)
         if hold:
             changes.note(run, visit, [hold])
         else:

@@ -9,7 +9,9 @@ from msgspec import Struct
 from fleetctl.inventory.gpu_names import covers
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Host, ObservedWorker, Occupant, Snapshot
+from fleetctl.plan import reasons
 from fleetctl.plan.names import free_names, is_lettered, name_order
+from fleetctl.plan.reasons import Reason, SimpleObstacle, SimpleReason
 from fleetctl.plan.room import Room
 from fleetctl.plan.slots import Slot, slots_of
 from fleetctl.report import Problem
@@ -21,7 +23,7 @@ class Move(Struct, frozen=True, kw_only=True):
 
     action: Literal["start", "stop", "hold"]
     pool: str | None
-    reason: str
+    reason: Reason
     worker: str | None = None
     gpus: tuple[int, ...] = ()
     shortfall: Problem | None = None
@@ -31,9 +33,14 @@ class Move(Struct, frozen=True, kw_only=True):
     intent: Literal["stop", "retire", "vacate"] | None = None
 
     @classmethod
-    def hold(cls, worker: Occupant, reason: str, shortfall: Problem | None = None) -> "Move":
+    def hold(cls, occupant: Occupant, reason: Reason, shortfall: Problem | None = None) -> "Move":
         return cls(
-            action="hold", pool=worker.pool, worker=worker.name, gpus=worker.gpus, reason=reason, shortfall=shortfall
+            action="hold",
+            pool=occupant.pool,
+            worker=occupant.name,
+            gpus=occupant.gpus,
+            reason=reason,
+            shortfall=shortfall,
         )
 
 
@@ -67,9 +74,9 @@ def is_outdated(worker: Occupant, revisions: Mapping[str, str]) -> bool:
     return worker.revision is not None and revisions.get(worker.pool or "", worker.revision) != worker.revision
 
 
-def on_model(gpus: Sequence[int], snapshot: Snapshot, models: Sequence[str]) -> bool:
-    cards = [card for card in snapshot.gpus or () if card.index in gpus and card.name]
-    return not models or any(covers(model, card.name or "", card.total_mib) for card in cards for model in models)
+def on_model(indices: Sequence[int], snapshot: Snapshot, models: Sequence[str]) -> bool:
+    gpus = [gpu for gpu in snapshot.gpus or () if gpu.index in indices and gpu.name]
+    return not models or any(covers(model, gpu.name or "", gpu.total_mib) for gpu in gpus for model in models)
 
 
 def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> Plan:
@@ -83,7 +90,7 @@ def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> P
         chosen = result.slots[pool.name] = [slot for slot in slots if on_model(slot.gpus, snapshot, goal.models)]
         planner = _PoolPlanner(pool, host, snapshot, goal, room, taken, result)
         if pool.runs_on(host) and pool.per_gpu and not goal.models and not any(slot.gpus for slot in slots):
-            planner.explain_no_cards()
+            planner.explain_no_gpus()
         planner.run(slots, chosen, _blocker(pool, pools, snapshot, goal))
     return result
 
@@ -128,8 +135,8 @@ class _PoolPlanner:
         # An ended worker that its own slot has no place for lends its name to one that has.
         spares = [worker for slot in slots for worker in self._vacant(slot)[self._missing(slot) :]]
         for slot in chosen:
-            if slot.limited and self.goal.only is None:
-                self._add("hold", slot, slot.note or "")
+            if slot.limited and slot.note and self.goal.only is None:
+                self._add("hold", slot, slot.note)
             if slot.wanted is not None:
                 self._fill(slot, spares, blocker)
         for slot in chosen:
@@ -145,14 +152,13 @@ class _PoolPlanner:
         for worker in slot.workers:
             expected = worker.state == "backoff" or self.goal.only is not None
             if expected and self._replaceable(worker) and worker.name not in self.handled:
-                self._add("hold", slot, f"it is beyond the target of {slot.wanted}; `rebalance` clears it away", worker)
+                self._add("hold", slot, reasons.LeftForRebalance(slot.wanted), worker)
 
-    def explain_no_cards(self) -> None:
+    def explain_no_gpus(self) -> None:
         if self.snapshot.gpus is not None:
-            lack = "none of the cards that its `gpus` lists" if self.snapshot.gpus else "no NVIDIA GPU"
-            message = f"the host has {lack}"
+            reason = SimpleReason.NO_LISTED_GPU if self.snapshot.gpus else SimpleReason.NO_GPU
             fix = "check nvidia-smi there, or leave the host out of the pool with `hosts:`"
-            self._add("hold", Slot(wanted=0), message, shortfall=Problem("no_gpu", message, fix=fix))
+            self._add("hold", Slot(wanted=0), reason, shortfall=Problem("no_gpu", str(reason), fix=fix))
 
     def _replaceable(self, worker: ObservedWorker) -> bool:
         """The state table: top-up replaces whatever does not run, and rebalance never undoes a person's wish."""
@@ -173,29 +179,29 @@ class _PoolPlanner:
 
     def _fill(self, slot: Slot, spares: list[ObservedWorker], blocker: Problem | None) -> None:
         running = sum(worker.running for worker in slot.workers)
-        status = f"{running} of {slot.wanted} running" + (f" ({slot.note})" if slot.note and not slot.limited else "")
+        status = reasons.BelowTarget(running, slot.wanted, None if slot.limited else slot.note)
         resting = [worker for worker in slot.workers if worker.state == "backoff" and self._replaceable(worker)]
         resting = resting[: max(0, (slot.wanted or 0) - slot.present + len(resting))]
         ended = [*self._vacant(slot), *spares]
         missing = self._missing(slot) if self.goal.only is None else min(self._missing(slot), len(ended))
         if self.snapshot.drained:
             if missing or resting:
-                self._add("hold", slot, f"{status}; the host is drained")
+                self._add("hold", slot, reasons.Held(status, SimpleObstacle.HOST_DRAINED))
             return
         self._attend(slot, resting)
         if blocker and (missing or resting):
-            self._add("hold", slot, f"{status}; {blocker.message.partition(' (')[0]}", shortfall=blocker)
+            self._add("hold", slot, reasons.Held(status, reasons.PoolBlocked(blocker)), shortfall=blocker)
             return
         for worker in resting:
             self._start(slot, worker, status)
         for number in range(missing):
-            # The slots' targets add up to no more than this, but another card may be above its own.
+            # The slots' targets add up to no more than this, but another GPU may be above its own.
             if self.present >= self.pool.max_per_host:
-                self._add("hold", slot, f"{status}; the host has its max_per_host of {self.pool.max_per_host}")
+                self._add("hold", slot, reasons.Held(status, reasons.AtMaxPerHost(self.pool.max_per_host)))
                 return
             checks = (self.room.obstacle(index, self.pool.vram_mib, self.pool.free_below_mib) for index in slot.gpus)
             if obstacle := next(filter(None, checks), None):
-                self._hold_for_room(slot, f"{status}; {missing - number} cannot start: {obstacle}", obstacle)
+                self._hold_for_room(slot, status, reasons.CannotStart(missing - number, obstacle))
                 return
             for index in slot.gpus:
                 self.room.take(index, self.pool.vram_mib)
@@ -205,13 +211,14 @@ class _PoolPlanner:
                 spares.remove(previous)
             self._start(slot, previous, status)
 
-    def _hold_for_room(self, slot: Slot, reason: str, obstacle: str) -> None:
-        if obstacle.startswith("others hold"):
-            # Leaving a colleague's card alone is what the pool asked for.
+    def _hold_for_room(self, slot: Slot, status: reasons.BelowTarget, cause: reasons.CannotStart) -> None:
+        reason = reasons.Held(status, cause)
+        if isinstance(cause.obstacle, reasons.AboveFreeBelow):
+            # Leaving a colleague's GPU alone is what the pool asked for.
             slot.wanted, slot.firm = slot.present, False
             self._add("hold", slot, reason)
             return
-        message = f"the pool {self.pool.name} is short of its target: its cards have no room for more workers"
+        message = f"the pool {self.pool.name} is short of its target: its GPUs have no room for more workers"
         fix = "see what holds them with `fleetctl gpus`, or lower `per_gpu` or `vram`"
         self._add("hold", slot, reason, shortfall=Problem("no_room", message, fix=fix))
 
@@ -221,12 +228,12 @@ class _PoolPlanner:
             if worker.name in self.goal.tried or (self.goal.only and not self.goal.only(worker.name)):
                 continue
             if worker.leftovers:
-                reason = "it is dead, and its children must end before it is replaced"
+                reason = SimpleReason.HAS_LEFTOVERS
                 self._add("stop", slot, reason, worker, intent="stop" if worker.state == "stopped" else "vacate")
             elif worker.state == "stopping" and sum(other.running for other in slot.workers) < (slot.wanted or 0):
                 self.result.awaited.append(worker.name)
                 problem = Problem("stopping", "a worker is still stopping", fix="try again soon", worker=worker.name)
-                self._add("hold", slot, "it is still stopping, and keeps its place", worker, shortfall=problem)
+                self._add("hold", slot, SimpleReason.STILL_STOPPING, worker, shortfall=problem)
             elif worker.state in ("backoff", "failed") and worker not in replaced and not self._replaceable(worker):
                 self._crashing(slot, worker)
 
@@ -240,24 +247,26 @@ class _PoolPlanner:
             fix=f"read `fleetctl logs {worker.name}`; `fleetctl top-up` tries again at once",
             worker=worker.name,
         )
-        self._add("hold", slot, f"it {what}", worker, shortfall=problem)
+        reason = SimpleReason.KEEPS_EXITING if worker.state == "backoff" else SimpleReason.OUT_OF_RESTARTS
+        self._add("hold", slot, reason, worker, shortfall=problem)
 
-    def _start(self, slot: Slot, previous: ObservedWorker | None, status: str) -> None:
+    def _start(self, slot: Slot, previous: ObservedWorker | None, status: reasons.BelowTarget) -> None:
         if previous and (not previous.adopted or is_lettered(previous.name, self.host.name)):
             name = previous.name
         else:
             name = next(free_names(self.host.name, self.taken))
         self.taken.add(name)
+        reason: Reason = status
         if previous:
             self.handled.add(previous.name)
-            status += "; restart" if self.goal.rollout else f"; was {previous.state.replace('backoff', 'in backoff')}"
+            reason = reasons.Restarts(status) if self.goal.rollout else reasons.Replaces(status, previous.state)
         self.result.moves.append(
             Move(
                 action="start",
                 pool=self.pool.name,
                 worker=name,
                 gpus=slot.gpus,
-                reason=status,
+                reason=reason,
                 replaces=previous.name if previous else None,
                 ordinal=previous.ordinal if previous and previous.ordinal is not None else self._next_ordinal(),
             )
@@ -279,25 +288,25 @@ class _PoolPlanner:
         return ours[: max(0, len(staying) - slot.wanted)]
 
     def _trim(self, slot: Slot) -> None:
-        status = f"{slot.present} of {slot.wanted} wanted" + (f" ({slot.note})" if slot.note else "")
+        status = reasons.AboveTarget(slot.present, slot.wanted, slot.note)
         # An ended worker beyond the target has no place to come back to.
         for worker in [*self._surplus(slot), *(self._vacant(slot)[self._missing(slot) :] if slot.firm else ())]:
             if worker.name in self.handled or worker.name in self.goal.tried or slot.wanted is None:
                 continue
             if self.goal.may_stop:
-                reason = status if worker.present else f"it is {worker.state}, and beyond the target"
+                reason = status if worker.present else reasons.EndedBeyondTarget(worker.state)
                 self._add("stop", slot, reason, worker, intent="retire")
             else:
-                self._add("hold", slot, f"{status}; nothing is stopped while a listing is missing", worker)
+                self._add("hold", slot, reasons.Held(status, SimpleReason.LISTING_MISSING), worker)
         adopted = sum(worker.adopted and worker.present for worker in slot.workers)
         if slot.firm and slot.wanted is not None and adopted > slot.wanted:
-            self._add("hold", slot, f"{status}; adopted workers are stopped only by name")
+            self._add("hold", slot, reasons.Held(status, SimpleReason.ADOPTED_SURPLUS))
 
     def _add(
         self,
         action: Literal["stop", "hold"],
         slot: Slot,
-        reason: str,
+        reason: Reason,
         worker: ObservedWorker | None = None,
         shortfall: Problem | None = None,
         intent: Literal["stop", "retire", "vacate"] | None = None,

@@ -1,4 +1,4 @@
-"""A pool's slots on a host: each card or group of cards, the workers on it, and how many it should have."""
+"""A pool's slots on a host: each GPU or group of GPUs, the workers on it, and how many it should have."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from msgspec import Struct
 from fleetctl.inventory.gpu_names import short_name
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Host, ObservedGpu, ObservedWorker, Snapshot
+from fleetctl.plan import reasons
+from fleetctl.plan.reasons import Note, SimpleNote, SimpleObstacle
 from fleetctl.plan.room import Room, unusable
 
 UNKNOWN = "unknown"
@@ -18,12 +20,12 @@ class Slot(Struct, kw_only=True):
     model: str | None = None
     wanted: int | None
     """None where it cannot be known. Nothing is started or stopped there."""
-    note: str | None = None
+    note: Note | None = None
     """Why the number is what it is, where that is not simply the pool's."""
     limited: bool = False
     """The note is worth a step of its own."""
     firm: bool = True
-    """Workers beyond the number are surplus. Memory and a card's mode only ever limit starts."""
+    """Workers beyond the number are surplus. Memory and a GPU's mode only ever limit starts."""
     workers: list[ObservedWorker] = []
 
     @property
@@ -34,14 +36,14 @@ class Slot(Struct, kw_only=True):
 def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slot]:
     workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
     if not pool.runs_on(host):
-        return [Slot(wanted=0, note="the pool is not for this host", workers=workers)] if workers else []
+        return [Slot(wanted=0, note=SimpleNote.NOT_FOR_THIS_HOST, workers=workers)] if workers else []
     if pool.per_host is not None:
         slots = [Slot(wanted=pool.per_host, workers=workers)]
     elif snapshot.gpus is None:
-        return [Slot(model=UNKNOWN, wanted=None, note="the GPUs cannot be read", limited=True, workers=workers)]
+        return [Slot(model=UNKNOWN, wanted=None, note=SimpleObstacle.GPUS_UNREADABLE, limited=True, workers=workers)]
     else:
-        slots = [_slot(pool, cards, workers, room) for cards in _groups(pool, host, snapshot.gpus)]
-        if any(card.fault for card in snapshot.gpus):
+        slots = [_slot(pool, gpus, workers, room) for gpus in _groups(pool, host, snapshot.gpus)]
+        if any(gpu.fault for gpu in snapshot.gpus):
             _doubt_shifted(slots)
         slots += _outside(workers, slots, snapshot.gpus)
     _cap(slots, pool, room)
@@ -49,68 +51,68 @@ def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slo
     return slots
 
 
-def _groups(pool: Pool, host: Host, cards: tuple[ObservedGpu, ...]) -> list[tuple[ObservedGpu, ...]]:
-    """Runs of one model, cut into groups. A sick card that gives no name is taken to be like the one before it."""
+def _groups(pool: Pool, host: Host, gpus: tuple[ObservedGpu, ...]) -> list[tuple[ObservedGpu, ...]]:
+    """Runs of one model, cut into groups. A sick GPU that gives no name is taken to be like the one before it."""
     runs: list[list[ObservedGpu]] = []
-    for card in cards:
-        if host.gpus is not None and card.index not in host.gpus:
+    for gpu in gpus:
+        if host.gpus is not None and gpu.index not in host.gpus:
             continue
-        if not runs or len({other.name for other in (*runs[-1], card) if other.name}) > 1:
+        if not runs or len({other.name for other in (*runs[-1], gpu) if other.name}) > 1:
             runs.append([])
-        runs[-1].append(card)
+        runs[-1].append(gpu)
     size = pool.gpu_count
     return [tuple(run[start : start + size]) for run in runs for start in range(0, len(run), size)]
 
 
-def _slot(pool: Pool, cards: tuple[ObservedGpu, ...], workers: list[ObservedWorker], room: Room) -> Slot:
-    gpus, name = tuple(card.index for card in cards), next(filter(None, (card.name for card in cards)), None)
-    here = [worker for worker in workers if not worker.stranded and set(worker.gpus) & set(gpus)]
-    slot = Slot(gpus=gpus, model=short_name(name) if name else UNKNOWN, wanted=0, workers=here)
-    key = pool.key_for(name, cards[0].total_mib) if name else None
+def _slot(pool: Pool, gpus: tuple[ObservedGpu, ...], workers: list[ObservedWorker], room: Room) -> Slot:
+    indices, name = tuple(gpu.index for gpu in gpus), next(filter(None, (gpu.name for gpu in gpus)), None)
+    here = [worker for worker in workers if not worker.stranded and set(worker.gpus) & set(indices)]
+    slot = Slot(gpus=indices, model=short_name(name) if name else UNKNOWN, wanted=0, workers=here)
+    key = pool.key_for(name, gpus[0].total_mib) if name else None
     target = (pool.per_gpu or {}).get(key or "", 0)
-    slot.note = next(filter(None, map(unusable, cards)), None)
+    slot.note = next(filter(None, map(unusable, gpus)), None)
     if slot.note:
-        slot.wanted, slot.firm = None if any(card.fault or not card.name for card in cards) else 0, False
-    elif len(cards) < pool.gpu_count:
-        slot.note = f"a worker needs {pool.gpu_count} cards of one model"
+        slot.wanted, slot.firm = None if any(gpu.fault or not gpu.name for gpu in gpus) else 0, False
+    elif len(gpus) < pool.gpu_count:
+        slot.note = reasons.IncompleteGroup(pool.gpu_count)
     elif key is None:
-        slot.note = f"per_gpu has no key for {slot.model}, and no default"
-    elif target != 0 and any(card.mode == "exclusive" for card in cards):
+        slot.note = reasons.NoKeyForModel(slot.model)
+    elif target != 0 and any(gpu.mode == "exclusive" for gpu in gpus):
         slot.wanted, slot.firm = 1, False
-        slot.note = None if target == 1 else "the card is in exclusive mode, and admits one process"
+        slot.note = None if target == 1 else SimpleNote.EXCLUSIVE
     elif isinstance(target, int):
         slot.wanted = target
-        slot.note = None if key == slot.model or list(pool.per_gpu or ()) == ["default"] else key
+        slot.note = None if key == slot.model or list(pool.per_gpu or ()) == ["default"] else reasons.MatchedKey(key)
         return slot
     else:
-        spare = min(room.spare_mib(index) or 0 for index in gpus)
+        spare = min(room.spare_mib(index) or 0 for index in indices)
         slot.wanted, slot.firm = slot.present + spare // (pool.vram_mib or 1), False
         if slot.wanted:
-            slot.note = "auto"
+            slot.note = SimpleNote.AUTO
             return slot
-        slot.note = next(filter(None, (room.obstacle(index, pool.vram_mib, None) for index in gpus)), None)
+        slot.note = next(filter(None, (room.obstacle(index, pool.vram_mib, None) for index in indices)), None)
     slot.limited = slot.note is not None
     return slot
 
 
 def _doubt_shifted(slots: list[Slot]) -> None:
-    """A worker that lies across two groups shows that they may not be what they were while all cards were well."""
+    """A worker that lies across two groups shows that they may not be what they were while all GPUs were well."""
     for slot in slots:
         if slot.wanted is not None and any(not w.adopted and set(w.gpus) - set(slot.gpus) for w in slot.workers):
             slot.wanted, slot.firm, slot.limited = None, False, True
-            slot.note = "while a card is faulty, the groups of cards cannot be told"
+            slot.note = SimpleNote.GROUPS_UNCERTAIN
 
 
-def _outside(workers: list[ObservedWorker], slots: list[Slot], cards: tuple[ObservedGpu, ...]) -> list[Slot]:
-    """Slots for the workers that are on none of the pool's cards."""
+def _outside(workers: list[ObservedWorker], slots: list[Slot], gpus: tuple[ObservedGpu, ...]) -> list[Slot]:
+    """Slots for the workers that are on none of the pool's GPUs."""
     placed = {worker.name for slot in slots for worker in slot.workers}
-    sick = {card.index for card in cards if card.fault}
+    sick = {gpu.index for gpu in gpus if gpu.fault}
     rest = [worker for worker in workers if worker.name not in placed]
     unsure = [worker for worker in rest if worker.stranded or sick & set(worker.gpus)]
     barred = [worker for worker in rest if worker not in unsure]
     extra = [
         Slot(model=UNKNOWN, wanted=None, workers=unsure),
-        Slot(wanted=0, note="not on one of the pool's cards", workers=barred),
+        Slot(wanted=0, note=SimpleNote.NOT_ON_POOLS_GPUS, workers=barred),
     ]
     return [slot for slot in extra if slot.workers]
 
@@ -126,7 +128,7 @@ def _claims(slot: Slot, pool: Pool, room: Room) -> Iterator[tuple[bool, ...]]:
 
 
 def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:
-    """Share `max_per_host` out evenly: first among the workers that there are, then among the cards that have room."""
+    """Share `max_per_host` out evenly: first among the workers that there are, then among the GPUs that have room."""
     most, open_slots = pool.max_per_host, [slot for slot in slots if slot.wanted]
     left = most - sum(slot.present for slot in slots if slot.wanted is None)
     # A worker that lies across two groups has a place in each, and is still one worker.
@@ -142,11 +144,11 @@ def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:
     granted = [place for *_, place in turns[: max(0, left)]]
     for place, slot in enumerate(open_slots):
         if granted.count(place) != slot.wanted:
-            slot.wanted, slot.note = granted.count(place), f"max_per_host is {most}"
+            slot.wanted, slot.note = granted.count(place), reasons.CappedByMaxPerHost(most)
 
 
 def _spread_guesses(slots: list[Slot]) -> None:
-    """Adopted workers whose card is unknown sit on the first. Those beyond its target count against other cards."""
+    """Adopted workers whose GPU is unknown sit on the first. Those beyond its target count against other GPUs."""
     for crowded in slots:
         guesses = [worker for worker in crowded.workers if worker.adoption and worker.adoption.guessed]
         moving = guesses[::-1][: max(0, crowded.present - (crowded.wanted or 0))]

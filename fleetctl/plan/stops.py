@@ -6,14 +6,16 @@ from msgspec.structs import replace
 
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Host, ObservedWorker, Snapshot
+from fleetctl.plan import reasons
 from fleetctl.plan.pools import Goal, Move, is_outdated, plan
+from fleetctl.plan.reasons import Reason, SimpleObstacle, SimpleReason
 
 
 def protected(worker: ObservedWorker, named: Collection[str], adopted: bool) -> Move | None:
     """We did not start an adopted worker, so it takes its exact name, or --adopted, to signal it."""
     if not (worker.adopted and worker.running) or adopted or worker.name in named:
         return None
-    return Move.hold(worker, "it is adopted: give its exact name, or add --adopted")
+    return Move.hold(worker, SimpleReason.ADOPTED)
 
 
 def plan_stop(
@@ -30,7 +32,7 @@ def plan_stop(
                     pool=worker.pool,
                     worker=worker.name,
                     gpus=worker.gpus,
-                    reason="asked for",
+                    reason=SimpleReason.ASKED_FOR,
                     # Nothing will ever replace a worker whose pool is gone, so its name is freed.
                     intent="stop" if worker.pool in pools else "retire",
                 )
@@ -41,17 +43,17 @@ def plan_stop(
 def _without(snapshot: Snapshot, leaving: Sequence[ObservedWorker], pools: Sequence[Pool]) -> Snapshot:
     """The host as it will be once these workers have ended and given back their memory."""
     vram = {pool.name: pool.vram_mib for pool in pools}
-    cards = []
-    for card in snapshot.gpus or ():
-        here = [worker for worker in leaving if card.index in worker.gpus and (worker.pid or worker.leftovers)]
+    gpus = []
+    for gpu in snapshot.gpus or ():
+        here = [worker for worker in leaving if gpu.index in worker.gpus and (worker.pid or worker.leftovers)]
         sizes = [w.vram_mib or vram.get(w.pool or "") if w.used_mib is None else w.used_mib for w in here]
-        # A worker of unknown size is taken to be what fills the card.
-        freed = min(card.used_mib or 0, (card.used_mib or 0) if None in sizes else sum(filter(None, sizes)))
-        if card.used_mib is not None and card.free_mib is not None:
-            card = replace(card, used_mib=card.used_mib - freed, free_mib=card.free_mib + freed)
-        cards.append(replace(card, processes=card.processes and max(0, card.processes - len(here))))
+        # A worker of unknown size is taken to be what fills the GPU.
+        freed = min(gpu.used_mib or 0, (gpu.used_mib or 0) if None in sizes else sum(filter(None, sizes)))
+        if gpu.used_mib is not None and gpu.free_mib is not None:
+            gpu = replace(gpu, used_mib=gpu.used_mib - freed, free_mib=gpu.free_mib + freed)
+        gpus.append(replace(gpu, processes=gpu.processes and max(0, gpu.processes - len(here))))
     workers = (replace(w, state="lost", pid=None, leftovers=False) if w in leaving else w for w in snapshot.workers)
-    return replace(snapshot, gpus=snapshot.gpus and tuple(cards), workers=tuple(workers))
+    return replace(snapshot, gpus=snapshot.gpus and tuple(gpus), workers=tuple(workers))
 
 
 def plan_restart(
@@ -63,18 +65,23 @@ def plan_restart(
     replacements = {move.replaces: move for move in after.moves if move.action == "start"}
     stops, starts, holds = [], [], []
     for worker in chosen:
-        why = "it is outdated" if is_outdated(worker, goal.revisions) else "asked for"
+        why = SimpleReason.RESTART_OUTDATED if is_outdated(worker, goal.revisions) else SimpleReason.RESTART_ASKED_FOR
         if worker.name in replacements:
-            starts.append(replace(replacements[worker.name], reason="restart"))
+            starts.append(replace(replacements[worker.name], reason=SimpleReason.RESTART))
             if worker.present or worker.leftovers:
-                stops.append(replace(Move.hold(worker, f"restart: {why}"), action="stop", intent="vacate"))
+                stops.append(replace(Move.hold(worker, why), action="stop", intent="vacate"))
             continue
         slot = next((slot for slot in after.slots.get(worker.pool or "", ()) if worker.gpus == slot.gpus), None)
         hold = next(
             (move for move in after.moves if (move.action, move.pool, move.gpus) == ("hold", worker.pool, worker.gpus)),
             None,
         )
-        reason = hold.reason.split("; ", 1)[-1] if hold else slot.note if slot and slot.limited else None
-        reason = reason or ("the GPUs cannot be read" if snapshot.gpus is None else "it is beyond the target")
-        holds.append(Move.hold(worker, f"it could not be replaced: {reason}", hold.shortfall if hold else None))
+        cause: Reason
+        if hold:
+            cause = hold.reason.cause if isinstance(hold.reason, reasons.Held) else hold.reason
+        elif slot and slot.limited and slot.note:
+            cause = slot.note
+        else:
+            cause = SimpleObstacle.GPUS_UNREADABLE if snapshot.gpus is None else SimpleReason.BEYOND_TARGET
+        holds.append(Move.hold(worker, reasons.NotReplaceable(cause), hold.shortfall if hold else None))
     return stops, starts, holds

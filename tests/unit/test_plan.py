@@ -125,7 +125,7 @@ def test_rebalance(case, expected):
 @pytest.mark.parametrize("state", ["finished", "failed", "stopped", "lost"])
 def test_top_up_replaces_whatever_has_ended_under_its_name(state):
     (move,) = moves([seen("a"), seen("q", state, ordinal=7)])
-    assert (move.worker, move.ordinal, move.reason) == ("n1q", 7, f"1 of 2 running; was {state}")
+    assert (move.worker, move.ordinal, str(move.reason)) == ("n1q", 7, f"1 of 2 running; was {state}")
 
 
 def test_pools_share_one_cards_memory():

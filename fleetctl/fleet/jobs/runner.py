@@ -24,6 +24,7 @@ from fleetctl.inventory.template import Value, fill
 from fleetctl.ledger import THEN, JobEntry, Ledger, TaskEntry
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan.placement import describe_obstacles
+from fleetctl.plan.reasons import RunsThisJob
 
 RELIST_S = 30.0
 _STRAGGLER_S = 3.0
@@ -319,7 +320,7 @@ class Runner:
     def waiting_for(self) -> list[str]:
         lines = []
         for station in self.stations.values():
-            others = {index: why for index, why in station.obstacles.items() if not why.endswith("of this job")}
+            others = {index: why for index, why in station.obstacles.items() if not isinstance(why, RunsThisJob)}
             for line in describe_obstacles(others):
                 lines.append(f"{station.name} {line}" if line.startswith("GPU") else f"{station.name}: {line}")
             if station.visit.snapshot is None and station.visit.reason:

@@ -19,6 +19,7 @@ from fleetctl.inventory.job import Job
 from fleetctl.ledger import THEN, Attempt, TaskEntry
 from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.plan import placement
+from fleetctl.plan.reasons import Obstacle
 from fleetctl.report import Outputs, Problem
 from fleetctl.text import count
 from fleetctl.transport.channel import Channel
@@ -45,7 +46,7 @@ class Station:
         self.was_up = False
         self.offers: list[float] = []
         """The loads of the places that it is about to fill."""
-        self.obstacles: dict[int | None, str] = {}
+        self.obstacles: dict[int | None, Obstacle] = {}
         self.blocked: Problem | None = None
         self.successes = self.failures = 0
         self.attached = False
