@@ -1,9 +1,9 @@
 """The controller's own folders, and careful reading and writing of files."""
 
-import codecs
 import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ import platformdirs
 from fleetctl.errors import FleetError
 
 MAX_FILE_BYTES = 64 << 20
+_OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
+"""How .xlsx and .docx files, .xls and .doc files, and .rtf files begin."""
 
 
 def _folder(variable: str, default: Path) -> Path:
@@ -40,29 +42,32 @@ def under(folder: str | Path, path: str) -> str:
 
 
 def decode(data: bytes, origin: str) -> str:
-    """Text as editors and shells save it: UTF-8 or UTF-16, with any line ends."""
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
-        raise FleetError("file", f"{origin} is a workbook or a document, not text", "save it as CSV or plain text")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
+    """Decode UTF-8, UTF-16 or UTF-32, and turn every line end into a newline. `origin` names the data in errors."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FleetError("file", f"{origin}:{line}: this is not UTF-8 text", "save the file as UTF-8") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Pasted from a chat or a README. The fence's lines are left empty, so that line numbers stay right.
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    """Read a file that a person wrote. If it was pasted with a Markdown code fence around it, remove the fence."""
+    data = _read_bytes(path, limit)
+    if data.startswith(_OFFICE_SIGNATURES):
+        raise FleetError("file", f"{path} is a workbook or a document, not text", "save it as CSV or plain text")
+    text = decode(data, str(path))
+    # The fence's lines become empty lines, so that line numbers in errors stay right.
     fenced = re.fullmatch(r"(\s*)```[\w-]*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+def read_generated(path: Path) -> str:
+    """Read a text file that a program wrote."""
+    return decode(_read_bytes(path, MAX_FILE_BYTES), str(path))
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -70,7 +75,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         raise FleetError("file", f"cannot read {path}: {error.strerror}", "check the path and its mode") from None
     if len(data) > limit:
         raise FleetError("file", f"{path} is larger than {limit >> 20} MiB", "check that this is the file you meant")
-    return decode(data, str(path))
+    return data
 
 
 def write_private(path: Path, text: str) -> None:

@@ -24,7 +24,7 @@ def saved_key() -> str | None:
     """runpodctl and RunPod's Python SDK keep the key in one file, in different places."""
     path = Path("~/.runpod/config.toml").expanduser()
     try:
-        config = tomllib.loads(files.read_text(path)) if os.path.isfile(path) else {}
+        config = tomllib.loads(files.read_generated(path)) if os.path.isfile(path) else {}
     except tomllib.TOMLDecodeError:
         raise FleetError("source", f"{path} is not valid TOML", f"repair it, or set {KEY_NAME}") from None
     keys = [

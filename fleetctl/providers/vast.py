@@ -21,7 +21,7 @@ def saved_key() -> str | None:
     """The key that `vastai set api-key` left."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
     paths = (config / "vastai/vast_api_key", Path("~/.vast_api_key").expanduser())
-    return next(filter(None, (files.read_text(path).strip() for path in paths if os.path.isfile(path))), None)
+    return next(filter(None, (files.read_generated(path).strip() for path in paths if os.path.isfile(path))), None)
 
 
 def recognises(document: object) -> bool:

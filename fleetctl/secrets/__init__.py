@@ -20,12 +20,13 @@ class Lookup(Struct, frozen=True):
     name: str
     store: str | None
     answers: tuple[str, ...]
+    keyring_works: bool = False
+    """The keyring answered that it does not have this secret, so the secret could be stored there."""
+    has_file_store: bool = False
 
     def error(self) -> FleetError:
-        usable = "keyring: not set" in self.answers
-        has_file = any(answer.startswith("file") for answer in self.answers)
-        if usable or has_file:
-            fix = f"store it with `fleetctl secret set {self.name}{'' if usable else ' --store file'}`"
+        if self.keyring_works or self.has_file_store:
+            fix = f"store it with `fleetctl secret set {self.name}{'' if self.keyring_works else ' --store file'}`"
         else:
             fix = "put it in one of those stores, or add `file` to `secret_stores`"
         return FleetError("secret_missing", f"the secret {self.name} was not found ({'; '.join(self.answers)})", fix)
@@ -57,6 +58,7 @@ class Secrets:
 
     async def _find(self, name: str) -> Lookup:
         answers = []
+        keyring_works = False
         async with self._turn:
             for store in self.backends:
                 try:
@@ -67,8 +69,10 @@ class Secrets:
                 if value is not None and not flaw(value):
                     self._values[name] = value
                     return Lookup(name, store.label, ())
+                keyring_works |= store.kind == "keyring" and value is None
                 answers.append(f"{store.label}: {'not set' if value is None else f'the value {flaw(value)}'}")
-        return Lookup(name, None, tuple(answers) or ("secret_stores is empty",))
+        has_file_store = any(store.kind == "file" for store in self.backends)
+        return Lookup(name, None, tuple(answers) or ("secret_stores is empty",), keyring_works, has_file_store)
 
     async def look_up(self, name: str) -> Lookup:
         return await asyncio.shield(self._task(name))

@@ -18,7 +18,7 @@ from fleetctl.providers.registry import list_instances
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
 from fleetctl.sources.conversion import to_host
-from fleetctl.sources.formats import read_listing
+from fleetctl.sources.formats import read_listing, read_listing_file
 from fleetctl.text import excerpt
 
 __all__ = ["Addresses", "Listing", "list_hosts"]
@@ -44,8 +44,7 @@ def describe(source: Source) -> str:
 
 async def _read(source: Source, folder: Path, secrets: Secrets, addresses: Addresses) -> list[Host] | list[Instance]:
     if isinstance(source, FileSource):
-        path = Path(source.path)
-        return read_listing(files.read_text(path), str(path), str(path.parent))
+        return read_listing_file(Path(source.path))
     if isinstance(source, CommandSource):
         return await _run(source.command, folder)
     assert isinstance(source, ProviderSource)

@@ -3,7 +3,9 @@
 import json
 import re
 import unicodedata
+from pathlib import Path
 
+from fleetctl import files
 from fleetctl.errors import FleetError
 from fleetctl.inventory.hosts import is_address
 from fleetctl.model import Host
@@ -12,17 +14,23 @@ from fleetctl.providers.registry import PROVIDERS
 from fleetctl.sources.hostfiles import lines as host_lines
 from fleetctl.sources.hostfiles import table as host_table
 
-# What comes along from joined files, web pages, terminals and chats: BOMs, unseen spaces, colours and code fences.
-_PASTED = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
+# Byte order marks from concatenated files, zero-width spaces from web pages, and colour codes from terminals.
+_INVISIBLE = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*m")
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _JSON_START = re.compile(r"^(?:\{|\[\s*(?:[{\]\"]|\Z))", re.MULTILINE)
 _YAML_START = re.compile(r"---(\s|$)|%YAML|- |plugin: |\$ANSIBLE_VAULT|[\"']?[\w.-]+[\"']? *:(\s+[#&{\[].*|\s*)$")
 _SECTION = re.compile(r"\[([^\[\]]+)\]\s*([#;].*)?")
 _ANSIBLE_HOST = re.compile(r"[^#]*\sansible_\w+=|[\w.-]*\[([A-Za-z]:[A-Za-z]|\w+:\w+:[0-9]+|:[0-9]+)\]")
 
 
+def read_listing_file(path: Path) -> list[Host] | list[Instance]:
+    """Read a host file. It may have been pasted together from several Markdown code blocks."""
+    return read_listing(_CODE_FENCE.sub("", files.read_text(path)), str(path), str(path.parent))
+
+
 def read_listing(text: str, origin: str, folder: str) -> list[Host] | list[Instance]:
     """`origin` is a file's absolute path, or words for a command's output. Paths are relative to `folder`."""
-    text = unicodedata.normalize("NFC", _PASTED.sub("", text).replace("\xa0", " "))
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).replace("\xa0", " "))
     try:
         # The Vast CLI may print notices ahead of its JSON.
         if start := _JSON_START.search(text.strip()):

@@ -38,7 +38,7 @@ class LaunchAgent:
         return plistlib.dumps(plist).decode()
 
     def installed(self) -> str | None:
-        return files.read_text(self.path) if self.path.exists() else None
+        return files.read_generated(self.path) if self.path.exists() else None
 
     def replace(self, entry: str | None) -> None:
         domain = f"gui/{os.getuid()}"

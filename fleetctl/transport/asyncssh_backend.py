@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import random
 import socket
 
 import asyncssh
@@ -136,7 +135,7 @@ class AsyncsshBackend:
                     except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
                         if tries == logins.ATTEMPTS:
                             raise
-                    await asyncio.sleep(random.uniform(0.05, 0.15) * 2**tries)
+                    await logins.wait_before_retry(tries)
         except asyncssh.HostKeyNotVerifiable as error:
             raise expected.refusal(error) from None
         except (asyncssh.Error, OSError, ValueError) as error:
@@ -158,7 +157,7 @@ class AsyncsshBackend:
         if isinstance(error, asyncssh.ChannelOpenError):
             return Unreachable(f"the jump host cannot reach it: {excerpt(error.reason)}")
         if isinstance(error, asyncssh.ConnectionLost | ConnectionResetError | BrokenPipeError):
-            return logins.dropped()
+            return logins.Dropped()
         if isinstance(error, OSError):
             # With several addresses for one name, asyncio joins their errors into text and keeps no number.
             reason = os.strerror(error.errno).lower() if error.errno else "connection refused, or no route"

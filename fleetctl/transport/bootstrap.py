@@ -72,12 +72,12 @@ def loader(token: str, timeout_s: float) -> bytes:
 
 @functools.cache
 def payload() -> bytes:
-    from fleetctl.transport.trim import trim
+    from fleetctl.transport.trim import attributes_used, trim
 
     modules = {name: source for name, source in _sources().items() if name != "agent.loader"}
     if "pynvml" in modules:
-        used = re.findall(r"\bpynvml\.(\w+)", modules["agent.nvml"].decode())
-        # Its exception classes are made at import, from whatever is named NVML_ERROR_*.
-        modules["pynvml"] = trim(modules["pynvml"].decode(), set(used), keep_prefix="NVML_ERROR_").encode()
+        used = attributes_used(modules["agent.nvml"], "pynvml")
+        # pynvml creates its exception classes on import, one for each constant named NVML_ERROR_*.
+        modules["pynvml"] = trim(modules["pynvml"], used, keep_prefix="NVML_ERROR_")
     # Version 2 of marshal's format is read by every Python 3.
     return b"#" + binascii.b2a_base64(zlib.compress(marshal.dumps(modules, 2)))

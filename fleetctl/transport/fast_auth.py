@@ -1,9 +1,11 @@
-"""Logging in with two round trips fewer than asyncssh takes by itself.
+"""Logging in with two fewer round trips than asyncssh normally takes.
 
-It first tries the method `none`, to learn the server's methods, and then asks whether a key would do before it signs
-with it. RFC 4252 makes both optional. They come after the key exchange and the host key check, and touch neither.
+asyncssh first tries the method `none` to learn which methods the server offers, and then asks whether a key is
+acceptable before it signs with that key. RFC 4252 makes both steps optional, so this client skips them. They come after
+the key exchange and the host key check, which are unchanged.
 
-asyncssh has no option for this, so we reach inside its connection. If that has changed, the login is the usual one.
+asyncssh has no option for this, so the client changes private parts of its connection. For that reason pyproject.toml
+allows only one minor version of asyncssh. Run test_fast_auth.py before allowing another.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,30 +18,27 @@ from asyncssh.packet import Boolean, String
 class FastAuthClient(asyncssh.SSHClient):
     def __init__(self, accepts: Callable[[asyncssh.SSHKey], bool], keys: Sequence[asyncssh.SSHKeyPair]) -> None:
         self._accepts = accepts
-        # An SSH agent may want a touch or a confirmation for each signature, so its keys are still asked about first.
-        self._own_keys = [key for key in keys if key.get_key_type() == "local"]
+        # An SSH agent may ask for a touch or a confirmation for each signature, so its keys keep the usual two steps.
+        self._file_keys = [key for key in keys if key.get_key_type() == "local"]
         self._tried_none = False
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         return self._accepts(key)
 
     def connection_made(self, conn: Any) -> None:
-        if getattr(conn, "_auth_methods", None) != [b"none"]:
-            return
-        if not (hasattr(conn, "send_userauth_request") and hasattr(conn, "try_next_auth")):
-            return
         self._connection, self._send, self._try_next = conn, conn.send_userauth_request, conn.try_next_auth
-        conn._auth_methods = [b"publickey"]
-        conn.send_userauth_request, conn.try_next_auth = self._sign_at_once, self._leave_none_for_last
+        conn._auth_methods[:] = [b"publickey"]
+        conn.send_userauth_request, conn.try_next_auth = self._sign_without_asking, self._try_none_last
 
-    async def _sign_at_once(self, method: bytes, *fields: bytes, **options: Any) -> None:
-        for key in self._own_keys:
+    async def _sign_without_asking(self, method: bytes, *fields: bytes, **options: Any) -> None:
+        """Turn the request that asks whether a key is acceptable into a signed login with that key."""
+        for key in self._file_keys:
             if (method, *fields) == (b"publickey", Boolean(False), String(key.algorithm), String(key.public_data)):
                 fields, options = (Boolean(True), *fields[1:]), {"key": key, "trivial": False}
         await self._send(method, *fields, **options)
 
-    def _leave_none_for_last(self, *, next_method: bool = False) -> None:
-        """Some servers know the user already, and accept nothing else."""
+    def _try_none_last(self, *, next_method: bool = False) -> None:
+        """Try `none` once every key has failed. A server that has already identified the user may accept only that."""
         methods = self._connection._auth_methods
         if not methods[1 if next_method else 0 :] and not self._tried_none:
             self._tried_none = True

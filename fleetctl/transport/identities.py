@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import asyncssh
 
@@ -14,13 +15,19 @@ AskPassphrase = Callable[[str], str | None]
 _AGENT_TIMEOUT_S = 5
 
 
+class _UnusableKey(NamedTuple):
+    reason: str
+    """Completes a sentence that begins with the key's path."""
+    needs_passphrase: bool = False
+
+
 class Identities:
     def __init__(self, ask: AskPassphrase | None) -> None:
         self._ask = ask
         self._agents: list[asyncssh.SSHAgentClient] = []
         self._agent_keys: dict[str, list[asyncssh.SSHKeyPair]] = {}
         self._offers: dict[object, list[asyncssh.SSHKeyPair] | FleetError] = {}
-        self._files: dict[str, asyncssh.SSHKey | str] = {}
+        self._files: dict[str, asyncssh.SSHKey | _UnusableKey] = {}
         self._turn = asyncio.Lock()
 
     async def offer(self, endpoint: Endpoint) -> list[asyncssh.SSHKeyPair]:
@@ -49,7 +56,7 @@ class Identities:
         offered = {key.public_data for key in keys}
         if not only:
             keys += [key for key in held if key.public_data not in offered]
-        locked = [path for path in paths if self._files.get(path) == "is encrypted"]
+        locked = [path for path in paths if self._needs_passphrase(path)]
         if not keys and locked and self._ask and (passphrase := self._ask(locked[0])):
             self._files[locked[0]] = loaded = _read_key(locked[0], passphrase)
             keys = _pairs(loaded, locked[0], endpoint) if isinstance(loaded, asyncssh.SSHKey) else []
@@ -57,24 +64,31 @@ class Identities:
             return keys
         if locked:
             fix = f"run `ssh-add {locked[0]}`; cron has no SSH agent, and needs a key without a passphrase"
-            return FleetError(
-                "ssh_key", f"the key {locked[0]} {self._files[locked[0]]}, and no SSH agent holds it", fix
-            )
+            return FleetError("ssh_key", f"{self._why_unusable(locked[0])}, and no SSH agent holds it", fix)
         if len(paths) == 1:
-            return FleetError("ssh_key", f"the key {paths[0]} {self._files[paths[0]]}", "set `key:` to a private key")
+            return FleetError("ssh_key", self._why_unusable(paths[0]), "set `key:` to a private key")
         return FleetError("ssh_key", "there is no SSH key to log in with", "set `key:` under `ssh`, or run `ssh-add`")
 
     def forget_failures(self) -> None:
         if any(isinstance(offer, FleetError) for offer in self._offers.values()):
             self.close()
             self._agents, self._agent_keys, self._offers = [], {}, {}
-            self._files = {path: key for path, key in self._files.items() if not isinstance(key, str)}
+            self._files = {path: key for path, key in self._files.items() if isinstance(key, asyncssh.SSHKey)}
 
     def passed_over(self, endpoint: Endpoint) -> list[str]:
         """Encrypted keys that might have been the right ones."""
-        return [path for path in endpoint.identity_files if self._files.get(path) == "is encrypted"]
+        return [path for path in endpoint.identity_files if self._needs_passphrase(path)]
 
-    def _load(self, path: str) -> asyncssh.SSHKey | str:
+    def _needs_passphrase(self, path: str) -> bool:
+        key = self._files.get(path)
+        return isinstance(key, _UnusableKey) and key.needs_passphrase
+
+    def _why_unusable(self, path: str) -> str:
+        key = self._files[path]
+        assert isinstance(key, _UnusableKey)
+        return f"the key {path} {key.reason}"
+
+    def _load(self, path: str) -> asyncssh.SSHKey | _UnusableKey:
         if path not in self._files:
             self._files[path] = _read_key(path, None)
         return self._files[path]
@@ -92,16 +106,20 @@ class Identities:
             agent.close()
 
 
-def _read_key(path: str, passphrase: str | None) -> asyncssh.SSHKey | str:
-    """The key, or why there is none."""
+def _read_key(path: str, passphrase: str | None) -> asyncssh.SSHKey | _UnusableKey:
     try:
         return asyncssh.read_private_key(path, passphrase)
+    except FileNotFoundError:
+        return _UnusableKey("does not exist")
     except OSError as error:
-        return "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
+        return _UnusableKey(f"cannot be read ({error.strerror})")
     except (asyncssh.KeyImportError, asyncssh.KeyEncryptionError) as error:
         if passphrase:
-            return "did not open with that passphrase"
-        return "is encrypted" if "Passphrase" in str(error) else "is not a private key that asyncssh can use"
+            return _UnusableKey("did not open with that passphrase")
+        # asyncssh has no exception of its own for a missing passphrase.
+        if "Passphrase" in str(error):
+            return _UnusableKey("is encrypted", needs_passphrase=True)
+        return _UnusableKey("is not a private key that asyncssh can use")
 
 
 def _public_data(path: str) -> bytes | None:

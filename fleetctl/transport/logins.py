@@ -1,5 +1,8 @@
 """What the two SSH transports share: how a jump host is found, and how a failed login is told."""
 
+import asyncio
+import random
+
 from msgspec.structs import replace
 
 from fleetctl.errors import FleetError
@@ -11,6 +14,17 @@ from fleetctl.transport.ssh_config import Endpoint, Resolver
 ATTEMPTS = 6
 """sshd drops some connections at random while more than ten are logging in. A refused login is never retried."""
 _MAX_HOPS = 8
+
+
+class Dropped(Unreachable):
+    """The server closed the connection before the login. This is the only failure that is worth retrying."""
+
+    def __init__(self) -> None:
+        super().__init__("the connection was dropped before the login", "check that sshd runs on that port")
+
+
+async def wait_before_retry(attempt: int) -> None:
+    await asyncio.sleep(random.uniform(0.05, 0.15) * 2**attempt)
 
 
 def jump_key(chain: str, login: Login) -> tuple[str, Login]:
@@ -54,7 +68,3 @@ def no_answer(timeout_s: float) -> Unreachable:
 
 def unresolved() -> Unreachable:
     return Unreachable("the name does not resolve", "check its spelling, DNS, and ssh's config")
-
-
-def dropped() -> Unreachable:
-    return Unreachable("the connection was dropped before the login", "check that sshd runs on that port")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import random
 import re
 import shlex
 import shutil
@@ -103,9 +102,9 @@ class OpensshBackend:
                         raise
                     pipes.close()
                     failure = self._explain(said, endpoint, name)
-                    if failure.message != logins.dropped().message or tries == logins.ATTEMPTS:
+                    if not isinstance(failure, logins.Dropped) or tries == logins.ATTEMPTS:
                         break
-                    await asyncio.sleep(random.uniform(0.05, 0.15) * 2**tries)
+                    await logins.wait_before_retry(tries)
         except TimeoutError:
             raise logins.no_answer(timeout_s) from None
         raise failure
@@ -125,7 +124,7 @@ class OpensshBackend:
         if failed := _NOT_CONNECTED.search(said):
             return Unreachable(excerpt(failed[failed.lastindex or 0]).lower())
         if _DROPPED.search(said) or not said.strip():
-            return logins.dropped()
+            return logins.Dropped()
         return FleetError("ssh", f"ssh failed: {excerpt(said)}", "check that `ssh HOST true` works")
 
     async def _gate(self, chain: str, login: Login) -> list[str]:

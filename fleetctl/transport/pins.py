@@ -29,7 +29,7 @@ class Pins:
         stamp = self._stamp()
         if stamp == self._read_at:
             return
-        text = files.read_text(self.path) if stamp else ""
+        text = files.read_generated(self.path) if stamp else ""
         if (header := re.match(r"# fleetctl .*format (\d+)", text)) and int(header[1]) > FORMAT:
             raise files.newer_format(self.path, header[1], FORMAT)
         self._keys, self._read_at = {}, stamp

@@ -1,47 +1,60 @@
-"""Cutting a module down to the part that is used.
+"""Cutting a Python module down to the part that is used.
 
-pynvml defines about 2,000 names, of which the agent needs a dozen. Sent whole, it costs each host more than all the
-rest of a pass.
+pynvml defines about 2,000 names, and the agent needs a dozen. Sending and compiling all of it would cost each host more
+than the rest of a pass. Trimming happens at most once in a process, and only when a host has not cached the agent.
 """
 
-import re
-
-_STATEMENT = re.compile(r"\n(?=[A-Za-z_@])(?!(?:else|elif|except|finally)\b)")
-_DEFINES = re.compile(r"(?:@.*\n)*(?:(?:def|class)\s+(\w+)|(\w+)\s*=(?!=)|(?:from \S+ )?import (\w+)\s*$)")
+import ast
+from collections.abc import Collection
 
 
-def trim(source: str, used: set[str], keep_prefix: str) -> str:
-    """The top-level statements that these names need. If the result does not compile, the whole source."""
-    statements: list[str] = []
-    for piece in _STATEMENT.split(source):
-        # A decorator, or a string that goes on over several lines, belongs with what follows.
-        last = statements[-1] if statements else ""
-        if (last.startswith("@") and not re.search(r"\n(def|class) ", last)) or _in_string(last):
-            statements[-1] += "\n" + piece
-        else:
-            statements.append(piece)
-    definitions: dict[str, list[int]] = {}
-    queue = []
-    for place, statement in enumerate(statements):
-        match = _DEFINES.match(statement)
-        name = match and (match[1] or match[2] or match[3])
+def attributes_used(source: bytes, module: str) -> set[str]:
+    """Each NAME that the source refers to as `module.NAME`."""
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == module
+    }
+
+
+def trim(source: bytes, used: Collection[str], keep_prefix: str) -> bytes:
+    """Remove the top-level definitions that are not needed by the names in `used` or those with `keep_prefix`.
+
+    A statement that is not a plain definition, such as a call or an `if`, is always kept, with all that it needs.
+    """
+    statements = ast.parse(source).body
+    definitions: dict[str, list[ast.stmt]] = {}
+    pending = []
+    for statement in statements:
+        name = _defined_name(statement)
         if name and name not in used and not name.startswith(keep_prefix):
-            definitions.setdefault(name, []).append(place)
+            definitions.setdefault(name, []).append(statement)
         else:
-            queue.append(place)
-    kept = set(queue)
-    while queue:
-        for word in re.findall(r"\w+", re.sub(r"(?m)^\s*#.*", "", statements[queue.pop()])):
-            needed = definitions.pop(word, [])
-            kept.update(needed)
-            queue += needed
-    trimmed = "\n".join(statements[place] for place in sorted(kept)) + "\n"
-    try:
-        compile(trimmed, "trimmed", "exec")
-    except SyntaxError:
-        return source
-    return trimmed
+            pending.append(statement)
+    kept = set(pending)
+    while pending:
+        for node in ast.walk(pending.pop()):
+            if isinstance(node, ast.Name):
+                needed = definitions.pop(node.id, [])
+                kept.update(needed)
+                pending += needed
+    lines = source.splitlines()
+    return b"".join(_source_of(statement, lines) for statement in statements if statement in kept)
 
 
-def _in_string(text: str) -> bool:
-    return bool(text.count('"""') % 2 or text.count("'''") % 2)
+def _defined_name(statement: ast.stmt) -> str | None:
+    """The name that a statement defines, if it defines exactly one."""
+    match statement:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
+            return name
+        case ast.Import(names=[alias]) | ast.ImportFrom(names=[alias]) if alias.name != "*":
+            return alias.asname or alias.name.partition(".")[0]
+    return None
+
+
+def _source_of(statement: ast.stmt, lines: list[bytes]) -> bytes:
+    """The statement as it was written. `ast.unparse` could produce syntax that a host's older Python cannot read."""
+    first_line = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+    own = lines[first_line - 1 : statement.end_lineno]
+    own[-1] = own[-1][: statement.end_col_offset]
+    return b"\n".join(own)[statement.col_offset :] + b"\n"

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetctl import files
 from fleetctl.errors import FleetError
-from fleetctl.sources.formats import read_listing
+from fleetctl.sources.formats import read_listing, read_listing_file
 from tests.driver import require_programs
 
 
@@ -21,7 +20,7 @@ def save(name, content):
 
 def read(content, name="hosts"):
     path = save(name, content)
-    return read_listing(files.read_text(path), str(path), str(path.parent))
+    return read_listing_file(path)
 
 
 def brief(host):

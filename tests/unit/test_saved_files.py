@@ -11,6 +11,7 @@ from fleetctl import FleetError, files, inventory
 from fleetctl.inventory.json_schema import FILE_NAME, schema_text
 from fleetctl.inventory.rows import read_rows
 from fleetctl.secrets.stores import parse_dotenv
+from fleetctl.sources.formats import read_listing, read_listing_file
 from tests.driver import ROOT
 
 INVENTORY = "hosts:\n  - gpu1\npools:\n  p:\n    command: |\n      echo café\n      run {worker}\n    per_gpu: 4\n"
@@ -32,6 +33,11 @@ SAVED = {
 }
 
 
+def read_back(data):
+    Path("saved").write_bytes(data)
+    return files.read_text(Path("saved"))
+
+
 def rows(name, data):
     Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
     return [[row[column] for column in COLUMNS] for row in read_rows(files.read_text(Path(name)), name, COLUMNS, 99)]
@@ -42,8 +48,18 @@ def test_every_kind_of_file_however_it_was_saved(save):
     Path("inventory.yaml").write_bytes(save(INVENTORY))
     assert inventory.load().pools[0].command == "echo café\nrun {worker}\n"
     assert rows("a.csv", save(CSV)) == rows("a.jsonl", save(JSONL)) == ROWS
-    assert parse_dotenv(files.decode(save("A=café\nexport B='x y' # c\n"), "f"), "f") == {"A": "café", "B": "x y"}
-    assert read_rows(files.decode(save("a b.wav\n# c\n"), "f"), "f.TXT", ["line"], 9) == [{"line": "a b.wav"}]
+    assert parse_dotenv(read_back(save("A=café\nexport B='x y' # c\n")), "f") == {"A": "café", "B": "x y"}
+    assert read_rows(read_back(save("a b.wav\n# c\n")), "f.TXT", ["line"], 9) == [{"line": "a b.wav"}]
+
+
+def test_a_code_fence_is_removed_only_from_files_that_people_write():
+    fenced = "```text\ngpu1\n```\n"
+    assert read_back(fenced.encode()) == "\ngpu1\n"
+    assert files.read_generated(Path("saved")) == files.decode(fenced.encode(), "its output") == fenced
+    Path("hosts").write_text(f"# The first rack\n{fenced}```\ngpu2\n```\n")
+    assert [host.name for host in read_listing_file(Path("hosts").resolve())] == ["gpu1", "gpu2"]
+    with pytest.raises(FleetError, match=r"its output:1: .* is not a host"):
+        read_listing(fenced, "its output", ".")
 
 
 @pytest.mark.parametrize(
