@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from fleetctl.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from fleetctl.errors import FleetError, UsageError
     from fleetctl.fleet import Fleet
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
         Worker,
     )
 
-__version__ = "0.1.0"
 __all__ = [
     "Fleet",
     "FleetError",

@@ -7,12 +7,12 @@ import re
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
-from fleetctl import __version__
 from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
 from fleetctl.providers.instance import Addresses
 from fleetctl.providers.rows import Json, instance_id, malformed
 from fleetctl.text import excerpt
+from fleetctl.version import __version__
 
 if TYPE_CHECKING:
     import httpx
