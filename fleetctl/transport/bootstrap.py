@@ -48,6 +48,7 @@ def _sources() -> dict[str, bytes]:
     modules = {
         "agent" if path.stem == "__init__" else f"agent.{path.stem}": path.read_bytes()
         for path in sorted(_AGENT.glob("*.py"))
+        if path.stem != "messages"
     }
     spec = importlib.util.find_spec("pynvml")
     if spec and spec.origin:

@@ -1,0 +1,312 @@
+"""The requests that the controller sends to the agent, and the agent's replies.
+
+These types let the type checker hold both ends to the same fields. The agent never imports them when it runs, and this
+file is not sent to hosts. The controller does not trust a reply: it validates each one into a struct of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+Intent = Literal["stop", "retire", "vacate"]
+
+
+class Empty(TypedDict):
+    """A request that has no arguments."""
+
+
+class Problem(TypedDict):
+    code: str
+    message: str
+    fix: str
+
+
+# Counting.
+
+
+class PoolDescription(TypedDict):
+    """How to recognise a pool's workers, including those that fleetctl did not start."""
+
+    name: str
+    workdir: str | None
+    folder: str
+    script: str | None
+    module: str | None
+    pattern: str | None
+    arguments: list[str]
+    name_env: dict[str, str]
+    gpu_count: int
+    secrets: list[str]
+    progress: str | None
+
+
+class View(TypedDict):
+    """The host as the controller's inventory has it."""
+
+    host: str
+    pools: list[PoolDescription]
+
+
+class JobIdentity(TypedDict):
+    owner: str
+    claim: str
+
+
+class Watch(TypedDict):
+    """Wait up to `wait_s` for one of these tasks to end, before counting."""
+
+    keys: list[str]
+    wait_s: float
+    lock_at_an_end: bool
+
+
+class Observe(TypedDict):
+    view: View
+    lock: bool
+    gpus: bool
+    jobs: list[JobIdentity]
+    watch: Watch | None
+
+
+# Starting and stopping.
+
+
+class CommandSpec(TypedDict):
+    """A shell script, and where it runs."""
+
+    script: str
+    workdir: str | None
+    container_env: bool
+    env: dict[str, str]
+
+
+class _Gpu(TypedDict):
+    index: int
+    uuid: str | None
+
+
+class AssignedGpu(_Gpu, total=False):
+    vram_mib: int
+
+
+class LaunchSpec(CommandSpec):
+    """Everything that a keeper needs to run a worker, a task or a setup."""
+
+    name: str
+    pool: str
+    gpus: list[AssignedGpu]
+    secrets: dict[str, str]
+    log: str | None
+    replaces: str | None
+    place: int | None
+    port: int | None
+    last_port: int | None
+    wants_port: bool
+    vram_mib: int | None
+    recipe: str | None
+    revision: str | None
+    ready: str | None
+    restart: str
+    max_restarts: int | None
+    stagger_s: float
+    settle_s: float
+    stop_timeout_s: float
+    stall_after_s: float | None
+    timeout_s: float | None
+    extra: dict[str, str]
+    """Further keys for the record."""
+
+
+class StopSpec(TypedDict):
+    name: str
+    intent: Intent
+    stop_timeout_s: float
+
+
+class Apply(TypedDict):
+    stops: list[StopSpec]
+    starts: list[LaunchSpec]
+    awaited: list[str]
+    wait_s: float
+
+
+class _Outcome(TypedDict):
+    ok: bool
+
+
+class Outcome(_Outcome, total=False):
+    """How one start or stop went."""
+
+    exit_code: int | None
+    not_ready: bool
+    log: list[str]
+    problem: Problem | None
+
+
+class Applied(TypedDict):
+    results: dict[str, Outcome]
+    snapshot: dict[str, Any]
+
+
+class Drain(TypedDict):
+    drained: bool
+
+
+class SetUp(TypedDict):
+    spec: LaunchSpec
+    wait_s: float
+
+
+class _SetupResult(TypedDict):
+    state: Literal["finished", "failed", "running"]
+
+
+class SetupResult(_SetupResult, total=False):
+    exit_code: int | None
+    timed_out: bool
+    log: list[str]
+
+
+# Jobs.
+
+
+class StartTasks(TypedDict):
+    specs: list[LaunchSpec]
+
+
+class StopTasks(TypedDict):
+    intents: dict[str, Intent]
+
+
+class ForgetTasks(TypedDict):
+    keys: list[str]
+
+
+class Reserve(TypedDict):
+    """GPUs for a process that has no keeper."""
+
+    pid: int
+    title: str
+    pool: str
+    vram_mib: int | None
+    gpus: list[AssignedGpu]
+
+
+class Claim(TypedDict):
+    name: str
+    owner: str | None
+
+
+class Mark(TypedDict):
+    workdir: str | None
+    stem: str
+    ending: str | None
+    text: str
+
+
+class FindMissing(TypedDict):
+    workdir: str | None
+    paths: list[str]
+
+
+class ReadRows(TypedDict):
+    workdir: str | None
+    path: str
+
+
+class FileContent(TypedDict):
+    data: str | None
+    """In base64. None if there is no such file."""
+
+
+# Files.
+
+
+class Folder(TypedDict):
+    path: str | None
+
+
+class FileFacts(TypedDict):
+    name: str
+    size: int
+    executable: bool
+    digest: str
+
+
+class Compare(TypedDict):
+    folder: str | None
+    files: list[FileFacts]
+
+
+class Chunk(TypedDict):
+    name: str
+    mode: int
+    data: str
+    first: bool
+    digest: str | None
+    """Set on a file's last chunk."""
+
+
+class Put(TypedDict):
+    folder: str | None
+    chunks: list[Chunk]
+
+
+class Find(TypedDict):
+    pattern: str
+
+
+class FoundFile(TypedDict):
+    name: str
+    size: int
+    mtime_s: int
+    executable: bool
+
+
+class Get(TypedDict):
+    indices: list[int]
+    """Positions in the reply to the last `find`."""
+
+
+class FileChunk(TypedDict):
+    index: int
+    data: str | None
+    """None ends the file."""
+
+
+# Logs, commands and checks.
+
+
+class Logs(TypedDict):
+    names: list[str]
+    paths: dict[str, str]
+    """The logs of tasks that the host has no record of any more."""
+    lines: int
+    pattern: str | None
+    follow: bool
+
+
+class LogLines(TypedDict):
+    worker: str
+    lines: list[str] | None
+    """None if the log cannot be read."""
+
+
+class Run(TypedDict):
+    command: CommandSpec
+    timeout_s: float
+
+
+class CommandResult(TypedDict):
+    exit_code: int | None
+    lines: list[str]
+    dropped_bytes: int
+
+
+class HostFacts(TypedDict):
+    python: str
+    folder: str
+    write_error: str | None
+    free_mib: int
+    killed_at_logout: bool
+    loses_shared_memory: bool
