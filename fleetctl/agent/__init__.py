@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     Json = Dict[str, Any]
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """A request that cannot be met. It reaches the user as a problem of this host."""
 
     def __init__(self, code: str, message: str, fix: str) -> None:

@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 WORKER, ANY = "\x01", "\x02"
 
 
-class Found:
+class AdoptedWorker:
     """One adopted launch: its top processes, and the pools that it fits."""
 
     def __init__(self, process: procs.Process, pools: list[Json], arguments: list[str]) -> None:
         self.process = process
         self.roots = [process.identity]
         self.environ = process.environ()
-        scores = [_agreement(pool["arguments"], arguments) for pool in pools]
+        scores = [_match_score(pool["arguments"], arguments) for pool in pools]
         best = max(scores)
-        self.pools = [pool for place, pool in enumerate(pools) if scores[place] == best]
+        self.pools = [pool for position, pool in enumerate(pools) if scores[position] == best]
         self.name = _name(self.pools[0], arguments, self.environ)
 
 
-def find(table: procs.Table, taken: set[int], pools: list[Json]) -> list[Found]:
+def find(table: procs.ProcessTable, taken: set[int], pools: list[Json]) -> list[AdoptedWorker]:
     """Launches of these pools outside the `taken` processes, oldest first."""
     pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
     if not pools:
@@ -51,7 +51,7 @@ def find(table: procs.Table, taken: set[int], pools: list[Json]) -> list[Found]:
         if fitting and procs.pid_namespace(process.pid) in (namespace, None):
             matches[process.pid] = (process, fitting, runs[2] if runs else argv[1:])
 
-    launches: dict[object, Found] = {}
+    launches: dict[object, AdoptedWorker] = {}
     for process, fitting, arguments in sorted(matches.values(), key=lambda match: (match[0].ticks, match[0].pid)):
         if any(pid in matches for pid in table.lineage(process.parent)) or not procs.alive(process.identity):
             continue
@@ -60,7 +60,7 @@ def find(table: procs.Table, taken: set[int], pools: list[Json]) -> list[Found]:
         if key in launches:
             launches[key].roots.append(process.identity)
         else:
-            launches[key] = Found(process, fitting, arguments)
+            launches[key] = AdoptedWorker(process, fitting, arguments)
     return list(launches.values())
 
 
@@ -91,53 +91,53 @@ def _fits(
     return os.path.realpath(os.path.join(process.environ().get("PWD", "/"), target)) == script
 
 
-def _split(arguments: list[str]) -> list[str]:
+def _split_options(arguments: list[str]) -> list[str]:
     """`--id=7` and `--id 7` are the same."""
     return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
 
 
-def _agreement(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
+def _match_score(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
     """How well a pool's fixed arguments fit: first none missing, then the most present."""
-    fixed = [word for word in _split(wanted) if WORKER not in word and ANY not in word]
-    given = _split(arguments)
+    fixed = [word for word in _split_options(wanted) if WORKER not in word and ANY not in word]
+    given = _split_options(arguments)
     present = sum(word in given for word in fixed)
     return present - len(fixed), present
 
 
-def _read(template: str, value: str) -> str | None:
+def _name_in(template: str, value: str) -> str | None:
     pattern = re.escape(template).replace(WORKER, r"([A-Za-z0-9][A-Za-z0-9._-]{0,99})").replace(ANY, ".*?")
     match = re.fullmatch(pattern, value)
     return match[1] if match else None
 
 
 def _name(pool: Json, arguments: list[str], environ: dict[str, str]) -> str | None:
-    wanted, given = _split(pool["arguments"]), _split(arguments)
-    places = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]
-    for place, word in enumerate(wanted):
+    wanted, given = _split_options(pool["arguments"]), _split_options(arguments)
+    candidates = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]
+    for position, word in enumerate(wanted):
         if WORKER not in word:
             continue
-        flag = wanted[place - 1] if place else ""
+        flag = wanted[position - 1] if position else ""
         if flag.startswith("-") and flag in given[:-1]:
-            places.append((word, given[given.index(flag) + 1]))
+            candidates.append((word, given[given.index(flag) + 1]))
         elif not flag.startswith("-") and len(given) == len(wanted):
-            places.append((word, given[place]))
-    places += [(template, environ.get(variable, "")) for variable, template in pool["name_env"].items()]
-    return next(filter(None, (_read(template, value) for template, value in places)), None)
+            candidates.append((word, given[position]))
+    candidates += [(template, environ.get(variable, "")) for variable, template in pool["name_env"].items()]
+    return next(filter(None, (_name_in(template, value) for template, value in candidates)), None)
 
 
-def cards_of(found: Found, members: set[int], cards: list[Json]) -> tuple[list[int], bool]:
-    """The cards that a launch is on, and whether that is a guess."""
+def gpus_of(found: AdoptedWorker, pids: set[int], gpus: list[Json]) -> tuple[list[int], bool]:
+    """The GPUs that a launch is on, and whether that is a guess."""
     wanted = found.pools[0]["gpu_count"]
     visible = []
     for word in found.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(","):
-        if word.isascii() and word.isdigit() and (not cards or int(word) < len(cards)):
+        if word.isascii() and word.isdigit() and (not gpus or int(word) < len(gpus)):
             visible.append(int(word))
         elif word.startswith("GPU-"):
-            visible += [card["index"] for card in cards if (card.get("uuid") or "").startswith(word)]
+            visible += [gpu["index"] for gpu in gpus if (gpu.get("uuid") or "").startswith(word)]
     if not wanted or 0 < len(visible) <= wanted:
         return visible if wanted else [], False
-    used = [card["index"] for card in cards if any(pid in members for pid, _ in card.get("pids") or ())]
+    used = [gpu["index"] for gpu in gpus if any(pid in pids for pid, _ in gpu.get("pids") or ())]
     if used:
         return used, False
-    options = visible or [card["index"] for card in cards]
+    options = visible or [gpu["index"] for gpu in gpus]
     return options[:wanted], len(options) != wanted

@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 MAX_OUTPUT_BYTES = 1 << 20
 
 
-def run(link: Link, order: Json) -> Json:
-    env = {**inherited(order["container_env"]), **order["env"]}
+def run(link: Link, spec: Json) -> Json:
+    env = {**inherited(spec["container_env"]), **spec["env"]}
     output, sink = os.pipe()
 
     def become() -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        become_command(shell_command(order["script"], env), env, host_path(order["workdir"]), sink)
+        become_command(shell_command(spec["script"], env), env, host_path(spec["workdir"]), sink)
 
     child = procs.fork(become)
     os.close(sink)
     os.set_blocking(output, False)
     kept, dropped, status, watched = b"", 0, None, [output]
-    deadline = time.monotonic() + order["timeout_s"]
+    deadline = time.monotonic() + spec["timeout_s"]
     try:
         # The command's end counts, not the pipe's: something that it left in the background may hold that for ever.
         while time.monotonic() < deadline:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from . import Refusal
+from . import RequestError
 from .environment import host_path
 from .records import Records
 
@@ -68,7 +68,7 @@ class Errands:
         offers: list[Json] = []
         for path, name in find_files(self.link, host_path(pattern)):
             if len(offers) == MAX_FILES:
-                raise Refusal("files", f"{pattern} is more than {MAX_FILES:,} files", "pack them with tar first")
+                raise RequestError("files", f"{pattern} is more than {MAX_FILES:,} files", "pack them with tar first")
             info = os.stat(path)
             self._found.append((path, info.st_size))
             facts = {

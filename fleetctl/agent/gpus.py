@@ -7,7 +7,7 @@ import os
 import signal
 import time
 
-from . import Refusal, procs
+from . import RequestError, procs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,22 +17,22 @@ if TYPE_CHECKING:
 _TITLE = "fleetctl-gpus"
 
 
-def _hung() -> Refusal:
-    return Refusal("gpu_driver", "the GPU driver is not responding", "reboot the host, or replace the rental")
+def _hung() -> RequestError:
+    return RequestError("gpu_driver", "the GPU driver is not responding", "reboot the host, or replace the rental")
 
 
-def driver_refusal(said: str) -> Refusal:
-    if "mismatch" in said:
+def driver_failure(cause: str) -> RequestError:
+    if "mismatch" in cause:
         fix = "the driver was upgraded: reboot the host"
-    elif "Unknown Error" in said:
+    elif "Unknown Error" in cause:
         fix = "restart the container, or reboot the host"
     else:
         fix = "run nvidia-smi on the host, and check the driver"
-    return Refusal("gpu_driver", f"the GPUs cannot be read: {said}", fix)
+    return RequestError("gpu_driver", f"the GPUs cannot be read: {cause}", fix)
 
 
-def read_cards(link: Link, table: procs.Table) -> list[Json]:
-    """Every card, each with `pids`: the driver's [pid, MiB] pairs, or None. Raises Refusal if nothing can be read."""
+def read_gpus(link: Link, table: procs.ProcessTable) -> list[Json]:
+    """Read every GPU, or raise RequestError. Each has `pids`: the driver's [pid, MiB] pairs, or None if unknown."""
     # A reader that would not die is proof enough. Another would only be stuck beside it, on every pass.
     for process in table.processes.values():
         if process.name in (_TITLE.encode(), b"nvidia-smi") and process.dying and process.age_s > link.timeout_s:
@@ -58,7 +58,7 @@ def read_cards(link: Link, table: procs.Table) -> list[Json]:
             if link.pause(deadline - time.monotonic(), reader):
                 chunk = os.read(reader, 1 << 16)
                 if not chunk:
-                    raise driver_refusal("the driver's library crashed")
+                    raise driver_failure("the driver's library crashed")
                 data += chunk
             elif time.monotonic() >= deadline:
                 raise _hung()
@@ -70,7 +70,7 @@ def read_cards(link: Link, table: procs.Table) -> list[Json]:
             pass
     answer = json.loads(data)
     if isinstance(answer, str):
-        raise driver_refusal(answer)
+        raise driver_failure(answer)
     return list(answer)
 
 
@@ -78,28 +78,28 @@ def _probe(timeout_s: float) -> list[Json] | str:
     try:
         from . import nvml
 
-        return _share_memory(nvml.read_cards())
+        return _share_memory(nvml.read_gpus())
     except Exception as error:  # Old drivers and WSL raise more than NVMLError.
         absent = isinstance(error, ImportError) or type(error).__name__.endswith(("LibraryNotFound", "NotLoaded"))
-        complaint = str(error)
+        nvml_error = str(error)
     from . import smi
 
     program = smi.locate()
     if program is None:
         if absent and not os.path.exists("/dev/nvidiactl"):
             return []
-        return f"{complaint}, and there is no nvidia-smi"
-    cards = smi.read_cards(program, timeout_s)
-    return cards if isinstance(cards, str) else _share_memory(cards)
+        return f"{nvml_error}, and there is no nvidia-smi"
+    gpus = smi.read_gpus(program, timeout_s)
+    return gpus if isinstance(gpus, str) else _share_memory(gpus)
 
 
-def _share_memory(cards: list[Json]) -> list[Json]:
+def _share_memory(gpus: list[Json]) -> list[Json]:
     """Integrated GPUs report no memory because they use the CPU's."""
-    for card in cards:
-        name = card.get("name") or ""
-        if card.get("total_mib") is None and any(part in name for part in ("GB10", "nvgpu", "Thor")):
+    for gpu in gpus:
+        name = gpu.get("name") or ""
+        if gpu.get("total_mib") is None and any(part in name for part in ("GB10", "nvgpu", "Thor")):
             rows = (line.split() for line in procs.read("/proc/meminfo").splitlines())
             mib = {row[0]: int(row[1]) // 1024 for row in rows}
             total, free = mib[b"MemTotal:"], mib[b"MemAvailable:"]
-            card.update(total_mib=total, free_mib=free, used_mib=total - free, shared=True)
-    return cards
+            gpu.update(total_mib=total, free_mib=free, used_mib=total - free, shared=True)
+    return gpus

@@ -12,7 +12,7 @@ import select
 import signal
 import time
 
-from . import Refusal, procs
+from . import RequestError, procs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def backoff_s(failures: int, jitter: float) -> float:
     return min(LONGEST_DELAY_S, FIRST_DELAY_S * 2.0 ** min(failures - 1, 20) * (1 + jitter / 4))
 
 
-class Warden:
+class TreeStopper:
     """Ends a process tree and records that. By itself it serves for a worker that has no keeper."""
 
     def __init__(self, records: Records, record: Json) -> None:
@@ -46,7 +46,7 @@ class Warden:
         self.intent: str | None = record.get("intent")
         self.asked_to_give_way = False
         self.output: int | None = None
-        self._alarms, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._signal_pipe, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in SIGNALS:
             signal.signal(number, lambda *_: None)
@@ -54,16 +54,16 @@ class Warden:
 
     def run(self) -> None:
         self.end_tree(self.record["stop_timeout_s"])
-        self.conclude()
+        self.record_ending()
 
     def sleep(self, seconds: float | None) -> None:
         """Until a signal comes, the worker writes, or the time is up."""
-        watched = [self._alarms] if self.output is None else [self._alarms, self.output]
+        watched = [self._signal_pipe] if self.output is None else [self._signal_pipe, self.output]
         ready = select.select(watched, [], [], None if seconds is None else max(0, seconds))[0]
         if self.output in ready:
             self.copy_output()
-        if self._alarms in ready:
-            numbers = os.read(self._alarms, 512)
+        if self._signal_pipe in ready:
+            numbers = os.read(self._signal_pipe, 512)
             self.asked_to_give_way |= GIVE_WAY in numbers
             for intent, number in INTENTS.items():
                 # Nothing overrides a person's stop.
@@ -94,35 +94,35 @@ class Warden:
     def owns_record(self) -> bool:
         try:
             stored = self.records.read(self.record["name"])
-        except Refusal:
+        except RequestError:
             return False
         return stored is not None and stored["launch"] == self.record["launch"]
 
-    def members(self, known: list[procs.Process]) -> list[procs.Process]:
-        table = procs.Table()
-        roots = [self.record["keeper"], *self.record["roots"], *table.marked(self.record["launch"])]
+    def live_processes(self, known: list[procs.Process]) -> list[procs.Process]:
+        table = procs.ProcessTable()
+        roots = [self.record["keeper"], *self.record["roots"], *table.of_launch(self.record["launch"])]
         tree = table.tree([*roots, *(process.identity for process in known)])
         return [process for process in tree.values() if process.pid != os.getpid()]
 
     def end_tree(self, grace_s: float) -> None:
         """SIGTERM to every process, since wrappers do not pass it on; then SIGKILL until none is left."""
-        members = self.members([])
-        for process in members:
+        remaining = self.live_processes([])
+        for process in remaining:
             procs.send(process.identity, signal.SIGTERM)
             procs.send(process.identity, signal.SIGCONT)
         deadline, interval = time.monotonic() + grace_s, 0.01
-        while members:
+        while remaining:
             if time.monotonic() >= deadline:
-                for process in members:
+                for process in remaining:
                     procs.send(process.identity, signal.SIGKILL)
-            look_at = time.monotonic() + interval
-            while time.monotonic() < look_at:
-                self.sleep(look_at - time.monotonic())
+            check_at = time.monotonic() + interval
+            while time.monotonic() < check_at:
+                self.sleep(check_at - time.monotonic())
             interval = min(interval * 1.5, 0.25 if time.monotonic() < deadline + 10 else 5)
-            members = self.members(members)
+            remaining = self.live_processes(remaining)
         self.reap()
 
-    def conclude(self) -> None:
+    def record_ending(self) -> None:
         self.sleep(0)
         if self.intent != "retire":
             self.save(state="stopped" if self.intent == "stop" else "lost", intent=self.intent, roots=[])
@@ -130,18 +130,18 @@ class Warden:
             os.unlink(self.records.path(self.record["name"]))
 
 
-class Keeper(Warden):
-    def __init__(self, records: Records, record: Json, order: Json, log: LogFile) -> None:
+class Keeper(TreeStopper):
+    def __init__(self, records: Records, record: Json, spec: Json, log: LogFile) -> None:
         super().__init__(records, record)
-        self.order = order
+        self.spec = spec
         self.log = log
         self.child: int | None = None
         self.exit_code: int | None = None
-        self.heard_at = 0.0
+        self.last_output_at = 0.0
         self.interrupted = False
 
     def run(self) -> None:
-        self.rest(self.record["turn"] - time.time())
+        self.wait_between_runs(self.record["turn"] - time.time())
         failures = 0
         while self.intent is None:
             began = time.monotonic()
@@ -153,7 +153,7 @@ class Keeper(Warden):
                 break
             failures = 1 if time.monotonic() - began >= GOOD_RUN_S else failures + 1
             self.record["failures"] = 0 if succeeded else failures
-            policy, limit = self.order["restart"], self.order["max_restarts"]
+            policy, limit = self.spec["restart"], self.spec["max_restarts"]
             if policy == "never" or (succeeded and policy != "always") or (limit is not None and failures > limit):
                 self.save(state="finished" if succeeded else "failed", roots=[])
                 return
@@ -161,11 +161,11 @@ class Keeper(Warden):
             self.log.note(f"restarting in {delay_s:.0f} s")
             self.asked_to_give_way = False
             self.save(state="backoff", roots=[])
-            self.rest(delay_s)
+            self.wait_between_runs(delay_s)
             self.record["restarts"] += self.intent is None
-        self.conclude()
+        self.record_ending()
 
-    def rest(self, seconds: float) -> None:
+    def wait_between_runs(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         self.sleep(0)
         while self.intent is None and time.monotonic() < until:
@@ -200,16 +200,16 @@ class Keeper(Warden):
             if not self.copy_output():
                 break
         self.close_output()
-        path = f"; PATH was {self.order['env'].get('PATH')}" if self.exit_code == 127 else ""
+        path = f"; PATH was {self.spec['env'].get('PATH')}" if self.exit_code == 127 else ""
         self.log.note(f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
         return self.exit_code == 0 and not cut_short
 
     def watch(self) -> str | None:
         """Sleep until the command ends or must be ended. Says why, if it ran into a limit."""
-        began, stall_s, timeout_s = time.monotonic(), self.order["stall_after_s"], self.order["timeout_s"]
+        began, stall_s, timeout_s = time.monotonic(), self.spec["stall_after_s"], self.spec["timeout_s"]
         while self.child is not None and self.intent is None:
-            limits = [(self.heard_at + stall_s, "stalled", f"no output for {stall_s:g} s")] if stall_s else []
+            limits = [(self.last_output_at + stall_s, "stalled", f"no output for {stall_s:g} s")] if stall_s else []
             limits += [(began + timeout_s, "timed_out", f"not finished after {timeout_s:g} s")] if timeout_s else []
             due, mark, why = min(limits, default=(None, "", ""))
             if due is not None and due <= time.monotonic():
@@ -224,12 +224,12 @@ class Keeper(Warden):
 
         def run() -> None:
             os.close(opener)
-            become_command(self.order["argv"], self.order["env"], self.order["workdir"], sink, gate)
+            become_command(self.spec["argv"], self.spec["env"], self.spec["workdir"], sink, gate)
 
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             child = procs.fork(run)
-            self.child, self.output, self.heard_at = child, output, time.monotonic()
+            self.child, self.output, self.last_output_at = child, output, time.monotonic()
             os.set_blocking(output, False)
             process = procs.find(child)
             run_log = [os.fstat(self.log.descriptor).st_ino, self.log.size]
@@ -249,7 +249,7 @@ class Keeper(Warden):
         except BlockingIOError:
             return False
         if chunk:
-            self.heard_at = time.monotonic()
+            self.last_output_at = time.monotonic()
             self.log.write(chunk)
         else:
             self.close_output()

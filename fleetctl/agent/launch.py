@@ -6,20 +6,20 @@ import os
 import signal
 import time
 
-from . import Refusal, procs
-from .census import current, recorded_entry
+from . import RequestError, procs
+from .census import occupant_from_record, record_and_keeper
 from .environment import host_path, inherited, shell_command
-from .keeper import GIVE_WAY, INTENTS, SIGNALS, Keeper, Warden
+from .keeper import GIVE_WAY, INTENTS, SIGNALS, Keeper, TreeStopper
 from .logfile import NOTE, LogFile
-from .records import remove, write_refusal
-from .tail import Follower, last_words
+from .records import remove, write_failure
+from .tail import Follower, run_output_tail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from . import Json
-    from .census import Entry
+    from .census import LocalOccupant
     from .link import Link
     from .locks import Locks
     from .records import Records
@@ -31,34 +31,36 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Launcher:
-    def __init__(self, link: Link, records: Records, locks: Locks, entries: dict[str, Entry]) -> None:
+    def __init__(self, link: Link, records: Records, locks: Locks, occupants: dict[str, LocalOccupant]) -> None:
         self.link = link
         self.records = records
         self.locks = locks
-        self.entries = entries
-        self._ports = {entry.record.get("port") for entry in entries.values()}
-        self._last_turn = max((entry.record.get("turn", 0) for entry in entries.values() if entry.keeper), default=0)
+        self.occupants = occupants
+        self._ports = {occupant.record.get("port") for occupant in occupants.values()}
+        self._last_turn = max(
+            (occupant.record.get("turn", 0) for occupant in occupants.values() if occupant.keeper), default=0
+        )
 
-    def start(self, order: Json, unless: Callable[[], bool] = lambda: False) -> Json:
+    def start(self, spec: Json, unless: Callable[[], bool] = lambda: False) -> Json:
         """Fork a keeper for the order, and return its record. `unless` is asked once the name is ours."""
         import ctypes
 
         self.link.pause(0)
-        name, previous = order["name"], self.entries.get(order["name"])
+        name, previous = spec["name"], self.occupants.get(spec["name"])
         if previous and previous.keeper:
             procs.send(previous.keeper, GIVE_WAY)
         lock = self._take_name(name, 2 if previous else 0)
         try:
             if lock is None or unless():
-                raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
+                raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
             if previous and previous.keeper:
-                self._check_still_vacant(name)
-            record, log = self._prepare(order)
+                self._check_still_ended(name)
+            record, log = self._prepare(spec)
             prctl = ctypes.CDLL(None).prctl
 
-            def keep() -> Warden:
+            def keep() -> TreeStopper:
                 prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-                return Keeper(self.records, record, order, log)
+                return Keeper(self.records, record, spec, log)
 
             try:
                 self._fork(record, keep, [lock, log.descriptor], must_record=True)
@@ -67,44 +69,44 @@ class Launcher:
         finally:
             if lock:
                 os.close(lock)
-        if order["replaces"] not in (None, name):
-            remove(self.records.path(order["replaces"]))
+        if spec["replaces"] not in (None, name):
+            remove(self.records.path(spec["replaces"]))
         return record
 
-    def _check_still_vacant(self, name: str) -> None:
+    def _check_still_ended(self, name: str) -> None:
         """The host lock holds no keeper still. Since the count it may have met a stop, or restarted and been killed."""
-        found = current(self.records, name)
-        entry = found and recorded_entry(*found, procs.Table())
-        if entry and entry.seen["state"] == "stopped":
-            raise Refusal("name_taken", "it has just been stopped", "see `fleetctl ps`")
-        if entry and (entry.seen["pid"] or entry.seen["leftovers"]):
-            raise Refusal("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
+        found = record_and_keeper(self.records, name)
+        occupant = found and occupant_from_record(*found, procs.ProcessTable())
+        if occupant and occupant.observed["state"] == "stopped":
+            raise RequestError("name_taken", "it has just been stopped", "see `fleetctl ps`")
+        if occupant and (occupant.observed["pid"] or occupant.observed["leftovers"]):
+            raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
 
-    def try_start(self, order: Json) -> tuple[Json | None, Json | None]:
+    def try_start(self, spec: Json) -> tuple[Json | None, Json | None]:
         """The record, or else the problem."""
         try:
-            return self.start(order), None
-        except Refusal as refusal:
-            return None, refusal.problem
+            return self.start(spec), None
+        except RequestError as error:
+            return None, error.problem
         except OSError as error:
             message = f"cannot start a process: {error.strerror}"
             return None, {"code": "start_failed", "message": message, "fix": "check the host's memory and limits"}
 
-    def stop(self, order: Json) -> list[int] | None:
+    def stop(self, spec: Json) -> list[int] | None:
         """Have a worker stopped, and return the process that will be gone once it is."""
-        entry = self.entries[order["name"]]
-        if entry.keeper:
+        occupant = self.occupants[spec["name"]]
+        if occupant.keeper:
             # If it has ended since the count, its own last word stands.
-            procs.send(entry.keeper, INTENTS[order["intent"]])
-            return entry.keeper
-        record = {**entry.record, "state": "stopping", "intent": order["intent"]}
-        record.setdefault("stop_timeout_s", order["stop_timeout_s"])
+            procs.send(occupant.keeper, INTENTS[spec["intent"]])
+            return occupant.keeper
+        record = {**occupant.record, "state": "stopping", "intent": spec["intent"]}
+        record.setdefault("stop_timeout_s", spec["stop_timeout_s"])
         try:
-            lock = self._take_name(order["name"], 1)
-        except Refusal:
+            lock = self._take_name(spec["name"], 1)
+        except RequestError:
             lock = None  # Stopping must work on a disk that takes no writes.
         try:
-            self._fork(record, lambda: Warden(self.records, record), [lock] if lock else [], must_record=False)
+            self._fork(record, lambda: TreeStopper(self.records, record), [lock] if lock else [], must_record=False)
         finally:
             if lock:
                 os.close(lock)
@@ -117,34 +119,34 @@ class Launcher:
                 None,
             )
         except OSError as error:
-            raise write_refusal(f"{self.locks.folder}/{name}", error) from None
+            raise write_failure(f"{self.locks.folder}/{name}", error) from None
 
-    def _prepare(self, order: Json) -> tuple[Json, LogFile]:
+    def _prepare(self, spec: Json) -> tuple[Json, LogFile]:
         """Complete the order with what only the host knows, and open its log."""
-        name, launch = order["name"], os.urandom(8).hex()
-        port = order["port"] or (self._free_port(order["last_port"]) if order["wants_port"] else None)
+        name, launch = spec["name"], os.urandom(8).hex()
+        port = spec["port"] or (self._free_port(spec["last_port"]) if spec["wants_port"] else None)
 
         def fill(text: str) -> str:
             return text.replace(FREE_PORT, str(port))
 
-        workdir, secrets = host_path(order["workdir"]), order.pop("secrets")
-        env = {**inherited(order["container_env"]), **{key: fill(text) for key, text in order["env"].items()}}
+        workdir, secrets = host_path(spec["workdir"]), spec.pop("secrets")
+        env = {**inherited(spec["container_env"]), **{key: fill(text) for key, text in spec["env"].items()}}
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
-        order.update(workdir=workdir, env=env, argv=shell_command(fill(order["script"]), env))
+        spec.update(workdir=workdir, env=env, argv=shell_command(fill(spec["script"]), env))
         path = (
-            host_path(fill(order["log"]), workdir)
-            if order["log"]
-            else self.records.log_path(order["extra"].get("title", name))
+            host_path(fill(spec["log"]), workdir)
+            if spec["log"]
+            else self.records.log_path(spec["extra"].get("title", name))
         )
         try:
-            log = LogFile(path, rotate=not order["log"], secrets=list(secrets.values()))
+            log = LogFile(path, rotate=not spec["log"], secrets=list(secrets.values()))
         except OSError as error:
-            raise write_refusal(path, error) from None
-        self._last_turn = turn = max(time.time(), self._last_turn + order["stagger_s"] if order["stagger_s"] else 0)
+            raise write_failure(path, error) from None
+        self._last_turn = turn = max(time.time(), self._last_turn + spec["stagger_s"] if spec["stagger_s"] else 0)
         copied = ("name", "pool", "gpus", "place", "vram_mib", "recipe", "revision", "stop_timeout_s")
-        record = {key: order[key] for key in copied}
+        record = {key: spec[key] for key in copied}
         record.update(launch=launch, state="starting", roots=[], restarts=0, port=port, turn=turn)
-        record.update(log=path, log_start=log.size, **order["extra"])
+        record.update(log=path, log_start=log.size, **spec["extra"])
         return record, log
 
     def _free_port(self, preferred: int | None) -> int:
@@ -163,7 +165,7 @@ class Launcher:
                 self._ports.add(port)
                 return port
 
-    def _fork(self, record: Json, make: Callable[[], Warden], keep: list[int], must_record: bool) -> None:
+    def _fork(self, record: Json, make: Callable[[], TreeStopper], keep: list[int], must_record: bool) -> None:
         """The child waits until its record is on disk. If we die before that, it leaves and nothing has happened."""
         record.update(boot=procs.boot_id(), since=time.time())
         gate, opener = os.pipe()
@@ -187,7 +189,7 @@ class Launcher:
                 (self.records.write if must_record else self.records.update)(record)
             except OSError as error:
                 if must_record:
-                    raise write_refusal(self.records.path(record["name"]), error) from None
+                    raise write_failure(self.records.path(record["name"]), error) from None
             os.write(opener, b"1")
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
@@ -195,26 +197,26 @@ class Launcher:
             os.close(opener)
 
 
-class Probation:
+class StartupCheck:
     """A new worker, until it has lived for `settle` or printed its `ready` line, or has ended."""
 
-    def __init__(self, records: Records, launched: Json, order: Json) -> None:
+    def __init__(self, records: Records, launched: Json, spec: Json) -> None:
         self.records = records
         self.launched = launched
-        self.settle_s = order["settle_s"]
-        self.follower = Follower(launched["log"], launched["log_start"], order["ready"]) if order["ready"] else None
+        self.settle_s = spec["settle_s"]
+        self.follower = Follower(launched["log"], launched["log_start"], spec["ready"]) if spec["ready"] else None
 
-    def verdict(self) -> Json | None:
+    def outcome(self) -> Json | None:
         """None while it is too early to say."""
-        record, keeper = current(self.records, self.launched["name"]) or (self.launched, None)
+        record, keeper = record_and_keeper(self.records, self.launched["name"]) or (self.launched, None)
         ours = record["launch"] == self.launched["launch"]
         if ours and keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):
-            return self.close({"ok": True}) if record["state"] == "running" and self._proven(record) else None
+            return self.close({"ok": True}) if record["state"] == "running" and self._has_started(record) else None
         if ours and record["state"] == "finished" and not self.follower and "left_processes" not in record:
             return self.close({"ok": True, "exit_code": 0})
         return self.close({"ok": False, "exit_code": record.get("exit_code") if ours else None})
 
-    def _proven(self, record: Json) -> bool:
+    def _has_started(self, record: Json) -> bool:
         if self.follower:
             return any(not line.startswith(NOTE) for line in self.follower.poll())
         return bool(time.time() - record["ran_at"] >= self.settle_s)
@@ -226,5 +228,7 @@ class Probation:
         if self.follower:
             self.follower.close()
         return (
-            result if result["ok"] else {**result, "log": last_words(self.launched["log"], self.launched["log_start"])}
+            result
+            if result["ok"]
+            else {**result, "log": run_output_tail(self.launched["log"], self.launched["log_start"])}
         )

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
-class Bundle:
+class MemoryImporter:
     """An importer for modules that are held in memory."""
 
     def __init__(self, codes: dict[str, bytes]) -> None:
@@ -101,7 +101,7 @@ def boot(token: str, digest: str, timeout_s: float) -> None:
         except OSError:
             pass
         del blob
-    sys.meta_path.insert(0, Bundle(codes))
+    sys.meta_path.insert(0, MemoryImporter(codes))
     # From here on the pipe is read directly, so take what Python has already buffered.
     os.set_blocking(0, False)
     early.append(sys.stdin.buffer.read() or b"")

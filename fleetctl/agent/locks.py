@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 
-from . import Refusal, procs
+from . import RequestError, procs
 from .records import machine_key
 
 _LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
@@ -35,7 +35,7 @@ class Locks:
             os.makedirs(self.folder, 0o700, exist_ok=True)
         info = os.lstat(self.folder)
         if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
-            raise Refusal("not_writable", f"{self.folder} belongs to another user", "have its owner remove it")
+            raise RequestError("not_writable", f"{self.folder} belongs to another user", "have its owner remove it")
         descriptor = os.open(f"{self.folder}/{name}", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -35,7 +35,7 @@ class Masker:
         if not self._needles:
             return chunk
         data = self._held + chunk
-        cut = len(data) if final else min(self._open_end(data, needle) for needle in self._needles)
+        cut = len(data) if final else min(self._partial_match_start(data, needle) for needle in self._needles)
         output, done = [], self._covered
         for start, end in sorted(span for needle in self._needles for span in self._spans(data, needle)):
             if start >= cut:
@@ -56,7 +56,7 @@ class Masker:
         return spans
 
     @staticmethod
-    def _open_end(data: bytes, needle: bytes) -> int:
+    def _partial_match_start(data: bytes, needle: bytes) -> int:
         start = data.find(needle[0], max(0, len(data) - len(needle) + 1))
         while start >= 0 and not needle.startswith(data[start:]):
             start = data.find(needle[0], start + 1)

@@ -1,4 +1,4 @@
-"""The cards, through NVIDIA's own bindings. Each call can fail by itself."""
+"""The GPUs, through NVIDIA's own bindings. Each call can fail by itself."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ if TYPE_CHECKING:
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 
 
-def read_cards() -> list[Json]:
+def read_gpus() -> list[Json]:
     pynvml.nvmlInit()
-    cards = []
+    gpus = []
     for index in range(pynvml.nvmlDeviceGetCount()):
-        card: Json = {"index": index}
+        gpu: Json = {"index": index}
         try:
-            _fill(card, pynvml.nvmlDeviceGetHandleByIndex(index))
+            _fill(gpu, pynvml.nvmlDeviceGetHandleByIndex(index))
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
                 raise
-            card["fault"] = str(error)
-        cards.append(card)
-    return cards
+            gpu["fault"] = str(error)
+        gpus.append(gpu)
+    return gpus
 
 
 def _optional(call: Callable[..., Any], *args: object) -> Any:
-    """None for what this card or driver does not offer. An error that means a sick card goes on up."""
+    """None for what this GPU or driver does not offer. An error that means a sick GPU goes on up."""
     try:
         return call(*args)
     except pynvml.NVMLError as error:
@@ -43,22 +43,22 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _fill(card: Json, handle: object) -> None:
-    card["uuid"] = _text(pynvml.nvmlDeviceGetUUID(handle))
-    card["name"] = _text(pynvml.nvmlDeviceGetName(handle))
+def _fill(gpu: Json, handle: object) -> None:
+    gpu["uuid"] = _text(pynvml.nvmlDeviceGetUUID(handle))
+    gpu["name"] = _text(pynvml.nvmlDeviceGetName(handle))
     # Version 1 counts the driver's reserve as used.
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _optional(
         pynvml.nvmlDeviceGetMemoryInfo, handle
     )
     if memory:
-        card.update(total_mib=memory.total >> 20, used_mib=memory.used >> 20, free_mib=memory.free >> 20)
+        gpu.update(total_mib=memory.total >> 20, used_mib=memory.used >> 20, free_mib=memory.free >> 20)
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    card["util"] = rates.gpu if rates else None
-    # A card that needs a reset may say so here and nowhere else.
+    gpu["util"] = rates.gpu if rates else None
+    # A GPU that needs a reset may say so here and nowhere else.
     _optional(pynvml.nvmlDeviceGetPerformanceState, handle)
     mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
-    card["mode"] = "mig" if mig and mig[0] else _MODES.get(mode, "default")
-    users = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    if users is not None:
-        card["pids"] = [[user.pid, user.usedGpuMemory and user.usedGpuMemory >> 20] for user in users]
+    gpu["mode"] = "mig" if mig and mig[0] else _MODES.get(mode, "default")
+    processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if processes is not None:
+        gpu["pids"] = [[process.pid, process.usedGpuMemory and process.usedGpuMemory >> 20] for process in processes]

@@ -100,14 +100,14 @@ def send(identity: list[int], number: int) -> None:
             os.close(handle)
 
 
-class Table:
+class ProcessTable:
     """The live processes at one moment."""
 
     def __init__(self) -> None:
         found = (find(int(name)) for name in os.listdir("/proc") if name.isdigit())
         self.processes = {process.pid: process for process in found if process}
         self._children: dict[int, list[Process]] = {}
-        self._marked: dict[str, list[list[int]]] | None = None
+        self._by_launch: dict[str, list[list[int]]] | None = None
         for process in self.processes.values():
             self._children.setdefault(process.parent, []).append(process)
 
@@ -123,15 +123,15 @@ class Table:
                 queue += self._children.get(process.pid, ())
         return members
 
-    def marked(self, launch: str) -> list[list[int]]:
+    def of_launch(self, launch: str) -> list[list[int]]:
         """Our processes that carry a launch's mark: how a tree is found once its keeper is gone."""
-        if self._marked is None:
-            self._marked = {}
+        if self._by_launch is None:
+            self._by_launch = {}
             for process in self.processes.values():
                 mark = process.is_mine() and process.environ().get(LAUNCH_MARK)
                 if mark:
-                    self._marked.setdefault(mark, []).append(process.identity)
-        return self._marked.get(launch, [])
+                    self._by_launch.setdefault(mark, []).append(process.identity)
+        return self._by_launch.get(launch, [])
 
     def lineage(self, pid: int) -> list[int]:
         """A process and its ancestors."""

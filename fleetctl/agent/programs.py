@@ -53,9 +53,9 @@ def program(argv: list[str]) -> tuple[str, str, list[str]] | None:
 
 
 def _launched(words: list[str]) -> tuple[str, str, list[str]] | None:
-    for place, word in enumerate(words):
-        if word in ("-m", "--module") and words[place + 1 :]:
-            return "module", words[place + 1], words[place + 2 :]
+    for position, word in enumerate(words):
+        if word in ("-m", "--module") and words[position + 1 :]:
+            return "module", words[position + 1], words[position + 2 :]
         if word.endswith(".py"):
-            return "script", word, words[place + 1 :]
+            return "script", word, words[position + 1 :]
     return None

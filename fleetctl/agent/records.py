@@ -10,7 +10,7 @@ import json
 import os
 import time
 
-from . import Refusal, procs
+from . import RequestError, procs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,10 +25,12 @@ def machine_key() -> str:
     return "".join(c if c.isalnum() or c in "._-" else "_" for c in f"{machine_id[:32]}-{os.uname().nodename}")
 
 
-def write_refusal(path: str, error: OSError) -> Refusal:
+def write_failure(path: str, error: OSError) -> RequestError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Refusal("disk_full", f"the disk is full: cannot write in {os.path.dirname(path)}", "free some space")
-    return Refusal(
+        return RequestError(
+            "disk_full", f"the disk is full: cannot write in {os.path.dirname(path)}", "free some space"
+        )
+    return RequestError(
         "not_writable", f"cannot write in {os.path.dirname(path)}: {error.strerror}", "make that folder writable"
     )
 
@@ -88,13 +90,13 @@ class Records:
             record: Json = json.loads(data)
             if record["version"] > FORMAT:
                 message = f"a record has format {record['version']}, and this fleetctl reads up to {FORMAT}"
-                raise Refusal("newer_format", message, "upgrade fleetctl")
+                raise RequestError("newer_format", message, "upgrade fleetctl")
             record[required]
         except (ValueError, KeyError, TypeError):
             # A power cut can leave an empty file, but it leaves no process either.
             if written < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
                 return None
-            raise Refusal("bad_record", f"the record {path} is damaged", "delete that file on the host") from None
+            raise RequestError("bad_record", f"the record {path} is damaged", "delete that file on the host") from None
         return record
 
     def save(self, path: str, record: Json) -> None:

@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 
-from . import Refusal, procs
-from .census import Census, Entry
+from . import RequestError, procs
+from .census import Census, LocalOccupant
 from .errands import Errands
 from .link import Link
-from .records import write_refusal
+from .records import write_failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Server(Errands):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self.lock: int | None = None
-        self.lock_refusal: Refusal | None = None
+        self.lock_error: RequestError | None = None
         self.census: Census | None = None
 
     def do_observe(
@@ -40,17 +40,17 @@ class Server(Errands):
         if lock:
             self._lock()
         self.census = Census(self.link, self.records, view, gpus)
-        return {**self.census.snapshot(job), "locked": bool(self.lock or self.lock_refusal)}
+        return {**self.census.snapshot(job), "locked": bool(self.lock or self.lock_error)}
 
     def _locked_census(self) -> Census:
-        if not (self.census and (self.lock or self.lock_refusal)):
-            raise Refusal("agent", "asked to act without the host lock", "report this as a bug in fleetctl")
+        if not (self.census and (self.lock or self.lock_error)):
+            raise RequestError("agent", "asked to act without the host lock", "report this as a bug in fleetctl")
         return self.census
 
     def do_start_tasks(self, orders: list[Json]) -> dict[str, Json | None]:
         from .tasks import start
 
-        census, refusal = self._locked_census(), self.lock_refusal
+        census, refusal = self._locked_census(), self.lock_error
         problems = (
             {o["name"]: refusal.problem for o in orders} if refusal else start(self.link, self.locks, census, orders)
         )
@@ -73,7 +73,7 @@ class Server(Errands):
     def do_unlock(self) -> None:
         if self.lock is not None:
             os.close(self.lock)
-        self.lock = self.lock_refusal = None
+        self.lock = self.lock_error = None
 
     def _lock(self) -> None:
         try:
@@ -83,37 +83,37 @@ class Server(Errands):
                     return
         except OSError as error:
             # Nothing can start here, but workers can still be counted and stopped.
-            self.lock_refusal = write_refusal(f"{self.locks.folder}/host", error)
+            self.lock_error = write_failure(f"{self.locks.folder}/host", error)
             return
-        raise Refusal("busy", "another fleetctl is changing this host", "try again when it has finished")
+        raise RequestError("busy", "another fleetctl is changing this host", "try again when it has finished")
 
     def do_apply(self, stops: list[Json], starts: list[Json], awaited: list[str], wait_s: float) -> Json:
         """Act on the count that was made under the lock; then let go of it, wait for the results, and count again."""
-        from .launch import Launcher, Probation
+        from .launch import Launcher, StartupCheck
 
         census = self._locked_census()
-        entries = census.entries
+        entries = census.workers
         launcher = Launcher(self.link, self.records, self.locks, {**census.tasks, **entries})
         results: dict[str, Json] = {}
         ending = {order["name"]: launcher.stop(order) for order in stops}
         launched = {}
         for order in starts:
-            record, problem = (None, self.lock_refusal.problem) if self.lock_refusal else launcher.try_start(order)
+            record, problem = (None, self.lock_error.problem) if self.lock_error else launcher.try_start(order)
             if record:
-                launched[order["name"]] = Probation(self.records, record, order)
+                launched[order["name"]] = StartupCheck(self.records, record, order)
             else:
                 results[order["name"]] = {"ok": False, "problem": problem}
         self.do_unlock()
 
         for _ in self.link.polls(wait_s):
-            for name, probation in list(launched.items()):
-                result = probation.verdict()
+            for name, check in list(launched.items()):
+                result = check.outcome()
                 if result:
                     results[name] = result
                     del launched[name]
             if not launched:
                 break
-        results.update({name: probation.give_up() for name, probation in launched.items()})
+        results.update({name: check.give_up() for name, check in launched.items()})
         longest = max((entries[name].record.get("stop_timeout_s", 0) for name in ending), default=0)
         for _ in self.link.polls(min(wait_s, max([longest, *(o["stop_timeout_s"] for o in stops)]) + _KILL_WAIT_S)):
             if not any(map(procs.alive, ending.values())):
@@ -126,10 +126,10 @@ class Server(Errands):
         results.update({name: {"ok": False} for name in ending if self._has_survived(entries[name])})
         return {"results": results, "snapshot": snapshot}
 
-    def _has_survived(self, stopped: Entry) -> bool:
+    def _has_survived(self, stopped: LocalOccupant) -> bool:
         """A keeper that is killed is gone too, and has stopped nothing."""
-        now = self.census and self.census.entries.get(stopped.seen["name"])
-        return bool(now and now.record["launch"] == stopped.record["launch"] and now.members and not now.keeper)
+        now = self.census and self.census.workers.get(stopped.observed["name"])
+        return bool(now and now.record["launch"] == stopped.record["launch"] and now.pids and not now.keeper)
 
     def do_logs(self, names: list[str], paths: dict[str, str], lines: int, pattern: str | None, follow: bool) -> None:
         """Send the logs of workers from the last count, and those at these paths, as events."""
@@ -143,12 +143,12 @@ class Server(Errands):
                 self.link.send("event", {"worker": name, "lines": found[start : start + _LINES_PER_FRAME]})
                 self.link.pause(0)
 
-        entries = {**{task.seen["name"]: task for task in self.census.tasks.values()}, **self.census.entries}
+        entries = {**{task.observed["name"]: task for task in self.census.tasks.values()}, **self.census.workers}
         for name in names:
-            entry = entries.get(name) or Entry({}, {"log": paths[name]}, set())
+            entry = entries.get(name) or LocalOccupant({}, {"log": paths[name]}, set())
             path = entry.record.get("log")
             # No keeper masked an adopted worker's log, and once the process is gone we cannot either.
-            if not path or (entry.record.get("unmasked") and not entry.members):
+            if not path or (entry.record.get("unmasked") and not entry.pids):
                 self.link.send("event", {"worker": name, "lines": None})
                 continue
             end = size_of(path)
@@ -171,7 +171,7 @@ class Server(Errands):
             elif os.path.exists(path):
                 os.unlink(path)
         except OSError as error:
-            raise write_refusal(path, error) from None
+            raise write_failure(path, error) from None
         self.do_unlock()
 
 
@@ -188,7 +188,7 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
         signal.signal(number, signal.SIG_DFL)
     link = Link(token, early, timeout_s)
     if sys.platform != "linux":
-        link.send("refused", Refusal("not_linux", "a host must run Linux", "take it out of the inventory").problem)
+        link.send("refused", RequestError("not_linux", "a host must run Linux", "take it out of the inventory").problem)
         return
     server = Server(link)
     try:
@@ -197,7 +197,7 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
             kind, body = "ok", None
             try:
                 body = getattr(server, "do_" + request["op"])(**request["args"])
-            except Refusal as refusal:
+            except RequestError as refusal:
                 kind, body = "refused", refusal.problem
             except OSError as error:
                 where = f"{error.filename}: " if error.filename else ""

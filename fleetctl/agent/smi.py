@@ -1,4 +1,4 @@
-"""The cards, from nvidia-smi, for hosts where NVML cannot be loaded."""
+"""The GPUs, from nvidia-smi, for hosts where NVML cannot be loaded."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FIELDS = (
     "index,uuid,memory.total,memory.used,memory.free,utilization.gpu,temperature.gpu,compute_mode,mig.mode.current,name"
 )
 _LOST = re.compile(r"Unable to determine the device handle for GPU ?(?:(\d+): )?\S+ (.*)")
-_SICK = re.compile(r"\[(GPU requires reset|GPU is lost)\]", re.IGNORECASE)
+_FAULTY = re.compile(r"\[(GPU requires reset|GPU is lost)\]", re.IGNORECASE)
 
 
 def locate() -> str | None:
@@ -23,8 +23,8 @@ def locate() -> str | None:
     return next((path for path in (f"{folder}/nvidia-smi" for folder in folders) if os.access(path, os.X_OK)), None)
 
 
-def read_cards(program: str, timeout_s: float) -> list[Json] | str:
-    """The cards, or what nvidia-smi said instead."""
+def read_gpus(program: str, timeout_s: float) -> list[Json] | str:
+    """The GPUs, or what nvidia-smi said instead."""
 
     def ask(*query: str) -> str:
         return _run([program, *query, "--format=csv,noheader,nounits"], timeout_s)
@@ -34,41 +34,41 @@ def read_cards(program: str, timeout_s: float) -> list[Json] | str:
     if "not a valid field" in output:  # A driver from before MIG.
         fields = fields.replace("mig.mode.current", "pstate")
         output = ask(f"--query-gpu={fields}")
-    cards = parse_cards(output)
-    if _LOST.search(output) and all("fault" in card for card in cards):
-        # Some drivers print no rows at all once one card is lost.
-        cards = []
+    gpus = parse_gpus(output)
+    if _LOST.search(output) and all("fault" in gpu for gpu in gpus):
+        # Some drivers print no rows at all once one GPU is lost.
+        gpus = []
         for index in range(64):
-            found = parse_cards(ask(f"--query-gpu={fields}", "-i", str(index)))
+            found = parse_gpus(ask(f"--query-gpu={fields}", "-i", str(index)))
             if not found:
                 break
-            cards.append({**found[0], "index": index})
-    if not cards:
+            gpus.append({**found[0], "index": index})
+    if not gpus:
         return [] if "No devices were found" in output else " ".join(output.split())[:200] or "nvidia-smi said nothing"
-    users = parse_users(ask("--query-compute-apps=gpu_uuid,pid,used_memory"))
-    for card in cards:
-        card["pids"] = users.get(card.get("uuid", ""), [])
-    return cards
+    processes = parse_processes(ask("--query-compute-apps=gpu_uuid,pid,used_memory"))
+    for gpu in gpus:
+        gpu["pids"] = processes.get(gpu.get("uuid", ""), [])
+    return gpus
 
 
 def _number(field: str) -> int | None:
     return int(field) if field.isascii() and field.isdigit() else None
 
 
-def parse_cards(output: str) -> list[Json]:
-    cards: dict[int, Json] = {}
+def parse_gpus(output: str) -> list[Json]:
+    gpus: dict[int, Json] = {}
     unnumbered = []
     for line in output.splitlines():
         fields = [field.strip() for field in line.split(",", 9)]
-        index, lost, sick = _number(fields[0]), _LOST.search(line), _SICK.search(line)
+        index, lost, faulty = _number(fields[0]), _LOST.search(line), _FAULTY.search(line)
         if lost and lost[1]:
-            cards[int(lost[1])] = {"index": int(lost[1]), "fault": lost[2]}
+            gpus[int(lost[1])] = {"index": int(lost[1]), "fault": lost[2]}
         elif lost:
             unnumbered.append(lost[2])
         elif index is not None and len(fields) == 10:
             _, uuid, total, used, free, util, _, mode, mig, name = fields
             mode = "mig" if mig == "Enabled" else mode.lower().partition("_")[0]
-            cards[index] = {
+            gpus[index] = {
                 "index": index,
                 "uuid": None if uuid.startswith("[") else uuid,
                 "name": None if name.startswith("[") else name,
@@ -78,22 +78,22 @@ def parse_cards(output: str) -> list[Json]:
                 "util": _number(util),
                 "mode": mode if mode in ("mig", "exclusive", "prohibited") else "default",
             }
-            if sick or name.startswith("["):
-                cards[index]["fault"] = sick[1] if sick else name.strip("[]")
-    # A lost card that is named by its bus alone fills a gap in the numbering.
+            if faulty or name.startswith("["):
+                gpus[index]["fault"] = faulty[1] if faulty else name.strip("[]")
+    # A lost GPU that is named by its bus alone fills a gap in the numbering.
     for fault in unnumbered:
-        gap = next(index for index in range(len(cards) + 1) if index not in cards)
-        cards[gap] = {"index": gap, "fault": fault}
-    return [cards[index] for index in sorted(cards)]
+        gap = next(index for index in range(len(gpus) + 1) if index not in gpus)
+        gpus[gap] = {"index": gap, "fault": fault}
+    return [gpus[index] for index in sorted(gpus)]
 
 
-def parse_users(output: str) -> dict[str, list[list[int | None]]]:
-    users: dict[str, list[list[int | None]]] = {}
+def parse_processes(output: str) -> dict[str, list[list[int | None]]]:
+    processes: dict[str, list[list[int | None]]] = {}
     for line in output.splitlines():
         fields = [field.strip() for field in line.split(",")]
         if len(fields) == 3:
-            users.setdefault(fields[0], []).append([_number(fields[1]), _number(fields[2])])
-    return users
+            processes.setdefault(fields[0], []).append([_number(fields[1]), _number(fields[2])])
+    return processes
 
 
 def _run(argv: list[str], timeout_s: float) -> str:

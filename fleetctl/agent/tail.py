@@ -65,7 +65,7 @@ def last_lines(path: str, end: int, wanted: int, pattern: str | None, secrets: I
     return []
 
 
-def last_words(path: str, start: int) -> list[str]:
+def run_output_tail(path: str, start: int) -> list[str]:
     """The end of what a run printed, for the report of its failure."""
     end = size_of(path)
     start = max(start if start <= end else 0, end - _BLOCK_BYTES)

@@ -6,11 +6,11 @@ import os
 import stat
 import time
 
-from . import Refusal, procs
-from .census import current
+from . import RequestError, procs
+from .census import record_and_keeper
 from .environment import host_path
 from .launch import Launcher
-from .records import Records, remove, write_atomically, write_refusal
+from .records import Records, remove, write_atomically, write_failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
     """Wait for one of these tasks to end, or for another request. Says whether one has ended."""
     records, watched = Records("tasks"), []
     for key in keys:
-        record, keeper = current(records, key) or ({"roots": []}, None)
+        record, keeper = record_and_keeper(records, key) or ({"roots": []}, None)
         watched.append([keeper] if keeper else record["roots"])
     for _ in link.polls(wait_s, longest_s=0.05):
         if not all(any(map(procs.alive, identities)) for identities in watched):
@@ -36,10 +36,10 @@ def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
     return False
 
 
-def start(link: Link, locks: Locks, census: Census, orders: list[Json]) -> dict[str, Json | None]:
+def start(link: Link, locks: Locks, census: Census, specs: list[Json]) -> dict[str, Json | None]:
     """The problem of each start that was not made."""
-    launcher = Launcher(link, Records("tasks"), locks, {**census.entries, **census.tasks})
-    return {order["name"]: launcher.try_start(order)[1] for order in orders}
+    launcher = Launcher(link, Records("tasks"), locks, {**census.workers, **census.tasks})
+    return {spec["name"]: launcher.try_start(spec)[1] for spec in specs}
 
 
 def stop(link: Link, locks: Locks, census: Census, intents: dict[str, str]) -> None:
@@ -56,19 +56,19 @@ def forget(locks: Locks, keys: list[str]) -> None:
         remove(f"{locks.folder}/{records.unique(key)}.name")
 
 
-def reserve(census: Census, order: Json) -> str:
-    """Record cards as taken by a process that is not ours to keep: `run -- CMD`, which becomes its command."""
-    records, process, launch = Records("tasks"), procs.find(order["pid"]), os.urandom(8).hex()
+def reserve(census: Census, spec: Json) -> str:
+    """Record GPUs as taken by a process that is not ours to keep: `run -- CMD`, which becomes its command."""
+    records, process, launch = Records("tasks"), procs.find(spec["pid"]), os.urandom(8).hex()
     if process is None:
-        raise Refusal("host", "the agent cannot see the command's process", "check that /proc is this machine's")
-    for key in census.spent:
+        raise RequestError("host", "the agent cannot see the command's process", "check that /proc is this machine's")
+    for key in census.ended_terminal_runs:
         remove(records.path(key))
-    record: Json = {**order, "name": f"run@{launch}", "launch": launch, "roots": [process.identity], "keeper": None}
+    record: Json = {**spec, "name": f"run@{launch}", "launch": launch, "roots": [process.identity], "keeper": None}
     record.update(state="running", boot=procs.boot_id(), since=time.time(), restarts=0, in_terminal=True, log=None)
     try:
         records.write(record)
     except OSError as error:
-        raise write_refusal(records.path(record["name"]), error) from None
+        raise write_failure(records.path(record["name"]), error) from None
     return launch
 
 
@@ -78,20 +78,20 @@ def set_claim(name: str, owner: str | None) -> None:
     try:
         remove(records.path(name)) if owner is None else records.write({"name": name, "launch": owner})
     except OSError as error:
-        raise write_refusal(records.path(name), error) from None
+        raise write_failure(records.path(name), error) from None
 
 
 def missing(link: Link, workdir: str | None, paths: list[str]) -> list[int]:
     base, absent = host_path(workdir), []
-    for place, path in enumerate(paths):
+    for position, path in enumerate(paths):
         try:
             info = os.stat(host_path(path, base))
             present = os.listdir(host_path(path, base)) if stat.S_ISDIR(info.st_mode) else info.st_size
         except (OSError, ValueError):
             present = False
         if not present:
-            absent.append(place)
-        if place % 100 == 99:
+            absent.append(position)
+        if position % 100 == 99:
             link.pause(0)
     return absent
 
@@ -105,7 +105,7 @@ def read_rows(workdir: str | None, path: str) -> str | None:
     with open(path, "rb") as file:
         data = file.read(MAX_ROWS_BYTES + 1)
     if len(data) > MAX_ROWS_BYTES:
-        raise Refusal("rows", f"{path} is larger than {MAX_ROWS_BYTES >> 20} MiB", "split the job")
+        raise RequestError("rows", f"{path} is larger than {MAX_ROWS_BYTES >> 20} MiB", "split the job")
     return binascii.b2a_base64(data, newline=False).decode()
 
 
@@ -119,4 +119,4 @@ def mark(workdir: str | None, stem: str, ending: str | None, text: str) -> None:
         if ending:
             write_atomically(path + ending, text.encode(errors="replace"), private=False)
     except OSError as error:
-        raise write_refusal(path, error) from None
+        raise write_failure(path, error) from None

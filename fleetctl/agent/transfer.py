@@ -8,8 +8,8 @@ import os
 import stat
 from _blake2 import blake2b  # hashlib would load OpenSSL into every keeper that is forked afterwards.
 
-from . import Refusal
-from .records import remove, write_refusal
+from . import RequestError
+from .records import remove, write_failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,12 +63,12 @@ class Receiver:
             if piece["digest"]:
                 if file_digest(self._draft, lambda: self._link.pause(0)) != piece["digest"]:
                     self.discard()
-                    raise Refusal("files", f"{piece['name']} changed while it was being sent", "try again")
+                    raise RequestError("files", f"{piece['name']} changed while it was being sent", "try again")
                 os.replace(self._draft, path)
                 self._draft = None
         except OSError as error:
             self.discard()
-            raise write_refusal(path, error) from None
+            raise write_failure(path, error) from None
 
     def discard(self) -> None:
         if self._draft:
@@ -80,7 +80,7 @@ def find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
     """The regular files at or under a path or a glob, each with its name from the part that matched."""
     tops = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
     if not tops:
-        raise Refusal("no_file", f"there is no {pattern}", "check the path: it is relative to the home")
+        raise RequestError("no_file", f"there is no {pattern}", "check the path: it is relative to the home")
     base = os.path.commonpath([os.path.dirname(top) for top in tops])
     for top in tops:
         walk = (

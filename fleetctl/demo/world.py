@@ -161,7 +161,7 @@ class World:
         me = procs.find(os.getpid())
         assert me
         # No `await` until all are dead, so that a second Ctrl-C cannot cut this short.
-        while found := [p for p in procs.Table().tree([me.identity]).values() if p.pid != me.pid]:
+        while found := [p for p in procs.ProcessTable().tree([me.identity]).values() if p.pid != me.pid]:
             for process in found:
                 procs.send(process.identity, signal.SIGKILL)
             time.sleep(0.02)

@@ -9,8 +9,8 @@ from verdicts import Failure
 from fleetctl.agent.smi import locate
 
 TOLERANCE_MIB = 64
-BY_NVML = "from fleetctl.agent import nvml; answer = nvml.read_cards()"
-BY_SMI = "from fleetctl.agent import smi; answer = smi.read_cards(smi.locate(), 60)"
+BY_NVML = "from fleetctl.agent import nvml; answer = nvml.read_gpus()"
+BY_SMI = "from fleetctl.agent import smi; answer = smi.read_gpus(smi.locate(), 60)"
 
 
 def _query(option, *fields):

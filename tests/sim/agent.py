@@ -11,7 +11,7 @@ from tests.sim import programs, syscalls
 @functools.cache
 def load(without=None):
     """The function `serve`. Two parts are replaced: `fork`, and the module that calls NVML."""
-    modules = {"nvml": SimpleNamespace(read_cards=programs.read_cards)}
+    modules = {"nvml": SimpleNamespace(read_gpus=programs.read_gpus)}
 
     def module(name):
         if name not in modules:

@@ -42,7 +42,7 @@ class Run:
     mib: int = 0
 
 
-def read_cards():
+def read_gpus():
     me, host = kernel.current, kernel.current.machine
     me.sleep(0.02)
     if me.parent:

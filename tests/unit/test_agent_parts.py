@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetctl.agent import Refusal, gpus, keeper, procs, smi, tail
+from fleetctl.agent import RequestError, gpus, keeper, procs, smi, tail
 from fleetctl.agent.adopt import WORKER
 from fleetctl.agent.mask import Masker
 from fleetctl.agent.programs import program
@@ -75,7 +75,7 @@ def test_reading_a_pools_command(command, folder, script, arguments):
 
 
 def test_nvidia_smi_rows_survive_text_where_numbers_should_be():
-    cards = smi.parse_cards(
+    cards = smi.parse_gpus(
         "WARNING: infoROM is corrupted at gpu 0000:00:04.0\n"
         "0, GPU-a, 11441, [N/A], [Not Supported], [Unknown Error], 40, Exclusive_Process, [N/A], Tesla K80\n"
         "Unable to determine the device handle for GPU0000:41:00.0: Unknown Error\n"
@@ -109,8 +109,8 @@ def test_a_gpu_reader_that_would_not_die_is_not_joined_by_another(monkeypatch):
     fields = ["D", "1", "0", "9", *["0"] * 13, "1", "0", "0", *["0"] * 8, "256", *["0"] * 20]
     table = SimpleNamespace(processes={9: procs.Process(9, f"9 (nvidia-smi) {' '.join(fields)}".encode())})
     monkeypatch.delattr("os.fork")
-    with pytest.raises(Refusal, match="not responding"):
-        gpus.read_cards(SimpleNamespace(timeout_s=0), table)
+    with pytest.raises(RequestError, match="not responding"):
+        gpus.read_gpus(SimpleNamespace(timeout_s=0), table)
 
 
 def test_a_log_line_is_cut_at_its_limit(tmp_path):

@@ -102,7 +102,7 @@ def test_nvidia_smi_rows_are_never_renumbered_and_unknown_is_never_zero(cards, n
         f"{n}, GPU-{n}, {', '.join(map(str, card))}, 50, Default, [N/A], X, Y" if card else lost
         for n, card in enumerate(cards)
     ]
-    parsed = smi.parse_cards("\n".join([noise, *rows]))
+    parsed = smi.parse_gpus("\n".join([noise, *rows]))
     assert [card["index"] for card in parsed] == list(range(len(cards)))
     for card, found in zip(cards, parsed, strict=True):
         expected = card and [value if isinstance(value, int) else None for value in card]
