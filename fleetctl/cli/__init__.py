@@ -1,6 +1,7 @@
-"""The command line: it parses, calls Fleet, and draws.
+"""The command line.
 
-`--help` loads every module that defines a command, so those import nothing but click at the top.
+`declarations` defines each command's arguments and help. Its function calls one in `actions`, which runs a use case
+from `fleetctl.commands` and prints the result. `render` turns results into tables and lines of text.
 """
 
 import gc
@@ -11,20 +12,23 @@ from collections.abc import Sequence
 import click
 
 from fleetctl import __version__
-from fleetctl.cli import jobs, looking, reach, secret, setup, unattended, workers
-from fleetctl.cli.options import given, inventory_option
+from fleetctl.cli.declarations import automation, jobs, remote, secrets, setup, status, workers
+from fleetctl.cli.declarations.options import inventory_option
+from fleetctl.cli.invocation import Invocation
 
 _SECTIONS: dict[str, Sequence[click.Command]] = {
-    "Begin": (setup.demo, setup.init, secret.secret, setup.doctor, setup.completion, setup.schema),
-    "Look": (looking.ps, looking.gpus, looking.hosts, looking.logs, unattended.events),
+    "Begin": (setup.demo, setup.init, secrets.secret, setup.doctor, setup.completion, setup.schema),
+    "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events),
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.drain, workers.undrain),
     "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),
-    "Leave it running": (unattended.rebalance, unattended.cron),
-    "Reach in": (reach.exec_, reach.ssh, reach.push, reach.pull),
+    "Leave it running": (automation.rebalance, automation.cron),
+    "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull),
 }
 
 
-class _Fleetctl(click.Group):
+class _SectionedGroup(click.Group):
+    """Lists the commands in `--help` by section instead of alphabetically."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         widest = max(map(len, self.commands))
         for title, commands in _SECTIONS.items():
@@ -34,7 +38,7 @@ class _Fleetctl(click.Group):
 
 @click.group(
     "fleetctl",
-    cls=_Fleetctl,
+    cls=_SectionedGroup,
     commands=[command for commands in _SECTIONS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -44,40 +48,44 @@ def fleetctl() -> None:
     """Keep GPU machines busy over SSH, with nothing to install on them."""
 
 
-def _tell_scripts(code: str, message: str) -> None:
+def _print_json_failure(invocation: Invocation, code: str, message: str) -> None:
+    """Print the failure as JSON if --json was given. This reads argv, because click may not have parsed that far."""
     arguments = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv
-    if "--json" in arguments and not given.get("streaming"):
-        from fleetctl.cli.running import print_failure
+    if "--json" in arguments and not invocation.streaming:
+        from fleetctl.cli.output import print_failure
         from fleetctl.report import Problem
 
         print_failure(Problem(code, message))
 
 
 def main() -> None:
-    # Most of a short run is imports, whose objects all live to the end, so collecting often finds nothing.
+    # A short run mostly imports modules, whose objects live until exit, so frequent garbage collection only costs time.
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    invocation = Invocation()
     try:
-        status = fleetctl.main(prog_name="fleetctl", standalone_mode=False, windows_expand_args=False)
+        exit_status = fleetctl.main(
+            prog_name="fleetctl", obj=invocation, standalone_mode=False, windows_expand_args=False
+        )
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()
-        status = error.exit_code
-        _tell_scripts("usage", error.format_message())
+        exit_status = error.exit_code
+        _print_json_failure(invocation, "usage", error.format_message())
     except (KeyboardInterrupt, click.Abort):
-        status = 130
-        if given.get("changing"):
+        exit_status = 130
+        if invocation.starts_processes:
             click.echo("\nInterrupted. What was started keeps running, and it is safe to run this again.", err=True)
-        _tell_scripts("interrupted", "interrupted; what was started keeps running")
+        _print_json_failure(invocation, "interrupted", "interrupted; what was started keeps running")
     except BrokenPipeError:
-        from fleetctl.cli.running import discard_output
+        from fleetctl.cli.output import discard_output
 
         discard_output()
-        status = 1
+        exit_status = 1
     except Exception as error:
-        from fleetctl.cli.running import explain
+        from fleetctl.cli.output import print_error
 
-        status = explain(error)
+        exit_status = print_error(error, invocation.as_json)
     gc.freeze()
-    sys.exit(status or 0)
+    sys.exit(exit_status or 0)

@@ -162,7 +162,7 @@ def test_a_command_gets_the_least_used_cards_and_two_do_not_pick_the_same(inside
 def test_a_command_waits_for_named_cards_and_never_guesses(inside):
     waiting = inside("--gpus", "2,3", "--", "printenv", "CUDA_VISIBLE_DEVICES")
     assert waiting.stderr.readline() + waiting.stderr.readline() == (
-        "Waiting for cards:\n  GPU 3: others hold 2.34 GiB of it, which is more than 1.95 GiB\n"
+        "Waiting for GPUs:\n  GPU 3: others hold 2.34 GiB of it, which is more than 1.95 GiB\n"
     )
     inside.host.set_card(3, used=2000)
     assert waiting.communicate()[0] == "2,3\n"

@@ -10,7 +10,10 @@ import pytest
 import fleetctl
 from fleetctl import Gpu, HostReport, Problem, Report, Step, Summary, Worker, inventory
 from fleetctl.cli import fleetctl as commands
-from fleetctl.cli.draw import problems, steps, views
+from fleetctl.cli.render import problems, steps
+from fleetctl.cli.render.gpus import gpu_table
+from fleetctl.cli.render.hosts import host_table
+from fleetctl.cli.render.workers import ps
 from tests.driver import FLEETCTL, ROOT, require_programs
 
 
@@ -105,7 +108,7 @@ def big_report(size, model="RTX PRO 6000 Blackwell Server Edition"):
     hosts = []
     for number in range(size):
         name = f"nc-{number:03}"
-        card = {
+        gpu = {
             "uuid": "u",
             "model": model,
             "total_mib": 97887,
@@ -124,7 +127,7 @@ def big_report(size, model="RTX PRO 6000 Blackwell Server Edition"):
             for w in workers
         ]
         where = {"name": name, "address": "203.0.113.9", "port": 22, "user": "root", "tags": (), "usd_per_hour": 0.7}
-        found = {"gpus": (Gpu(index=0, problem=None, **card),), "workers": tuple(workers), "steps": tuple(started)}
+        found = {"gpus": (Gpu(index=0, problem=None, **gpu),), "workers": tuple(workers), "steps": tuple(started)}
         hosts.append(
             HostReport(
                 **where,
@@ -158,9 +161,9 @@ def text_of(lines):
 def test_every_view_fits_in_80_columns(size, model):
     report = big_report(size, model)
     drawn = [
-        views.ps(report, 80, None),
-        views.gpus(report, 80),
-        views.hosts(report, 80),
+        ps(report, 80, None),
+        gpu_table(report, 80),
+        host_table(report, 80),
         steps.changes(report, 80, False),
     ]
     for lines in map(text_of, [*drawn, problems.grouped(report.errors, 80)]):
@@ -170,6 +173,6 @@ def test_every_view_fits_in_80_columns(size, model):
 
 def test_200_hosts_stay_readable():
     report = big_report(200, "RTX 4090")
-    assert len(text_of(views.ps(report, None, None))) < 210
+    assert len(text_of(ps(report, None, None))) < 210
     assert len(steps.changes(report, 80, False)) < 12
     assert "\n".join(text_of(problems.grouped(report.errors, 80))).count("no answer") == 1

@@ -1,0 +1,100 @@
+"""`run JOB`, `retry`, `cancel` and `jobs`."""
+
+from collections.abc import Awaitable, Callable
+
+import click
+
+from fleetctl.cli.context import with_fleet
+from fleetctl.cli.detach import Detached, report_begun, start_in_background, take_parent_pipe
+from fleetctl.cli.invocation import Names, current
+from fleetctl.cli.job_progress import progress_display
+from fleetctl.cli.output import print_report
+from fleetctl.cli.render.jobs import job_tables
+from fleetctl.fleet import Fleet
+from fleetctl.fleet.jobs import commands
+from fleetctl.fleet.jobs.commands import Hooks
+from fleetctl.report import JobsReport
+from fleetctl.text import encodable
+
+_DETACHED_PATIENCE_S = 86400.0
+
+
+def run_job(job: str, words: Names, fresh: bool, detach: bool, dry_run: bool, quiet: bool) -> int:
+    params, rest = _split_params(words)
+    if rest:
+        raise click.UsageError(f"Expected NAME=VALUE, and found {rest[0]!r}. A command goes after --.")
+    return _follow(
+        lambda fleet, hooks: commands.run_job(fleet._engine, job, params, fresh, dry_run, hooks),
+        detach and not dry_run,
+        quiet,
+    )
+
+
+def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet: bool) -> int:
+    params, tasks = _split_params(words)
+    return _follow(
+        lambda fleet, hooks: commands.retry(fleet._engine, job, params, tasks, lost, dry_run, hooks),
+        detach and not dry_run,
+        quiet,
+    )
+
+
+def cancel_job(job: str, words: Names, dry_run: bool, quiet: bool) -> int:
+    params = _only_params(words)
+    return _print(with_fleet(lambda fleet: fleet.cancel(job, params, dry_run=dry_run), "Cancelling"), quiet)
+
+
+def list_jobs(job: str | None, words: Names) -> int:
+    params = _only_params(words)
+    return _print(with_fleet(lambda fleet: fleet.jobs(job, params)), quiet=False, with_tasks=job is not None)
+
+
+def _split_params(words: Names) -> tuple[dict[str, str], list[str]]:
+    """Separate the NAME=VALUE arguments from the others."""
+    pairs = [word.split("=", 1) for word in words if "=" in word]
+    if len(params := dict(pairs)) < len(pairs):
+        raise click.UsageError("A parameter is given twice.")
+    if any(encodable(word) != word for word in words):
+        raise click.UsageError("A value is not valid UTF-8.")
+    return params, [word for word in words if "=" not in word]
+
+
+def _only_params(words: Names) -> dict[str, str]:
+    params, rest = _split_params(words)
+    if rest:
+        raise click.UsageError(f"Expected NAME=VALUE, and found {rest[0]!r}.")
+    return params
+
+
+def _print(report: JobsReport, quiet: bool, with_tasks: bool = False) -> int:
+    with_tasks = with_tasks or report.dry_run
+    return print_report(report, lambda _, width: [] if quiet else job_tables(report, width, with_tasks))
+
+
+def _follow(work: Callable[[Fleet, Hooks], Awaitable[JobsReport]], detach: bool, quiet: bool) -> int:
+    """Run a job to its end while showing its progress, or hand it to a background process."""
+    parent_pipe = take_parent_pipe()
+    if detach and parent_pipe is None:
+        return _detach(quiet)
+    with progress_display(quiet) as on_progress:
+        hooks = Hooks(on_progress)
+        if parent_pipe is not None:
+            hooks.on_begun = lambda label: report_begun(parent_pipe, label)
+            hooks.patience_s = _DETACHED_PATIENCE_S
+        report = with_fleet(lambda fleet: work(fleet, hooks))
+    return _print(report, quiet)
+
+
+def _detach(quiet: bool) -> int:
+    as_json = current().as_json
+    started = start_in_background(as_json)
+    if not isinstance(started, Detached):
+        return started
+    label = started.label
+    if as_json:
+        return _print(with_fleet(lambda fleet: fleet.jobs(label)), quiet)
+    if not quiet:
+        click.echo(f"{label} runs in the background, and you can log out.")
+        click.echo(f"  fleetctl jobs {label}\n  fleetctl cancel {label}")
+        click.echo(f"The controller's output goes to {started.log}")
+    return 0

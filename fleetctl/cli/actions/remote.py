@@ -1,0 +1,53 @@
+"""`exec`, `ssh`, `push` and `pull`."""
+
+import os
+import shlex
+import sys
+
+import click
+
+from fleetctl.cli.context import with_fleet
+from fleetctl.cli.invocation import Names
+from fleetctl.cli.output import print_report
+from fleetctl.cli.render.remote import copies, outputs
+from fleetctl.errors import FleetError
+from fleetctl.fleet import reaching
+from fleetctl.fleet.selection import Selection
+
+
+def execute(selectors: Names, pool: str | None, command: Names, timeout_s: float, dry_run: bool) -> int:
+    if not command:
+        raise click.UsageError("Give the command after --, as in: fleetctl exec -- df -h")
+    script = command[0] if len(command) == 1 else shlex.join(command)
+    report, results = with_fleet(
+        lambda fleet: reaching.execute(fleet._engine, Selection(selectors, pool), script, timeout_s, dry_run), "Running"
+    )
+    return print_report(report, lambda _, width: outputs(results, report.dry_run, width), results=results)
+
+
+def ssh(host: str, command: Names, dry_run: bool) -> None:
+    """Replace this process with ssh."""
+    words = command[1:] if command[:1] == ("--",) else command
+    terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    argv = with_fleet(lambda fleet: reaching.ssh_command(fleet._engine, host, words, terminal), "Connecting")
+    if dry_run:
+        click.echo(shlex.join(argv))
+        return
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        raise FleetError("command", f"cannot run {argv[0]}: {error.strerror}", f"install {argv[0]}") from None
+
+
+def push_files(local: str, remote: str, selectors: Names, dry_run: bool) -> int:
+    report, results = with_fleet(
+        lambda fleet: reaching.push(fleet._engine, Selection(selectors), local, remote, dry_run), "Sending"
+    )
+    return print_report(report, lambda _, width: copies(results, "to", report.dry_run, width), results=results)
+
+
+def pull_files(remote: str, local: str, selectors: Names, dry_run: bool) -> int:
+    report, results = with_fleet(
+        lambda fleet: reaching.pull(fleet._engine, Selection(selectors), remote, local, dry_run), "Fetching"
+    )
+    return print_report(report, lambda _, width: copies(results, "from", report.dry_run, width), results=results)

@@ -1,0 +1,78 @@
+"""The commands for running a fleet unattended: rebalance, cron and events."""
+
+import click
+
+from fleetctl.cli.declarations import options
+from fleetctl.cli.declarations.options import SELECTORS, Duration
+from fleetctl.cli.invocation import Names
+
+
+@click.command(epilog=SELECTORS)
+@options.selecting
+@click.option("--every", type=Duration(), help="Go on, with a pass this often. The inventory is read again each time.")
+@options.changing
+def rebalance(selectors: Names, pool: Names, gpu: Names, every: float | None, dry_run: bool, quiet: bool) -> int:
+    """Bring every GPU to its target, up or down. For a timer.
+
+    It stops surplus workers, youngest first. It never undoes a stop or a drain, leaves finished workers finished, and
+    never signals an adopted one. With --quiet, a pass is skipped while an earlier one still runs.
+    """
+    from fleetctl.cli.actions.rebalance import run_rebalance
+
+    return run_rebalance(selectors, pool, gpu, every, dry_run, quiet)
+
+
+@click.group()
+@options.inventory_option
+def cron() -> None:
+    """Schedule `rebalance --quiet` for this inventory."""
+
+
+@cron.command()
+@options.selecting
+@click.option("--every", type=Duration(), default="5m", show_default=True, help="It must divide an hour or a day.")
+@options.dry_run_option
+def install(selectors: Names, pool: Names, gpu: Names, every: float, dry_run: bool) -> int:
+    """Add one line to your crontab; on macOS, a LaunchAgent.
+
+    First it proves that the SSH key, the sources and every secret can be read in that bare environment.
+    """
+    from fleetctl.cli.actions.cron import install_schedule
+
+    return install_schedule(selectors, pool, gpu, every, dry_run)
+
+
+@cron.command()
+@options.inventory_option
+@options.json_option
+def show() -> None:
+    """Show the schedule, and how the last pass ended."""
+    from fleetctl.cli.actions.cron import show_schedule
+
+    show_schedule()
+
+
+@cron.command()
+@options.inventory_option
+@options.dry_run_option
+def remove(dry_run: bool) -> None:
+    """Take the schedule away. Workers keep running."""
+    from fleetctl.cli.actions.cron import remove_schedule
+
+    remove_schedule(dry_run)
+
+
+@click.command()
+@click.argument("patterns", nargs=-1, metavar="[NAME]...", shell_complete=options.complete_hosts)
+@click.option("-n", "--lines", type=click.IntRange(1), default=50, show_default=True, help="The latest this many.")
+@click.option("--since", type=Duration(), help="Only those of the last while, such as 2d.")
+@options.inventory_option
+@options.json_option
+def events(patterns: Names, lines: int, since: float | None) -> None:
+    """Show what happened, from this controller's journal.
+
+    A NAME is that of a host or a worker, or a glob.
+    """
+    from fleetctl.cli.actions.events import print_events
+
+    print_events(patterns, lines, since)

@@ -1,0 +1,96 @@
+"""Options that several commands share, and their completion."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from fleetctl.cli.invocation import Invocation
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STARTS_PROCESSES = ("top-up", "restart", "rebalance", "run", "retry")
+
+
+def _note_inventory(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    """`-i` is accepted before and after the command's name, and the last one wins."""
+    if path:
+        context.ensure_object(Invocation).inventory = path
+
+
+def _note_json(context: click.Context, _: click.Parameter, as_json: bool) -> None:
+    context.ensure_object(Invocation).as_json = as_json
+
+
+def _note_dry_run(context: click.Context, _: click.Parameter, dry_run: bool) -> bool:
+    context.ensure_object(Invocation).starts_processes = not dry_run and context.info_name in _STARTS_PROCESSES
+    return dry_run
+
+
+def _completer(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    def complete(context: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
+        from fleetctl.cli.completion import known_names
+
+        names = known_names(kind, context.ensure_object(Invocation).inventory)
+        return [name for name in names if name.startswith(incomplete)]
+
+    return complete
+
+
+class WithCommand(click.Command):
+    """A click command that passes the arguments after `--` to its function as `command`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["command"] = tuple(args[split + 1 :])
+        return rest
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer releases of click.
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        from fleetctl.inventory.values import parse_duration_s
+
+        return parse_duration_s(str(value)) or self.fail(f"{value!r} is not a duration, such as 30s or 5m", param, ctx)
+
+
+inventory_option = click.option(
+    "-i",
+    "--inventory",
+    type=click.Path(),
+    metavar="FILE",
+    expose_value=False,
+    callback=_note_inventory,
+    help="The inventory. Default: $FLEETCTL_INVENTORY, ./inventory.yaml, then the config folder.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, expose_value=False, callback=_note_json, help="Print one JSON document."
+)
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, callback=_note_dry_run, help="Show what would be done, and change nothing."
+)
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only changes and problems.")
+hosts_argument = click.argument("selectors", nargs=-1, metavar="[HOST]...", shell_complete=_completer("hosts"))
+complete_hosts, complete_secrets, complete_jobs = map(_completer, ("hosts", "secrets", "jobs"))
+
+
+_selectors = click.argument("selectors", nargs=-1, metavar="[SELECTOR]...", shell_complete=_completer("selectors"))
+_pool = click.option(
+    "--pool", multiple=True, metavar="NAME", shell_complete=_completer("pools"), help="Only this pool."
+)
+_gpu = click.option("--gpu", multiple=True, metavar="MODEL", shell_complete=_completer("models"), help="Only this GPU.")
+
+
+def selecting(function: F) -> F:
+    """Add the arguments that choose hosts and workers: selectors, --pool, --gpu and -i."""
+    return _selectors(_pool(_gpu(inventory_option(function))))
+
+
+def changing(function: F) -> F:
+    """Add the options of a command that changes the fleet: --dry-run, --quiet and --json."""
+    return dry_run_option(quiet_option(json_option(function)))
+
+
+SELECTORS = "A SELECTOR is the name of a host or a worker, a glob such as 'nc-04*', or tag:NAME."

@@ -1,0 +1,71 @@
+"""The commands that work directly on hosts: exec, ssh, push and pull."""
+
+import click
+
+from fleetctl.cli.declarations import options
+from fleetctl.cli.declarations.options import WithCommand
+from fleetctl.cli.invocation import Names
+
+
+@click.command("exec", cls=WithCommand)
+@click.argument("selectors", nargs=-1, metavar="[HOST]... -- CMD", shell_complete=options.complete_hosts)
+@click.option("--pool", metavar="NAME", help="On this pool's hosts, in its folder and environment, without secrets.")
+@click.option("--timeout", type=options.Duration(), default="10m", show_default=True, help="Kill it after this long.")
+@options.dry_run_option
+@options.inventory_option
+@options.json_option
+def exec_(selectors: Names, command: Names, pool: str | None, timeout: float, dry_run: bool) -> int:
+    """Run a command on every host, and fold equal outputs.
+
+    One argument after -- is a shell line. Several are a program and its arguments, each passed as it is.
+    """
+    from fleetctl.cli.actions import remote
+
+    return remote.execute(selectors, pool, command, timeout, dry_run)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("host", shell_complete=options.complete_hosts)
+@click.argument("command", nargs=-1, metavar="[CMD]...")
+@click.option("--dry-run", is_flag=True, help="Print the ssh command instead.")
+@options.inventory_option
+def ssh(host: str, command: Names, dry_run: bool) -> None:
+    """Log in to a host, with its current address and pinned key."""
+    from fleetctl.cli.actions import remote
+
+    remote.ssh(host, command, dry_run)
+
+
+@click.command()
+@click.argument("local", type=click.Path())
+@click.argument("remote")
+@options.hosts_argument
+@options.dry_run_option
+@options.inventory_option
+@options.json_option
+def push(local: str, remote: str, selectors: Names, dry_run: bool) -> int:
+    """Copy a file or a folder to every host.
+
+    LOCAL becomes REMOTE, or goes inside it if REMOTE ends with a slash. Only files that differ are sent. .git and
+    what git ignores stay behind, and nothing on the hosts is deleted.
+    """
+    from fleetctl.cli.actions.remote import push_files
+
+    return push_files(local, remote, selectors, dry_run)
+
+
+@click.command()
+@click.argument("remote")
+@click.argument("local", type=click.Path(file_okay=False))
+@options.hosts_argument
+@options.dry_run_option
+@options.inventory_option
+@options.json_option
+def pull(remote: str, local: str, selectors: Names, dry_run: bool) -> int:
+    """Copy files from every host, into LOCAL/HOST/.
+
+    REMOTE is a file, a folder or a quoted glob. Files that are here already, by size and time, are left out.
+    """
+    from fleetctl.cli.actions.remote import pull_files
+
+    return pull_files(remote, local, selectors, dry_run)

@@ -1,0 +1,28 @@
+"""The state of one run of the command line, kept as the `obj` of click's context."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+Names = tuple[str, ...]
+"""The values of an argument or option that can be repeated."""
+
+
+class Invocation:
+    def __init__(self) -> None:
+        self.inventory: str | None = None
+        """The value of -i, if it was given."""
+        self.loaded_inventory: Path | None = None
+        """The path of the inventory that the command loaded."""
+        self.as_json = False
+        self.streaming = False
+        """The command prints a JSON document on each line, so no indented error document may follow."""
+        self.starts_processes = False
+        """The command may start workers or tasks, which keep running if it is interrupted."""
+
+
+def current() -> Invocation:
+    return click.get_current_context().ensure_object(Invocation)

@@ -1,0 +1,51 @@
+"""Shows on stderr how a job is going, and what it is waiting for."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+
+from fleetctl.cli.render import jobs
+from fleetctl.fleet.jobs.runner import Status
+
+
+class WaitNotice:
+    """Prints why no GPU is free, and prints it again whenever the reasons change."""
+
+    def __init__(self) -> None:
+        self._last: list[str] = []
+
+    def __call__(self, reasons: list[str]) -> None:
+        # Only cosmetic: memory figures change at every poll, and would repeat the notice each time.
+        without_sizes = [re.sub(r"[\d.]+ [MG]iB", "", reason) for reason in reasons]
+        if without_sizes and without_sizes != self._last:
+            click.echo("\n  ".join(["Waiting for GPUs:", *reasons]), err=True)
+        self._last = without_sizes
+
+
+@contextlib.contextmanager
+def progress_display(quiet: bool) -> Iterator[Callable[[Status], None] | None]:
+    """Yield the callback for a job's progress: a live bar on a terminal, or else only notices of waiting."""
+    if quiet:
+        yield None
+        return
+    if not sys.stderr.isatty():
+        notice = WaitNotice()
+        yield lambda status: notice([] if status.counts.get("running") else status.waiting_for)
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
+
+    def draw(status: Status) -> None:
+        live.start()  # Starting any earlier would draw over a prompt for a passphrase.
+        live.update(Text("\n").join(Text.assemble(*line) for line in jobs.progress(status)), refresh=True)
+
+    try:
+        yield draw
+    finally:
+        live.stop()

@@ -1,0 +1,84 @@
+"""Prints results and errors, as text or as JSON, and chooses the exit status."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from fleetctl.cli.completion import remember_names
+from fleetctl.cli.invocation import current
+from fleetctl.cli.render import problems
+from fleetctl.cli.render.lines import Line
+from fleetctl.cli.render.screen import Screen
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.report import JobsReport, Problem, Report
+
+R = TypeVar("R", Report, JobsReport)
+
+
+def _print_json(document: Any) -> None:
+    print(msgspec.json.format(json.dumps(msgspec.to_builtins(document)), indent=1), flush=True)
+
+
+def print_listing(errors: Sequence[Problem] = (), **fields: object) -> None:
+    """Print the JSON document of a command whose result is not a report on hosts or jobs."""
+    _print_json({"version": 1, "ok": not errors, "errors": errors, **fields})
+
+
+def print_json_line(report: Report) -> None:
+    """Print a report on a single line, for a command that prints one report after another."""
+    current().streaming = True
+    print(json.dumps(report.to_dict()), flush=True)
+
+
+def print_report(
+    report: R, render: Callable[[R, int | None], Iterable[Line]], whole_fleet: bool = False, **json_fields: object
+) -> int:
+    """Print a report, with its errors on stderr, and return the exit status.
+
+    `render` takes the report and the terminal's width. With --json it is not called, and `json_fields` are added to
+    the document. A report on the `whole_fleet` also refreshes the names for shell completion.
+    """
+    invocation = current()
+    if whole_fleet and isinstance(report, Report) and invocation.loaded_inventory:
+        remember_names(invocation.loaded_inventory, report)
+    if invocation.as_json:
+        _print_json(report.to_dict() | json_fields)
+    else:
+        screen = Screen()
+        lines = list(render(report, screen.width))
+        screen.show(lines)
+        stderr = Screen(stderr=True)
+        errors = problems.grouped(report.errors, stderr.width)
+        stderr.show(errors if lines else errors[1:])  # The first line is empty, to set the errors off from the report.
+    return 0 if report.ok else 1
+
+
+def print_failure(problem: Problem) -> None:
+    """Print the JSON document of a command that failed outright. It has the fields of both Report and JobsReport."""
+    _print_json(Report(ok=False, errors=(problem,)).to_dict() | {"jobs": []})
+
+
+def discard_output() -> None:
+    """Point a broken stdout at /dev/null. Otherwise Python's flush at exit would fail again and print a warning."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def print_error(error: Exception, as_json: bool) -> int:
+    """Print the error that ended the command, and return the exit status. An unexpected error is raised again."""
+    if isinstance(error, OSError) and error.strerror:
+        subject = f"{error.filename}: " if error.filename else ""
+        error = FleetError("controller", f"{subject}{error.strerror}", "check this machine's disk and paths")
+    if not isinstance(error, FleetError):
+        raise error
+    try:
+        if as_json:
+            print_failure(error.problem())
+        sys.stdout.flush()
+    except OSError:
+        discard_output()
+    Screen(stderr=True).show(problems.fatal(error.problem()))
+    return 2 if isinstance(error, UsageError) else 1

@@ -1,0 +1,104 @@
+"""The tables of jobs and tasks, and a running job's progress line."""
+
+import collections
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from fleetctl.cli.render.lines import Cell, Line, bar, hanging, joined
+from fleetctl.cli.render.tables import table
+from fleetctl.report import JobReport, JobsReport, Task
+from fleetctl.text import count, duration, plain
+
+if TYPE_CHECKING:
+    from fleetctl.fleet.jobs.runner import Status
+
+MOST_TASK_ROWS = 60
+_MOST_MISSING = 20
+_STYLES = {"done": "green", "running": "cyan", "waiting": "dim", "cancelled": "yellow"}
+
+
+def _counts(counts: Mapping[str, int]) -> Line:
+    others = {state: number for state, number in counts.items() if state != "done"}
+    return joined((f"{number:,} {state}", _STYLES.get(state, "red")) for state, number in others.items())
+
+
+def progress(status: "Status") -> list[Line]:
+    total, done = sum(status.counts.values()), status.counts.get("done", 0)
+    line: Line = [(f"{status.label} ", "bold"), *bar(done / max(1, total), 24, "green"), (f" {done:,}/{total:,}  ", "")]
+    if done < total:
+        line += _counts(status.counts)
+    elif status.then:
+        line.append((f"then: {status.then}", "cyan"))
+    if status.remaining_s is not None:
+        line.append((f"  about {duration(status.remaining_s)} left", "dim"))
+    lines = [line]
+    if status.counts.get("waiting") or status.counts.get("lost") or done == total:
+        lines += [[(f"  {reason}", "yellow")] for reason in status.waiting_for[:6]]
+    return lines
+
+
+def _task_row(task: Task, dry_run: bool) -> list[Cell]:
+    state = "would start" if dry_run and task.state == "waiting" and task.host else task.state
+    style = _STYLES.get(state, "green" if dry_run else "red")
+    if state == "failed" and task.exit_code:
+        state += f" (exit {task.exit_code})"
+    values = plain(" ".join(f"{name}={value}" for name, value in task.params.items()))
+    tries = str(task.attempts) if task.attempts > 1 else ""
+    return [task.name, [(state, style)], task.host or "", ",".join(map(str, task.gpus)), tries, values[:200]]
+
+
+def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
+    tasks = list(job.tasks)
+    more = len(tasks) - MOST_TASK_ROWS
+    if more > 0:
+        # Not all tasks fit, so list first those that may need attention.
+        tasks.sort(key=lambda task: (task.state == "done", task.state == "waiting" and not task.host))
+    rows = [_task_row(task, dry_run) for task in tasks[:MOST_TASK_ROWS]]
+    lines = table(["TASK", "STATE", "HOST", "GPU", ">TRIES", "VALUES"], rows, width)
+    if more > 0:
+        lines.append([(f"... and {count(more, 'more task')}; --json has them all", "dim")])
+    return lines
+
+
+def _details(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
+    lines: list[Line] = []
+    for reason in job.waiting_for:
+        lines += hanging([("Left out: " if dry_run else "Waiting: ", "yellow")], plain(reason), width)
+    if job.outputs and job.outputs.missing:
+        lines.append([(f"Missing from {job.name}:", "red")])
+        lines += [[(f"  {plain(path)}", "")] for path in job.outputs.missing[:_MOST_MISSING]]
+        if (more := len(job.outputs.missing) - _MOST_MISSING) > 0:
+            lines.append([(f"  ... and {more:,} more; see --json", "dim")])
+    if not job.controlled and not dry_run and job.state in ("waiting", "running"):
+        text = f"{job.name} has no controller. `fleetctl run {job.name}` resumes it."
+        lines += hanging([], [(text, "yellow")], width)
+    return lines
+
+
+def _job_row(job: JobReport) -> list[Cell]:
+    counts = collections.Counter(task.state for task in job.tasks)
+    done, total = counts["done"], counts.total()
+    return [
+        job.name,
+        [(job.state, _STYLES.get(job.state, "red"))],
+        bar(done / max(1, total), 10, "green"),
+        f"{done:,}/{total:,}",
+        f"{job.outputs.found:,}/{job.outputs.expected:,}" if job.outputs else "",
+        _counts(counts),
+    ]
+
+
+def job_tables(report: JobsReport, width: int | None, with_tasks: bool) -> list[Line]:
+    lines: list[Line] = []
+    for job in report.jobs:
+        if with_tasks and job.tasks:
+            lines += [*_task_table(job, width, report.dry_run), []]
+    rows = [_job_row(job) for job in report.jobs]
+    lines += table(["JOB", "STATE", "|bar", ">DONE", ">OUTPUTS", "OTHERS"], rows, width, ["|bar"])
+    for job in report.jobs:
+        lines += _details(job, width, report.dry_run)
+    for note in report.notes:
+        lines += hanging([], [(note, "yellow")], width)
+    if not lines and report.ok:
+        lines.append([("No job has been run from here yet.", "")])
+    return lines

@@ -1,0 +1,1 @@
+"""One module for each use case. Each returns a typed result and prints nothing."""

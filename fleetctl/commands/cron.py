@@ -1,0 +1,174 @@
+"""Install, show and remove the timer that runs `rebalance --quiet` for an inventory."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetctl import journal
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.inventory.schema import CommandSource, Inventory
+from fleetctl.report import Problem, Report
+from fleetctl.text import excerpt
+from fleetctl.timers import scheduler_for
+
+T = TypeVar("T")
+
+# These variables are copied into the timer's entry. They hold only locations: a crontab must never hold a secret.
+_COPIED_VARIABLES = (
+    "HOME",
+    "XDG_CONFIG_HOME",
+    "XDG_STATE_HOME",
+    "XDG_CACHE_HOME",
+    "XDG_DATA_HOME",
+    "PYTHONPATH",
+    "PYTHON_KEYRING_BACKEND",
+    "VAST_URL",
+    "RUNPOD_REST_V2_API_URL",
+    "SSL_CERT_FILE",
+)
+_KEY_FIX = "set `key:` under `ssh` to a key without a passphrase: a timer has no SSH agent of yours"
+_SECRET_FIX = (
+    "a timer has none of your variables, and may find the keyring locked: run `fleetctl secret set {name} --store file`"
+)
+_BLOCKING_CODES = (
+    "secret_missing",
+    "ssh_key",
+    "ssh_config",
+    "source",
+    "inventory",
+    "files",
+    "no_match",
+    "newer_format",
+)
+
+
+class Installation(Struct, frozen=True):
+    timer: str
+    """The name of the system's scheduler, such as "cron"."""
+    entry: str
+    problems: tuple[Problem, ...]
+    """What would make every pass fail. If there are any, nothing was installed."""
+
+
+class LastPass(Struct, frozen=True):
+    at: float
+    ok: bool
+    message: str
+
+
+class Schedule(Struct, frozen=True):
+    entry: str | None
+    last_pass: LastPass | None
+
+
+def install(
+    inventory: Inventory,
+    selectors: Sequence[str],
+    pools: Sequence[str],
+    gpus: Sequence[str],
+    every_s: float,
+    dry_run: bool,
+) -> Installation:
+    """Check that a pass would work in the timer's environment, and install the timer if so."""
+    if not inventory.pools:
+        raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
+    scheduler = scheduler_for(inventory.path)
+    bare = scheduler.bare_environment()
+    extra = _extra_environment(inventory, bare)
+    # -P keeps a folder called fleetctl in the home folder from shadowing the package.
+    fleetctl = [sys.executable, "-P", "-m", "fleetctl", "-i", str(inventory.path)]
+    filters = [f"--pool={name}" for name in pools] + [f"--gpu={model}" for model in gpus]
+    entry = scheduler.entry([*fleetctl, "rebalance", "--quiet", *filters, *selectors], extra, every_s)
+    scheduler.installed()  # If the schedule cannot be read, fail now and not after the slow check of the hosts.
+    problems = _blocking_problems(fleetctl, selectors, bare | extra)
+    if not problems and not dry_run:
+        scheduler.replace(entry)
+    return Installation(scheduler.name, entry, tuple(map(_with_timer_fix, problems)))
+
+
+def show(inventory_path: Path) -> Schedule:
+    entry = scheduler_for(inventory_path).installed()
+    with journal.opened(inventory_path) as records:
+        last = records.last_pass()
+    return Schedule(entry, LastPass(*last) if last else None)
+
+
+def remove(inventory_path: Path, dry_run: bool) -> str | None:
+    """Remove the timer, and return its entry. Return None if there was none."""
+    scheduler = scheduler_for(inventory_path)
+    entry = scheduler.installed()
+    if entry and not dry_run:
+        scheduler.replace(None)
+    return entry
+
+
+def record_failed_pass(inventory_path: Path, error: FleetError) -> None:
+    """Record a pass that failed outright, so that `cron show` reports it even if nobody reads cron's mail."""
+    with contextlib.suppress(FleetError), journal.opened(inventory_path) as records:
+        records.note_pass(time.time(), False, error.message)
+
+
+def _extra_environment(inventory: Inventory, bare: Mapping[str, str]) -> dict[str, str]:
+    """The variables that the entry must set, on top of the `bare` environment that the scheduler gives."""
+    env = {
+        name: os.environ[name] for name in _COPIED_VARIABLES if os.environ.get(name, bare.get(name)) != bare.get(name)
+    }
+    # The keyring needs D-Bus. Only systemd's session bus keeps its address from one login to the next.
+    bus = os.environ.get("DBUS_SESSION_BUS_ADDRESS", "")
+    if bus == f"unix:path=/run/user/{os.getuid()}/bus":
+        env["DBUS_SESSION_BUS_ADDRESS"] = bus
+    # Extend PATH with the folders of ssh and of the programs that the inventory's commands start.
+    commands = [source.command for source in inventory.sources if isinstance(source, CommandSource)]
+    commands += [store.argument or "" for store in inventory.secret_stores if store.kind == "command"]
+    commands += [inventory.notify.command or ""] if inventory.notify else []
+    names = [name for command in commands for name in re.findall(r"(?:^|[|;&(\n])\s*([\w.-]+)(?=\s|$)", command)]
+    missing = (shutil.which(name) for name in [*names, "ssh"] if not shutil.which(name, path=bare["PATH"]))
+    folders = dict.fromkeys(os.path.dirname(os.path.abspath(path)) for path in missing if path)
+    return env | ({"PATH": ":".join([bare["PATH"], *folders])} if folders else {})
+
+
+def _run_doctor(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> Report:
+    argv = [*fleetctl, "doctor", "--json", "--", *selectors]
+    # In a new session it has no terminal, so it cannot prompt for a passphrase, just as under a timer.
+    done = subprocess.run(argv, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+    try:
+        return msgspec.json.decode(done.stdout, type=Report)
+    except msgspec.MsgspecError:
+        last_line = excerpt(done.stderr.strip().rpartition(b"\n")[2])
+        raise FleetError(
+            "cron", f"fleetctl does not start in a bare environment: {last_line}", "install it in a venv"
+        ) from None
+
+
+def _blocking_problems(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> list[Problem]:
+    """Run `doctor` in `env`, and return what would fail every pass. Hosts that are down count only if all are."""
+    report = _run_doctor(fleetctl, selectors, env)
+    found = [error for error in report.errors if error.code in _BLOCKING_CODES]
+    refused = [error for error in report.errors if error.code == "auth"]
+    tried = [host for host in report.hosts if host.state != "skipped"]
+    if tried and not any(host.state == "up" for host in tried):
+        return found or [error for error in report.errors if error.host]
+    if refused:
+        # A refused login is the timer's fault only if the same login works in the user's own environment.
+        here = _run_doctor(fleetctl, [error.host or "" for error in refused], os.environ)
+        found += [error for error in refused if any(h.name == error.host and h.state == "up" for h in here.hosts)]
+    return found
+
+
+def _with_timer_fix(problem: Problem) -> Problem:
+    """Replace a fix that suits an interactive shell with one that works for a timer."""
+    if problem.code in ("ssh_key", "auth"):
+        return replace(problem, fix=_KEY_FIX)
+    missing = re.search(r"the secret (\w+) was not found", problem.message)
+    return replace(problem, fix=_SECRET_FIX.format(name=missing[1])) if missing else problem
