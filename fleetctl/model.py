@@ -1,4 +1,4 @@
-"""Frozen values that the layers share: where a host is, and what its agent saw there."""
+"""Frozen values that all layers share: how to reach a host, and what its agent observed there."""
 
 from typing import Annotated
 
@@ -9,8 +9,8 @@ from fleetctl.report import Problem
 Amount = Annotated[int, Meta(ge=0, le=1 << 40)]
 Short = Annotated[str, Meta(max_length=300)]
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
-MAX_SEEN = 4000
-"""Workers or tasks that one host may report."""
+MAX_OCCUPANTS = 4000
+"""The most workers, and the most tasks, that one host may report."""
 Count = Annotated[float, Meta(ge=0, le=1e16)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
@@ -38,7 +38,7 @@ class Login(Struct, frozen=True, kw_only=True):
 
 
 class Store(Struct, frozen=True):
-    """A place to look for secrets: keyring, env, file or command, with the path or the command."""
+    """Where to look for secrets: keyring, env, file or command, with the path or the command."""
 
     kind: str
     argument: str | None = None
@@ -87,6 +87,8 @@ class Host(Struct, frozen=True, kw_only=True):
 
 
 class ObservedGpu(Struct, frozen=True, kw_only=True):
+    """One GPU as the driver reports it. A reading that the driver does not give is None."""
+
     index: Amount
     uuid: Annotated[str, Meta(pattern=r"^[\w/-]{1,100}$")] | None = None
     name: Short | None = None
@@ -95,11 +97,11 @@ class ObservedGpu(Struct, frozen=True, kw_only=True):
     free_mib: Amount | None = None
     util: Amount | None = None
     mode: str = "default"
-    """default, exclusive, prohibited or mig."""
+    """The compute mode: default, exclusive, prohibited or mig."""
     processes: Amount | None = None
     fault: Short | None = None
     shared: bool = False
-    """Its memory is the CPU's."""
+    """It is an integrated GPU, which shares the CPU's memory."""
 
 
 class Occupant(Struct, frozen=True, kw_only=True):
@@ -135,7 +137,7 @@ class Occupant(Struct, frozen=True, kw_only=True):
 
     @property
     def present(self) -> bool:
-        """It has processes, or a keeper that will start some."""
+        """Whether it has processes now, or a keeper that will start them again."""
         return self.state in ("starting", "running", "stopping", "backoff")
 
 
@@ -192,15 +194,17 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """Everything that the agent observed on one host at one moment."""
+
     account: str = ""
-    """Equal for two entries that reach one account on one machine."""
+    """Identifies the machine and the user, so that two hosts that are really the same one can be detected."""
     gpus: Annotated[tuple[ObservedGpu, ...], Meta(max_length=256)] | None
     gpus_problem: Problem | None = None
-    workers: Annotated[tuple[ObservedWorker, ...], Meta(max_length=MAX_SEEN)] = ()
-    tasks: Annotated[tuple[ObservedTask, ...], Meta(max_length=MAX_SEEN)] = ()
+    workers: Annotated[tuple[ObservedWorker, ...], Meta(max_length=MAX_OCCUPANTS)] = ()
+    tasks: Annotated[tuple[ObservedTask, ...], Meta(max_length=MAX_OCCUPANTS)] = ()
     claim: str | None = None
-    """Whose the job that was asked about is, as far as this host knows."""
+    """The controller that has claimed the job named in the request, according to this host."""
     locked: bool = False
     drained: bool = False
     no_workdir: tuple[str, ...] = ()
-    """The pools whose folder is missing."""
+    """The pools whose working directory does not exist on the host."""

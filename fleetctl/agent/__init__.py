@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class RequestError(Exception):
-    """A request that cannot be met. It reaches the user as a problem of this host."""
+    """A request cannot be carried out. The user sees it as a problem of this host."""
 
     def __init__(self, code: str, message: str, fix: str) -> None:
         super().__init__(message)

@@ -1,7 +1,7 @@
-"""Finding workers that someone started without us. Their command lines are read here, and go no further.
+"""Find workers that were started without fleetctl. Their command lines are read here and never leave the host.
 
-Each pool comes as a description made by the controller: `script` or `module` with its `arguments`, or a `pattern`.
-In the arguments and in `name_env`, WORKER stands where the name goes and ANY for another placeholder.
+The controller describes each pool by a `script` or `module` with its `arguments`, or by a `pattern`. In the arguments
+and in `name_env`, WORKER marks where the worker's name goes, and ANY marks any other placeholder.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ WORKER, ANY = "\x01", "\x02"
 
 
 class AdoptedWorker:
-    """One adopted launch: its top processes, and the pools that it fits."""
+    """A worker that fleetctl did not start: its top-level processes, and the pools that match it best."""
 
     def __init__(self, process: procs.Process, pools: list[Json], arguments: list[str]) -> None:
         self.process = process
@@ -34,7 +34,7 @@ class AdoptedWorker:
 
 
 def find(table: procs.ProcessTable, taken: set[int], pools: list[Json]) -> list[AdoptedWorker]:
-    """Launches of these pools outside the `taken` processes, oldest first."""
+    """Find the workers of these pools among the processes that are not in `taken`, oldest first."""
     pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
     if not pools:
         return []
@@ -47,7 +47,7 @@ def find(table: procs.ProcessTable, taken: set[int], pools: list[Json]) -> list[
         argv = process.argv()
         runs = program(argv)
         fitting = [pool for pool in pools if _fits(pool, scripts.get(pool["name"], ""), process, argv, runs)]
-        # A process in a container below this host belongs to that container.
+        # A process in a container that runs on this host belongs to that container, not to the host.
         if fitting and procs.pid_namespace(process.pid) in (namespace, None):
             matches[process.pid] = (process, fitting, runs[2] if runs else argv[1:])
 
@@ -55,7 +55,7 @@ def find(table: procs.ProcessTable, taken: set[int], pools: list[Json]) -> list[
     for process, fitting, arguments in sorted(matches.values(), key=lambda match: (match[0].ticks, match[0].pid)):
         if any(pid in matches for pid in table.lineage(process.parent)) or not procs.alive(process.identity):
             continue
-        # Forks that have outlived their parent are what remains of one worker, not several workers.
+        # Forks that have outlived their parent are the remains of one worker, so they are counted together.
         key = (process.session, *arguments) if process.forked else process.pid
         if key in launches:
             launches[key].roots.append(process.identity)
@@ -73,7 +73,7 @@ def _fits(
     pool: Json, script: str, process: procs.Process, argv: list[str], runs: tuple[str, str, list[str]] | None
 ) -> bool:
     if pool.get("pattern"):
-        # A shell's `-c` text names its children, which may be several workers or none.
+        # Skip `sh -c` wrappers. Their text matches the pattern, but their children may be several workers or none.
         wrapper = os.path.basename(argv[0]) in ("bash", "sh", "dash", "zsh") and runs is None
         return not wrapper and re.search(pool["pattern"], " ".join(argv)) is not None
     if runs is None:
@@ -87,17 +87,17 @@ def _fits(
     path = os.path.realpath(os.path.join(cwd, target))
     if path == script or os.path.isabs(target) or os.path.exists(path):
         return path == script
-    # The program has changed folder since it began. PWD still says where that was.
+    # The program has changed its directory since it started. PWD still holds the original one.
     return os.path.realpath(os.path.join(process.environ().get("PWD", "/"), target)) == script
 
 
 def _split_options(arguments: list[str]) -> list[str]:
-    """`--id=7` and `--id 7` are the same."""
+    """Split `--id=7` into two words, so that it compares equal to `--id 7`."""
     return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
 
 
 def _match_score(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
-    """How well a pool's fixed arguments fit: first none missing, then the most present."""
+    """Score how well a pool's fixed arguments match: the fewest missing wins, and then the most present."""
     fixed = [word for word in _split_options(wanted) if WORKER not in word and ANY not in word]
     given = _split_options(arguments)
     present = sum(word in given for word in fixed)
@@ -105,12 +105,14 @@ def _match_score(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
 
 
 def _name_in(template: str, value: str) -> str | None:
+    """Extract the worker's name from a value that was made from this template."""
     pattern = re.escape(template).replace(WORKER, r"([A-Za-z0-9][A-Za-z0-9._-]{0,99})").replace(ANY, ".*?")
     match = re.fullmatch(pattern, value)
     return match[1] if match else None
 
 
 def _name(pool: Json, arguments: list[str], environ: dict[str, str]) -> str | None:
+    """Look for the worker's name in FLEETCTL_WORKER, then in its arguments, then in the pool's variables."""
     wanted, given = _split_options(pool["arguments"]), _split_options(arguments)
     candidates = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]
     for position, word in enumerate(wanted):
@@ -126,7 +128,7 @@ def _name(pool: Json, arguments: list[str], environ: dict[str, str]) -> str | No
 
 
 def gpus_of(found: AdoptedWorker, pids: set[int], gpus: list[Json]) -> tuple[list[int], bool]:
-    """The GPUs that a launch is on, and whether that is a guess."""
+    """Return the indices of the GPUs that an adopted worker uses, and whether they are a guess."""
     wanted = found.pools[0]["gpu_count"]
     visible = []
     for word in found.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(","):

@@ -1,4 +1,4 @@
-"""Counting the workers on this host, from the records and /proc. It takes no lock and writes nothing."""
+"""Observe this host's workers, tasks and GPUs from the records and /proc. It takes no lock and writes nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ ENDED = ("finished", "failed", "stopped")
 
 
 class LocalOccupant:
-    """A worker: what the controller is told, and what is needed here to act on it."""
+    """A worker or task on this host.
+
+    `observed` is what the controller is told. The record, the pids of its processes and its keeper's identity stay
+    here, and are used to act on it.
+    """
 
     def __init__(self, observed: Json, record: Json, pids: set[int], keeper: list[int] | None = None) -> None:
         self.observed = observed
@@ -30,14 +34,14 @@ class LocalOccupant:
 
 
 def record_and_keeper(records: Records, name: str) -> tuple[Json, list[int] | None] | None:
-    """A record, and its keeper if that is alive."""
+    """Read a record, and return it with its keeper's identity, which is None if the keeper is not alive."""
     record = records.read(name)
     while record is not None:
         if record["boot"] != procs.boot_id():
             return {**record, "roots": [], "keeper": None}, None
         if procs.alive(record["keeper"]):
             return record, record["keeper"]
-        # The keeper may have written its last word between our read and our look.
+        # The keeper may have updated the record and exited after we read it, so read it again.
         again = records.read(name)
         if again == record:
             return record, None
@@ -46,10 +50,12 @@ def record_and_keeper(records: Records, name: str) -> tuple[Json, list[int] | No
 
 
 def occupant_from_record(record: Json, keeper: list[int] | None, table: procs.ProcessTable) -> LocalOccupant:
+    """Work out the real state of a worker or task by comparing its record with the live processes."""
     state = record["state"]
     root = next(filter(None, map(procs.alive, record["roots"])), None)
     roots = [keeper, *record["roots"]]
-    # A keeper that was forked only to stop a tree is not its ancestor.
+    # A dead keeper, or one forked only to stop the worker, is not the ancestor of the worker's processes, so also find
+    # them by the launch id in their environment.
     if (keeper is None or state == "stopping") and state not in ENDED and record["keeper"]:
         roots += table.of_launch(record["launch"])
     pids = set(table.tree(roots))
@@ -80,6 +86,8 @@ def _worker_fields(record: Json) -> Json:
 
 
 class Census:
+    """The workers, tasks and GPUs of this host at one moment."""
+
     def __init__(self, link: Link, records: Records, view: Json, with_gpus: bool) -> None:
         """`view` holds the host's name and the descriptions of its pools."""
         self.view = view
@@ -89,7 +97,7 @@ class Census:
         self.workers: dict[str, LocalOccupant] = {}
         self.tasks: dict[str, LocalOccupant] = {}
         self.ended_terminal_runs: list[str] = []
-        """The records of commands that ran in a terminal, and have ended."""
+        """The keys of the records left by `run -- CMD` commands that have ended."""
         self.table = procs.ProcessTable()
         if with_gpus:
             began = time.monotonic()
@@ -147,7 +155,7 @@ class Census:
         return observed
 
     def snapshot(self, job: Json | None) -> Json:
-        """`job` is the one whose controller asks: it gets to know the job's claim, and how its tasks ended."""
+        """Build the reply to the controller. For `job`, it includes who has claimed it and how its tasks ended."""
         claim = job and Records("jobs").read(job["claim"])
         gpus = self.gpus and [
             {**gpu, "pids": None, "processes": None if gpu.get("pids") is None else len(gpu["pids"])}
@@ -165,7 +173,7 @@ class Census:
         }
 
     def _locate(self, recorded: list[Json]) -> Json:
-        """Where a record's GPUs are now. Indices shift after a fault or a reboot, and UUIDs do not."""
+        """Find the current indices of a record's GPUs by UUID, since indices can shift after a fault or a reboot."""
         if self.gpus is None:
             return {}
         known = {gpu["uuid"]: gpu["index"] for gpu in self.gpus if gpu.get("uuid")}
@@ -213,7 +221,10 @@ class Census:
         return occupant
 
     def _measure(self) -> None:
-        """Each worker's memory on a GPU. In a container the driver's pids are usually not the ones that we see."""
+        """Fill in each worker's and task's memory use per GPU, if the driver's pids can be matched with ours.
+
+        In a container they usually cannot, and the use stays unknown.
+        """
         occupants = [*self.workers.values(), *self.tasks.values()]
         owners = {pid: occupant for occupant in occupants for pid in occupant.pids}
         listed = [pair for gpu in self.gpus or () for pair in gpu.get("pids") or ()]

@@ -1,4 +1,4 @@
-"""The facts that `doctor` wants from a host."""
+"""Collect the facts about a host that `doctor` checks."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def examine(state_folder: str) -> Json:
 
 
 def _try_to_write(folder: str) -> str | None:
-    """A quota shows in no other way."""
+    """Write a small file and return the error, if any. A full quota can be detected only by writing."""
     path = f"{folder}/.fleetctl-check-{os.urandom(4).hex()}"
     try:
         write_atomically(path, b"x" * 8192)

@@ -1,4 +1,4 @@
-"""Running one command to its end, for `exec`. Unlike a worker, it goes when the connection goes."""
+"""Run one command to completion for `exec`. Unlike a worker, it is killed when the connection closes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def run(link: Link, spec: Json) -> Json:
     kept, dropped, status, watched = b"", 0, None, [output]
     deadline = time.monotonic() + spec["timeout_s"]
     try:
-        # The command's end counts, not the pipe's: something that it left in the background may hold that for ever.
+        # Wait for the command to exit, not for the pipe to close: a background process may keep the pipe open.
         while time.monotonic() < deadline:
             ready = link.pause(0.01 if status is None else 0, *watched)
             if ready:
@@ -50,7 +50,7 @@ def run(link: Link, spec: Json) -> Json:
         os.close(output)
         if status is None:
             try:
-                os.killpg(child, signal.SIGKILL)  # Not yet reaped, so the id is still our child's.
+                os.killpg(child, signal.SIGKILL)  # The child is not reaped, so its pid cannot be reused.
             except OSError:
                 os.kill(child, signal.SIGKILL)
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in kept.decode(errors="replace").split("\n")]

@@ -7,22 +7,22 @@ import os
 from . import procs
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/games")
-# They describe a connection that the worker will outlive, or a launch that it is no part of.
+# These variables describe the SSH connection or another worker, so a new command must not inherit them.
 _DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER", procs.LAUNCH_MARK)
 
 
 def host_path(path: str | None, base: str | None = None) -> str:
-    """A path of the inventory's as an absolute one: relative to `base`, else to the home."""
+    """Make a path from the inventory absolute. A relative one starts at `base`, or else at the home directory."""
     return os.path.normpath(os.path.join(base or os.path.expanduser("~"), os.path.expanduser(path or ".")))
 
 
 def inherited(container_env: bool) -> dict[str, str]:
-    """The login's environment, over the container's if that is wanted: sshd drops an image's ENV."""
+    """Return the login's environment, optionally on top of the container's, because sshd drops an image's ENV."""
     environ = dict(os.environ)
     if container_env and procs.in_container():
         image = procs.environ_of(1)
         login = environ.get("PATH", "").split(":")
-        # What the login's rc files added comes first, then the image's order.
+        # Folders added by the login's rc files come first, followed by the image's PATH in its own order.
         folders = [f for f in login if f not in _SYSTEM_PATH] + image.get("PATH", "").split(":") + login
         environ = {**image, **environ, "PATH": ":".join(filter(None, dict.fromkeys(folders)))}
     return {name: value for name, value in environ.items() if name not in _DROPPED}

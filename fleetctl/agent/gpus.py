@@ -1,4 +1,4 @@
-"""Reading the GPUs in a child that can be abandoned, because driver calls hang and ignore SIGKILL."""
+"""Read the GPUs in a child process that can be abandoned, because a driver call can hang and ignore SIGKILL."""
 
 from __future__ import annotations
 
@@ -33,15 +33,15 @@ def driver_failure(cause: str) -> RequestError:
 
 def read_gpus(link: Link, table: procs.ProcessTable) -> list[Json]:
     """Read every GPU, or raise RequestError. Each has `pids`: the driver's [pid, MiB] pairs, or None if unknown."""
-    # A reader that would not die is proof enough. Another would only be stuck beside it, on every pass.
+    # If an earlier reader was killed and has not died, the driver is hung, and a new reader would hang too.
     for process in table.processes.values():
         if process.name in (_TITLE.encode(), b"nvidia-smi") and process.dying and process.age_s > link.timeout_s:
             raise _hung()
     try:
-        # Once here, and not again in each child. The import does not touch the driver.
+        # Import it in the parent, so that each child need not. The import does not touch the driver.
         from . import nvml  # noqa: F401
     except Exception:
-        pass  # The child meets the same error, and turns to nvidia-smi.
+        pass  # The child gets the same error, and falls back to nvidia-smi.
     reader, writer = os.pipe()
 
     def report() -> None:
@@ -65,7 +65,7 @@ def read_gpus(link: Link, table: procs.ProcessTable) -> list[Json]:
     finally:
         os.close(reader)
         try:
-            os.killpg(child, signal.SIGKILL)  # Not yet reaped, so the id is still our child's.
+            os.killpg(child, signal.SIGKILL)  # The child is not reaped, so its pid cannot be reused.
         except OSError:
             pass
     answer = json.loads(data)
@@ -75,6 +75,7 @@ def read_gpus(link: Link, table: procs.ProcessTable) -> list[Json]:
 
 
 def _probe(timeout_s: float) -> list[Json] | str:
+    """Read the GPUs through NVML, or else through nvidia-smi. If both fail, return the error's text."""
     try:
         from . import nvml
 
@@ -94,7 +95,7 @@ def _probe(timeout_s: float) -> list[Json] | str:
 
 
 def _share_memory(gpus: list[Json]) -> list[Json]:
-    """Integrated GPUs report no memory because they use the CPU's."""
+    """Give integrated GPUs the host's memory figures. They share the CPU's memory, and report none of their own."""
     for gpu in gpus:
         name = gpu.get("name") or ""
         if gpu.get("total_mib") is None and any(part in name for part in ("GB10", "nvgpu", "Thor")):

@@ -1,8 +1,8 @@
-"""The small parent of one worker: it runs the command, writes its log, restarts it, and ends its whole tree.
+"""The keeper is a worker's small parent process: it runs the command, logs it, restarts it and stops it.
 
-A keeper is a fork of the agent that outlives the connection. It holds the worker's name lock for life and sleeps
-in one `select`. It is told what to do by signals, which need no disk. Later releases must be able to manage it,
-so these signals are part of the record format.
+A keeper is a fork of the agent that outlives the connection. It holds the lock on the worker's name for as long as it
+lives, and sleeps in one `select`. It is controlled by signals, which work even on a full disk. Later releases must be
+able to manage it, so these signals are part of the record format and must not change.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from .records import Records
 
 INTENTS = {
-    "stop": signal.SIGUSR1,  # A person's wish: the record stays, as `stopped`.
-    "retire": signal.SIGUSR2,  # Surplus: the record goes.
-    "vacate": signal.SIGTERM,  # To be replaced, or the machine is going down: the record reads `lost`.
+    "stop": signal.SIGUSR1,  # A person asked for it. The record is kept, in the state `stopped`.
+    "retire": signal.SIGUSR2,  # The worker is surplus. The record is deleted.
+    "vacate": signal.SIGTERM,  # It will be replaced, or the machine is shutting down. The state becomes `lost`.
 }
-GIVE_WAY = signal.SIGURG  # Leave, but only if resting between two runs.
+GIVE_WAY = signal.SIGURG  # Exit so that a replacement can start, but only while in backoff.
 SIGNALS = {*INTENTS.values(), GIVE_WAY, signal.SIGCHLD, signal.SIGINT, signal.SIGHUP}
 
 FIRST_DELAY_S, LONGEST_DELAY_S, GOOD_RUN_S = 1.0, 300.0, 600.0
@@ -33,12 +33,12 @@ _LEFTOVER_GRACE_S = 5.0
 
 
 def backoff_s(failures: int, jitter: float) -> float:
-    """The rest after this many failures in a row. `jitter` is from 0 to 1."""
+    """Return the delay before a restart after this many failures in a row. `jitter` is from 0 to 1."""
     return min(LONGEST_DELAY_S, FIRST_DELAY_S * 2.0 ** min(failures - 1, 20) * (1 + jitter / 4))
 
 
 class TreeStopper:
-    """Ends a process tree and records that. By itself it serves for a worker that has no keeper."""
+    """Stops a process tree and records the result. It is used on its own to stop a worker that has no keeper."""
 
     def __init__(self, records: Records, record: Json) -> None:
         self.records = records
@@ -57,7 +57,7 @@ class TreeStopper:
         self.record_ending()
 
     def sleep(self, seconds: float | None) -> None:
-        """Until a signal comes, the worker writes, or the time is up."""
+        """Sleep until a signal arrives, the worker prints something, or the time is up."""
         watched = [self._signal_pipe] if self.output is None else [self._signal_pipe, self.output]
         ready = select.select(watched, [], [], None if seconds is None else max(0, seconds))[0]
         if self.output in ready:
@@ -66,7 +66,7 @@ class TreeStopper:
             numbers = os.read(self._signal_pipe, 512)
             self.asked_to_give_way |= GIVE_WAY in numbers
             for intent, number in INTENTS.items():
-                # Nothing overrides a person's stop.
+                # Once a person has asked for a stop, no later signal changes the intent.
                 if number in numbers and self.intent != "stop":
                     self.intent = intent
             self.reap()
@@ -75,11 +75,11 @@ class TreeStopper:
         return False
 
     def reap(self) -> bool:
-        """Collect the children that have ended, and say whether any are left."""
+        """Collect the children that have exited, and return whether any are still alive."""
         return False
 
     def save(self, **changes: object) -> bool:
-        """Change the record, unless it is no longer ours."""
+        """Update the record and return whether it was written. It is not written if another launch has replaced it."""
         if changes.get("state", self.record["state"]) != self.record["state"]:
             changes["since"] = time.time()
         self.record.update(changes)
@@ -105,7 +105,10 @@ class TreeStopper:
         return [process for process in tree.values() if process.pid != os.getpid()]
 
     def end_tree(self, grace_s: float) -> None:
-        """SIGTERM to every process, since wrappers do not pass it on; then SIGKILL until none is left."""
+        """Send SIGTERM to every process, since wrappers do not forward it.
+
+        After `grace_s`, send SIGKILL until all are gone.
+        """
         remaining = self.live_processes([])
         for process in remaining:
             procs.send(process.identity, signal.SIGTERM)
@@ -131,6 +134,8 @@ class TreeStopper:
 
 
 class Keeper(TreeStopper):
+    """Runs a worker's command, and restarts it according to its policy until told to stop."""
+
     def __init__(self, records: Records, record: Json, spec: Json, log: LogFile) -> None:
         super().__init__(records, record)
         self.spec = spec
@@ -147,7 +152,7 @@ class Keeper(TreeStopper):
             began = time.monotonic()
             succeeded = self.run_once()
             self.sleep(0)
-            # A task that had ended by itself when it was told to stop has its result all the same.
+            # A task that ended by itself just before it was told to stop keeps its real result.
             ended_first = "owner" in self.record and self.intent == "stop" and not self.interrupted
             if (self.intent is not None and not ended_first) or not self.owns_record():
                 break
@@ -174,7 +179,7 @@ class Keeper(TreeStopper):
                 self.intent = self.intent or "vacate"
 
     def run_once(self) -> bool:
-        """Run the command until it and all that it started are gone. Says whether it succeeded."""
+        """Run the command until it and all of its descendants have ended, and return whether it succeeded."""
         try:
             self.spawn()
         except OSError as error:
@@ -183,7 +188,7 @@ class Keeper(TreeStopper):
             return False
         cut_short = self.watch()
         grace_s, self.interrupted = self.record["stop_timeout_s"], self.child is not None
-        # When a machine shuts down, our own SIGTERM may come just after the command's.
+        # At shutdown the keeper's SIGTERM may arrive just after the command's. Wait, so that it is not seen as a crash.
         self.sleep(0.2 if self.exit_code == 128 + signal.SIGTERM and not self.interrupted else 0)
         if self.child is not None:
             self.log.note(f"{cut_short}: stopping" if cut_short else "stopping")
@@ -195,7 +200,7 @@ class Keeper(TreeStopper):
             if self.exit_code == 0:
                 self.record["left_processes"] = True
                 self.log.note("ended the processes that it left behind; the work itself must stay in the foreground")
-        # Bounded, since a process outside the tree may have been handed the pipe.
+        # Copy the remaining output. The loop is bounded because a process outside the tree may hold the pipe.
         for _ in range(64):
             if not self.copy_output():
                 break
@@ -206,7 +211,10 @@ class Keeper(TreeStopper):
         return self.exit_code == 0 and not cut_short
 
     def watch(self) -> str | None:
-        """Sleep until the command ends or must be ended. Says why, if it ran into a limit."""
+        """Sleep until the command ends or must be stopped.
+
+        If it hit a time limit, return a description of that limit.
+        """
         began, stall_s, timeout_s = time.monotonic(), self.spec["stall_after_s"], self.spec["timeout_s"]
         while self.child is not None and self.intent is None:
             limits = [(self.last_output_at + stall_s, "stalled", f"no output for {stall_s:g} s")] if stall_s else []
@@ -219,7 +227,7 @@ class Keeper(TreeStopper):
         return None
 
     def spawn(self) -> None:
-        """Fork the command, and let it run once its pid is on disk."""
+        """Fork the command, but let it start only once its pid is recorded on disk."""
         (output, sink), (gate, opener) = os.pipe(), os.pipe()
 
         def run() -> None:
@@ -278,12 +286,12 @@ def exit_code_of(status: int) -> int:
 
 
 def become_command(argv: list[str], env: dict[str, str], workdir: str, sink: int, gate: int | None = None) -> None:
-    """In a fork. With a gate, the command runs only once a byte comes through it."""
+    """Replace this forked process with the command. If `gate` is given, first wait for a byte from that pipe."""
     try:
         os.setsid()
         os.dup2(sink, 1)
         os.dup2(sink, 2)
-        # An ignored signal would stay ignored in the command.
+        # Reset the signals, because one that is ignored here would stay ignored in the command.
         for number in {*SIGNALS, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -1,4 +1,4 @@
-"""Starting and stopping workers, under the host lock, and watching how that went, outside it."""
+"""Start and stop workers under the host lock, and check after releasing it that new workers stay up."""
 
 from __future__ import annotations
 
@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from .records import Records
 
 FREE_PORT = "\0"
-"""Stands in an order's text for a port that is chosen here."""
+"""A placeholder in a launch spec's text for a free port, which is chosen on the host."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Launcher:
+    """Starts keepers and stops workers, given the workers and tasks that were last observed."""
+
     def __init__(self, link: Link, records: Records, locks: Locks, occupants: dict[str, LocalOccupant]) -> None:
         self.link = link
         self.records = records
@@ -42,7 +44,10 @@ class Launcher:
         )
 
     def start(self, spec: Json, unless: Callable[[], bool] = lambda: False) -> Json:
-        """Fork a keeper for the order, and return its record. `unless` is asked once the name is ours."""
+        """Fork a keeper for the launch spec, and return its record.
+
+        `unless` is called once the name's lock is held, and cancels the start by returning true.
+        """
         import ctypes
 
         self.link.pause(0)
@@ -74,7 +79,10 @@ class Launcher:
         return record
 
     def _check_still_ended(self, name: str) -> None:
-        """The host lock holds no keeper still. Since the count it may have met a stop, or restarted and been killed."""
+        """Refuse the start if the old worker has been stopped or restarted since it was observed.
+
+        The host lock does not pause keepers, so the old keeper may have acted in the meantime.
+        """
         found = record_and_keeper(self.records, name)
         occupant = found and occupant_from_record(*found, procs.ProcessTable())
         if occupant and occupant.observed["state"] == "stopped":
@@ -83,7 +91,7 @@ class Launcher:
             raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
 
     def try_start(self, spec: Json) -> tuple[Json | None, Json | None]:
-        """The record, or else the problem."""
+        """Like `start`, but return (record, None) on success and (None, problem) on failure."""
         try:
             return self.start(spec), None
         except RequestError as error:
@@ -93,10 +101,10 @@ class Launcher:
             return None, {"code": "start_failed", "message": message, "fix": "check the host's memory and limits"}
 
     def stop(self, spec: Json) -> list[int] | None:
-        """Have a worker stopped, and return the process that will be gone once it is."""
+        """Begin stopping a worker. Return the identity of the process that exits once the worker has stopped."""
         occupant = self.occupants[spec["name"]]
         if occupant.keeper:
-            # If it has ended since the count, its own last word stands.
+            # If the keeper has exited since it was observed, the signal is not sent and its final record stays.
             procs.send(occupant.keeper, INTENTS[spec["intent"]])
             return occupant.keeper
         record = {**occupant.record, "state": "stopping", "intent": spec["intent"]}
@@ -104,7 +112,7 @@ class Launcher:
         try:
             lock = self._take_name(spec["name"], 1)
         except RequestError:
-            lock = None  # Stopping must work on a disk that takes no writes.
+            lock = None  # Stopping must work even when the disk cannot be written.
         try:
             self._fork(record, lambda: TreeStopper(self.records, record), [lock] if lock else [], must_record=False)
         finally:
@@ -122,7 +130,7 @@ class Launcher:
             raise write_failure(f"{self.locks.folder}/{name}", error) from None
 
     def _prepare(self, spec: Json) -> tuple[Json, LogFile]:
-        """Complete the order with what only the host knows, and open its log."""
+        """Add to the launch spec what only the host knows, then build the record and open the log."""
         name, launch = spec["name"], os.urandom(8).hex()
         port = spec["port"] or (self._free_port(spec["last_port"]) if spec["wants_port"] else None)
 
@@ -150,7 +158,7 @@ class Launcher:
         return record, log
 
     def _free_port(self, preferred: int | None) -> int:
-        """A worker that is replaced keeps its port, unless something else has taken it."""
+        """Choose a free port. A replacement keeps the `preferred` port of the old worker, unless it is in use."""
         import socket
 
         while True:
@@ -166,7 +174,7 @@ class Launcher:
                 return port
 
     def _fork(self, record: Json, make: Callable[[], TreeStopper], keep: list[int], must_record: bool) -> None:
-        """The child waits until its record is on disk. If we die before that, it leaves and nothing has happened."""
+        """Fork a keeper that waits until its record is on disk. If the agent dies first, the keeper exits unused."""
         record.update(boot=procs.boot_id(), since=time.time())
         gate, opener = os.pipe()
 
@@ -179,7 +187,7 @@ class Launcher:
                 record["keeper"] = me.identity
                 make().run()
 
-        # A signal that comes before the child has its handlers must wait for them.
+        # Block signals until the child has installed its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             child = procs.fork(become_keeper)
@@ -198,7 +206,7 @@ class Launcher:
 
 
 class StartupCheck:
-    """A new worker, until it has lived for `settle` or printed its `ready` line, or has ended."""
+    """Watches a new worker until it has run for `settle`, printed its `ready` line, or ended."""
 
     def __init__(self, records: Records, launched: Json, spec: Json) -> None:
         self.records = records
@@ -207,7 +215,7 @@ class StartupCheck:
         self.follower = Follower(launched["log"], launched["log_start"], spec["ready"]) if spec["ready"] else None
 
     def outcome(self) -> Json | None:
-        """None while it is too early to say."""
+        """Return the result of the start, or None if it is too early to tell."""
         record, keeper = record_and_keeper(self.records, self.launched["name"]) or (self.launched, None)
         ours = record["launch"] == self.launched["launch"]
         if ours and keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):

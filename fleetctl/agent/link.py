@@ -1,6 +1,6 @@
-"""The agent's end of the connection: a line of JSON in, a line that starts with the token out.
+"""The agent's end of the connection. It reads lines of JSON, and writes lines of JSON prefixed with a token.
 
-Every wait goes through `pause`, which tells the controller that we are alive and ends the agent if it is gone.
+Every wait goes through `pause`, which sends heartbeats to the controller and exits if the controller has gone.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
     from . import Json
 
-# The alarm has no handler, so it ends the agent, and frees the host lock, wherever the agent is stuck.
+# After this long without input, SIGALRM kills the agent. The signal has no handler, so it frees the host lock wherever
+# the agent is stuck.
 SILENCE_S = 60
 
 
@@ -41,7 +42,7 @@ class Link:
     def receive(self) -> Json:
         while not self.interrupted:
             self._read()
-            # A long request may take a while to arrive.
+            # A large request may take a while to arrive, so keep sending heartbeats.
             if self._input and not self.interrupted and time.monotonic() - self._sent_at >= self.timeout_s / 4:
                 self.send("beat", 1)
         line, _, rest = self._input.partition(b"\n")
@@ -52,11 +53,14 @@ class Link:
 
     @property
     def interrupted(self) -> bool:
-        """Another request is waiting."""
+        """Whether another complete request is waiting to be read."""
         return b"\n" in self._input
 
     def pause(self, seconds: float, *watched: int) -> list[int]:
-        """Wait at most this long, and less if a watched descriptor or our input has something to read."""
+        """Wait up to `seconds`, or until there is input or a watched descriptor is readable.
+
+        Return the readable ones.
+        """
         beat_s = self.timeout_s / 4
         ready = select.select([0, *watched], [], [], max(0, min(seconds, beat_s)))[0]
         if 0 in ready:
@@ -81,6 +85,6 @@ class Link:
         data = os.read(0, 1 << 18)
         if not data:
             raise SystemExit
-        # An empty line is the controller's sign of life.
+        # An empty line is the controller's heartbeat.
         self._input += data if self._input else data.lstrip(b"\n")
         signal.alarm(SILENCE_S)

@@ -1,4 +1,4 @@
-"""Finds the agent's bytecode in the cache, or asks for its source. This file is sent on every connection."""
+"""Load the agent's bytecode from the cache, or ask for its source. This file is sent on every connection."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def trusted(path: str | int) -> bool:
 
 
 def fetch(token: str, early: list[bytes]) -> bytes:
-    """Ask for the source, and compile it in a child: keepers are forks of us, and would carry the compiler's heap."""
+    """Ask for the source and compile it in a child, so that keepers do not inherit the compiler's memory."""
     os.write(1, f'\n{token}{{"need":1}}\n'.encode())
     for line in sys.stdin.buffer:
         if line.startswith(b"#"):
@@ -56,7 +56,7 @@ def fetch(token: str, early: list[bytes]) -> bytes:
             try:
                 codes[name] = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=2))
             except SyntaxError:
-                if name != "pynvml":  # Without it there is still nvidia-smi.
+                if name != "pynvml":  # If pynvml does not compile, nvidia-smi is used instead.
                     raise
         with open(writer, "wb") as pipe:
             pipe.write(marshal.dumps(codes))
@@ -83,7 +83,7 @@ def store(folder: str, path: str, blob: bytes) -> None:
 
 
 def boot(token: str, digest: str, timeout_s: float) -> None:
-    # Nearly all that a short pass makes comes from imports and lives to the end, so collecting often finds nothing.
+    # Most objects come from imports and live until the agent exits, so frequent garbage collection is wasted.
     gc.set_threshold(20_000)
     folder = (os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) + "/fleetctl/agent"
     path = f"{folder}/{digest}-{sys.implementation.name}-{sys.hexversion:x}"

@@ -1,4 +1,4 @@
-"""Kernel locks on local storage. None outlives the processes that hold it."""
+"""File locks on local storage. The kernel releases each one when the processes that hold it exit."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ def filesystem(path: str) -> str:
 
 class Locks:
     def __init__(self, state_folder: str) -> None:
-        # Beside the records no cleaner of /tmp can remove a lock, but on NFS locks fail, hang or lie.
+        # Keep locks beside the records, where no /tmp cleaner deletes them. On a network filesystem such as NFS locks
+        # are unreliable, so there they go in /tmp.
         local = filesystem(state_folder) in _LOCAL
         self.folder = f"{state_folder}/locks" if local else f"/tmp/fleetctl-{os.getuid()}-{machine_key()}"
 
     def take(self, name: str) -> int | None:
-        """The descriptor that holds the lock, or None if another process has it."""
+        """Take the lock and return the descriptor that holds it, or None if another process has it."""
         if not os.path.isdir(self.folder):
             os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
             os.makedirs(self.folder, 0o700, exist_ok=True)

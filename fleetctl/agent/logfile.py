@@ -1,4 +1,4 @@
-"""Writing a worker's log: masked, rotated, and never a reason for the worker to stop."""
+"""Write a worker's log, with secrets masked and the file rotated. A failed write never stops the worker."""
 
 from __future__ import annotations
 
@@ -38,10 +38,10 @@ class LogFile:
                 self.descriptor, self.size = fresh, 0
             self.size += os.write(self.descriptor, data)
         except OSError:
-            pass  # The disk is full. The output is dropped, and the worker lives.
+            pass  # The disk is probably full. Drop the output and let the worker go on.
 
     def note(self, text: str) -> None:
-        """A line of the keeper's own."""
+        """Write a timestamped message from the keeper on a line of its own."""
         self.write(b"", final=True)
         line = f"{NOTE} {time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n"
         self.write(b"\n" * self._line_open + os.fsencode(line), final=True)

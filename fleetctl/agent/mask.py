@@ -1,4 +1,4 @@
-"""Taking secrets out of a stream, wherever its chunks happen to break."""
+"""Mask secrets in a stream of bytes, even when a secret is split between two chunks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SHORTEST_PART = 8
 
 
 def spellings(value: str) -> set[bytes]:
-    """A secret as programs print it: whole, escaped, URL-encoded, line by line, or only a URL's password."""
+    """Return the forms in which a secret may be printed: whole, escaped, URL-encoded, by line, or a URL's password."""
     parts = [line.strip() for line in value.splitlines()] + re.findall(r"://[^/:@\s]*:([^\s]+)@", value)
     encoded = re.sub(rb"[^\w.~-]", lambda match: b"%%%02X" % match[0][0], os.fsencode(value)).decode()
     forms = {value, repr(value)[1:-1], json.dumps(value)[1:-1], value.replace("'", "'\\''"), encoded}
@@ -28,10 +28,13 @@ class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._needles = [needle for secret in secrets for needle in spellings(secret)]
         self._held = b""
-        self._covered = 0  # How much of what is held lies under a mask that has already gone out.
+        self._covered = 0  # How many of the held bytes belong to a mask that was already written.
 
     def feed(self, chunk: bytes, final: bool = False) -> bytes:
-        """What can be written now. An end that could be the start of a secret waits for the next chunk."""
+        """Return the masked bytes that are safe to write.
+
+        An ending that could begin a secret is held until the next chunk.
+        """
         if not self._needles:
             return chunk
         data = self._held + chunk

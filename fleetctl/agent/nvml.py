@@ -1,4 +1,4 @@
-"""The GPUs, through NVIDIA's own bindings. Each call can fail by itself."""
+"""Read the GPUs through NVIDIA's NVML bindings. Any single call may fail while the others work."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def read_gpus() -> list[Json]:
 
 
 def _optional(call: Callable[..., Any], *args: object) -> Any:
-    """None for what this GPU or driver does not offer. An error that means a sick GPU goes on up."""
+    """Call NVML, and return None if the GPU or driver lacks the feature. Errors that mean a faulty GPU are raised."""
     try:
         return call(*args)
     except pynvml.NVMLError as error:
@@ -46,7 +46,7 @@ def _text(value: str | bytes) -> str:
 def _fill(gpu: Json, handle: object) -> None:
     gpu["uuid"] = _text(pynvml.nvmlDeviceGetUUID(handle))
     gpu["name"] = _text(pynvml.nvmlDeviceGetName(handle))
-    # Version 1 counts the driver's reserve as used.
+    # Prefer version 2 of this call, because version 1 counts the driver's reserved memory as used.
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _optional(
         pynvml.nvmlDeviceGetMemoryInfo, handle
     )
@@ -54,7 +54,7 @@ def _fill(gpu: Json, handle: object) -> None:
         gpu.update(total_mib=memory.total >> 20, used_mib=memory.used >> 20, free_mib=memory.free >> 20)
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     gpu["util"] = rates.gpu if rates else None
-    # A GPU that needs a reset may say so here and nowhere else.
+    # This may be the only call that reveals a GPU that needs a reset.
     _optional(pynvml.nvmlDeviceGetPerformanceState, handle)
     mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)

@@ -1,4 +1,8 @@
-"""Processes, from /proc. A process is its pid and start time, and only one that was just checked gets a signal."""
+"""Read and signal processes through /proc.
+
+A process's identity is its pid and its start time. The identity is checked just before every signal, so that a reused
+pid is never signalled.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 
 def read(path: str) -> bytes:
-    """A file's content, or nothing: processes vanish while we look at them."""
+    """Return a file's content, or nothing if it cannot be read, since a process can exit at any moment."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -86,7 +90,7 @@ def alive(identity: list[int] | None) -> Process | None:
 
 def send(identity: list[int], number: int) -> None:
     try:
-        # Holding a descriptor keeps the pid from naming another process between the check and the signal.
+        # With a pidfd, the signal cannot reach another process that reuses the pid after the check.
         handle = os.pidfd_open(identity[0])
     except (AttributeError, OSError):
         handle = None
@@ -112,7 +116,7 @@ class ProcessTable:
             self._children.setdefault(process.parent, []).append(process)
 
     def tree(self, roots: Iterable[list[int] | None]) -> dict[int, Process]:
-        """These processes, if they are still the same ones, and all below them."""
+        """Return those of the roots that are still alive, and all of their descendants."""
         tops = ((self.processes.get(root[0]), root) for root in roots if root)
         queue = [process for process, root in tops if process and process.identity == root]
         members: dict[int, Process] = {}
@@ -124,7 +128,7 @@ class ProcessTable:
         return members
 
     def of_launch(self, launch: str) -> list[list[int]]:
-        """Our processes that carry a launch's mark: how a tree is found once its keeper is gone."""
+        """Find this user's processes that have the launch id in their environment. This works without a keeper."""
         if self._by_launch is None:
             self._by_launch = {}
             for process in self.processes.values():
@@ -134,7 +138,7 @@ class ProcessTable:
         return self._by_launch.get(launch, [])
 
     def lineage(self, pid: int) -> list[int]:
-        """A process and its ancestors."""
+        """Return the pids of a process and its ancestors."""
         pids: list[int] = []
         while pid in self.processes and pid not in pids:
             pids.append(pid)
@@ -155,7 +159,7 @@ def in_container() -> bool:
 
 
 def fork(run: Callable[[], object]) -> int:
-    """Call a function in a child, which ends with it. Returns the child's pid."""
+    """Call a function in a child process that exits when it returns. Return the child's pid."""
     child = os.fork()
     if not child:
         try:
@@ -166,7 +170,7 @@ def fork(run: Callable[[], object]) -> int:
 
 
 def detach(title: str, keep: Iterable[int]) -> None:
-    """In a fork: leave the connection's session and pipes, drop its locks, and show as `title` in `ps`."""
+    """Detach a forked process from the connection's session, pipes and locks, and show it as `title` in `ps`."""
     os.setsid()
     null = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):

@@ -1,4 +1,4 @@
-"""Which script or module a command line runs. The same reading serves a pool's command and a live process."""
+"""Work out which script or module a command line runs, both for a pool's command and for a live process."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]?")
 _INTERPRETERS = {"bash", "sh", "dash", "zsh", "node", "ruby", "perl", "julia", "Rscript"}
-# These start the script several times over, and all of that is one worker.
+# These launchers start several copies of the script, which together are one worker.
 _LAUNCHERS = {
     "torchrun",
     "torch.distributed.run",
@@ -26,7 +26,7 @@ def is_runner(word: str) -> bool:
 
 
 def program(argv: list[str]) -> tuple[str, str, list[str]] | None:
-    """("script", path, arguments) or ("module", name, arguments). None for anything else, such as `vim worker.py`."""
+    """Return ("script", path, arguments) or ("module", name, arguments), or None for the likes of `vim worker.py`."""
     name = os.path.basename(argv[0])
     if name in _LAUNCHERS:
         return _launched(argv[1:])

@@ -1,4 +1,4 @@
-"""Reading a worker's counter of finished work out of its log."""
+"""Read a worker's `progress` counter from its log."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _WINDOW_BYTES = 1 << 18
 
 
 def _counts(pattern: str, data: bytes) -> list[float]:
-    # The last line may be half written, and its number cut short.
+    # Ignore an unfinished last line, whose number may be incomplete.
     text = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1].decode(errors="replace")
     found = (re.sub(r"[,_]", "", match[1] or "") for match in re.finditer(pattern, text, re.MULTILINE))
     return [float(number) for number in found if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", number)]
 
 
 def read_counter(record: Json, pattern: str) -> Json:
-    """The latest count of this run, and its first if that is still in the log."""
+    """Return the counter's latest value in this run, and its first value if that is still in the log."""
     try:
         info = os.stat(record["log"] or "")
     except OSError:

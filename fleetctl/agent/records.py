@@ -1,6 +1,6 @@
-"""What fleetctl keeps on a host: a record for each worker, in a folder that belongs to this machine alone.
+"""The records that fleetctl keeps on a host: one JSON file for each worker, in a folder for this machine alone.
 
-A record is written by the agent before its keeper may begin, and from then on by that keeper only.
+The agent writes a record before the keeper starts its work. After that, only the keeper writes it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 def machine_key() -> str:
-    """Lab servers share a home and cloned containers share a machine id, so it takes the id and the name."""
+    """Identify this machine by id and hostname, since servers may share a home and cloned containers share an id."""
     machine_id = procs.read("/etc/machine-id").decode(errors="replace").strip() or "none"
     return "".join(c if c.isalnum() or c in "._-" else "_" for c in f"{machine_id[:32]}-{os.uname().nodename}")
 
@@ -68,7 +68,7 @@ class Records:
         return f"{self.folder}/logs/{self.unique(name)}.log"
 
     def unique(self, name: str) -> str:
-        """A name for a log or a lock that no other kind of record has."""
+        """Return a name for a log or lock file that cannot clash with that of another kind of record."""
         return name if self.kind == "workers" else f"{self.kind}+{name}"
 
     def names(self) -> list[str]:
@@ -93,7 +93,7 @@ class Records:
                 raise RequestError("newer_format", message, "upgrade fleetctl")
             record[required]
         except (ValueError, KeyError, TypeError):
-            # A power cut can leave an empty file, but it leaves no process either.
+            # A power cut can leave a damaged file. If it was written before this boot, its processes are gone too.
             if written < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
                 return None
             raise RequestError("bad_record", f"the record {path} is damaged", "delete that file on the host") from None
@@ -106,7 +106,7 @@ class Records:
         self.save(self.path(record["name"]), record)
 
     def update(self, record: Json) -> None:
-        """Write a record that exists. On a full disk it is overwritten in place, which takes no new block."""
+        """Rewrite an existing record. On a full disk it is overwritten in place, which needs no new block."""
         try:
             self.write(record)
         except OSError:

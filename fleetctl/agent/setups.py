@@ -1,4 +1,4 @@
-"""A pool's `setup`. It runs under a keeper, so it outlives the connection and never runs twice at once."""
+"""Run a pool's `setup`. It runs under a keeper, so it outlives the connection and never runs twice at once."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def ensure(link: Link, locks: Locks, spec: Json, wait_s: float) -> Json:
             occupants = {name: occupant_from_record(record, None, ProcessTable())} if record else {}
             launcher = Launcher(link, records, locks, occupants)
             if record and occupants[name].pids:
-                # Its keeper was killed, and what it started still runs.
+                # The setup's keeper was killed, but its processes are still running.
                 launcher.stop({"name": name, "intent": "vacate", "stop_timeout_s": 5})
                 continue
             try:

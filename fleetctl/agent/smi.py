@@ -1,4 +1,4 @@
-"""The GPUs, from nvidia-smi, for hosts where NVML cannot be loaded."""
+"""Read the GPUs from nvidia-smi, on hosts where NVML cannot be loaded."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ def locate() -> str | None:
 
 
 def read_gpus(program: str, timeout_s: float) -> list[Json] | str:
-    """The GPUs, or what nvidia-smi said instead."""
+    """Return the GPUs, or nvidia-smi's error message if it lists none."""
 
     def ask(*query: str) -> str:
         return _run([program, *query, "--format=csv,noheader,nounits"], timeout_s)
 
     fields = _FIELDS
     output = ask(f"--query-gpu={fields}")
-    if "not a valid field" in output:  # A driver from before MIG.
+    if "not a valid field" in output:  # The driver is older than MIG.
         fields = fields.replace("mig.mode.current", "pstate")
         output = ask(f"--query-gpu={fields}")
     gpus = parse_gpus(output)
@@ -80,7 +80,7 @@ def parse_gpus(output: str) -> list[Json]:
             }
             if faulty or name.startswith("["):
                 gpus[index]["fault"] = faulty[1] if faulty else name.strip("[]")
-    # A lost GPU that is named by its bus alone fills a gap in the numbering.
+    # A lost GPU that is identified only by its bus address gets the first unused index.
     for fault in unnumbered:
         gap = next(index for index in range(len(gpus) + 1) if index not in gpus)
         gpus[gap] = {"index": gap, "fault": fault}
@@ -102,7 +102,7 @@ def _run(argv: list[str], timeout_s: float) -> str:
         try:
             os.dup2(writer, 1)
             os.dup2(writer, 2)
-            signal.alarm(int(timeout_s) + 2)  # It survives exec, and ends a hung query even if we are gone.
+            signal.alarm(int(timeout_s) + 2)  # The alarm survives exec, and ends a hung query even if we have exited.
             os.execv(argv[0], argv)
         finally:
             os._exit(127)

@@ -1,4 +1,4 @@
-"""Reading logs, from the end and within bounds, so that a large log costs what a small one does."""
+"""Read logs from the end and in bounded amounts, so that a large log costs no more than a small one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _PARTIAL_LINE_WAIT_S = 2.0
 
 
 def _shown(line: bytes) -> str:
-    """What a terminal would be left showing: a progress bar redraws itself after each carriage return."""
+    """Return the line as a terminal would show it: only the text after a progress bar's last carriage return."""
     return line.rstrip(b"\r").rpartition(b"\r")[2][:MAX_LINE_BYTES].decode(errors="replace")
 
 
@@ -48,7 +48,7 @@ def size_of(path: str) -> int:
 
 
 def last_lines(path: str, end: int, wanted: int, pattern: str | None, secrets: Iterable[str] = ()) -> list[str]:
-    """The last lines before `end`, going on into the rotated file if there are too few."""
+    """Return the last lines before the offset `end`, continuing into the rotated file if there are too few."""
     older = size_of(path + ".1")
     span = _BLOCK_BYTES
     while wanted:
@@ -57,7 +57,7 @@ def last_lines(path: str, end: int, wanted: int, pattern: str | None, secrets: I
             data = read_range(path + ".1", max(0, older + end - span), span - end) + data
         whole = span >= end + older
         data = Masker(secrets).feed(data, final=True)
-        # The first line is cut short, unless it is all that there is: a progress bar that never ends its line.
+        # Drop the first line, which is incomplete, unless it is the only one, as with a long progress bar.
         lines = _select(data if whole or b"\n" not in data[:-1] else data.partition(b"\n")[2], pattern)
         if len(lines) >= wanted or whole or span >= MAX_SEARCH_BYTES:
             return lines[-wanted:]
@@ -66,7 +66,7 @@ def last_lines(path: str, end: int, wanted: int, pattern: str | None, secrets: I
 
 
 def run_output_tail(path: str, start: int) -> list[str]:
-    """The end of what a run printed, for the report of its failure."""
+    """Return the last lines that the run starting at offset `start` printed, to show in a report of its failure."""
     end = size_of(path)
     start = max(start if start <= end else 0, end - _BLOCK_BYTES)
     lines: list[str] = []
@@ -83,7 +83,7 @@ def run_output_tail(path: str, start: int) -> list[str]:
 
 
 class Follower:
-    """The lines that are added to a log, through rotation and truncation."""
+    """Follows the lines that are added to a log, even if the file is rotated or truncated."""
 
     def __init__(self, path: str, offset: int, pattern: str | None, secrets: Iterable[str] = ()) -> None:
         self._path = path

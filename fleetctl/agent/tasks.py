@@ -1,4 +1,4 @@
-"""The requests of a job's controller. A task's record stays until the controller has noted how it ended."""
+"""Carry out the requests of a job's controller. A task's record stays until the controller has saved its result."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ MAX_ROWS_BYTES = 16 << 20
 
 
 def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
-    """Wait for one of these tasks to end, or for another request. Says whether one has ended."""
+    """Wait until one of these tasks ends or another request arrives, and return whether a task has ended."""
     records, watched = Records("tasks"), []
     for key in keys:
         record, keeper = record_and_keeper(records, key) or ({"roots": []}, None)
@@ -37,7 +37,7 @@ def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
 
 
 def start(link: Link, locks: Locks, census: Census, specs: list[Json]) -> dict[str, Json | None]:
-    """The problem of each start that was not made."""
+    """Start the tasks, and return the problem of each by name, with None for those that started."""
     launcher = Launcher(link, Records("tasks"), locks, {**census.workers, **census.tasks})
     return {spec["name"]: launcher.try_start(spec)[1] for spec in specs}
 
@@ -49,7 +49,7 @@ def stop(link: Link, locks: Locks, census: Census, intents: dict[str, str]) -> N
 
 
 def forget(locks: Locks, keys: list[str]) -> None:
-    """No key is ever used again, so its lock can go too."""
+    """Delete the records of these tasks. A key is never reused, so its lock file is deleted too."""
     records = Records("tasks")
     for key in keys:
         remove(records.path(key))
@@ -57,7 +57,7 @@ def forget(locks: Locks, keys: list[str]) -> None:
 
 
 def reserve(census: Census, spec: Json) -> str:
-    """Record GPUs as taken by a process that is not ours to keep: `run -- CMD`, which becomes its command."""
+    """Record that GPUs are taken by `run -- CMD`, which runs in the user's terminal and has no keeper."""
     records, process, launch = Records("tasks"), procs.find(spec["pid"]), os.urandom(8).hex()
     if process is None:
         raise RequestError("host", "the agent cannot see the command's process", "check that /proc is this machine's")
@@ -73,7 +73,7 @@ def reserve(census: Census, spec: Json) -> str:
 
 
 def set_claim(name: str, owner: str | None) -> None:
-    """Mark a job as one controller's, or as nobody's."""
+    """Record which controller has claimed a job, or remove the claim if `owner` is None."""
     records = Records("jobs")
     try:
         remove(records.path(name)) if owner is None else records.write({"name": name, "launch": owner})
@@ -82,6 +82,7 @@ def set_claim(name: str, owner: str | None) -> None:
 
 
 def missing(link: Link, workdir: str | None, paths: list[str]) -> list[int]:
+    """Return the positions of the paths that are absent or empty."""
     base, absent = host_path(workdir), []
     for position, path in enumerate(paths):
         try:
@@ -110,7 +111,7 @@ def read_rows(workdir: str | None, path: str) -> str | None:
 
 
 def mark(workdir: str | None, stem: str, ending: str | None, text: str) -> None:
-    """Leave one marker, or none. The other goes first, so that there are never two."""
+    """Write the job's `complete` or `incomplete` marker file, or neither. The other is deleted first."""
     path = host_path(stem + ".", host_path(workdir))
     try:
         for other in {"complete", "incomplete"} - {ending}:

@@ -1,4 +1,4 @@
-"""Files on the host: which differ from the controller's, putting them in place, and reading them."""
+"""Compare files on the host with the controller's, receive files, and read files to send back."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def differs(link: Link, path: str, wanted: Json) -> bool:
 
 
 class Receiver:
-    """A file grows under another name, and takes its place only once it is whole."""
+    """Receives a file under a temporary name, and renames it only once it is complete."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -57,7 +57,7 @@ class Receiver:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 self._draft = f"{os.path.dirname(path)}/.fleetctl-{os.urandom(6).hex()}"
             assert self._draft
-            # Our umask applies to it, and a private file stays private.
+            # The host's umask applies to the mode, and a private file stays private.
             with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, piece["mode"]), "wb") as file:
                 file.write(binascii.a2b_base64(piece["data"]))
             if piece["digest"]:
@@ -77,7 +77,7 @@ class Receiver:
 
 
 def find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
-    """The regular files at or under a path or a glob, each with its name from the part that matched."""
+    """Yield the regular files at or under a path or glob, each with its name relative to the matches' common parent."""
     tops = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
     if not tops:
         raise RequestError("no_file", f"there is no {pattern}", "check the path: it is relative to the home")
@@ -99,7 +99,7 @@ def _raise(error: OSError) -> None:
 
 
 def read_chunks(path: str, size: int) -> Iterator[str]:
-    """No more than the size that was announced: a log may grow for ever."""
+    """Yield a file in base64 chunks, stopping at the announced size because a log may keep growing."""
     with open(path, "rb") as file:
         for start in range(0, size, CHUNK_BYTES):
             yield binascii.b2a_base64(file.read(min(CHUNK_BYTES, size - start)), newline=False).decode()

@@ -1,1 +1,4 @@
-"""Deciding what to do on one host. Pure: values in, steps with their reasons out, and no I/O or clock."""
+"""The planner decides what to do on a host.
+
+It is pure: it takes values and returns steps with their reasons, and it does no I/O and reads no clock.
+"""

@@ -1,4 +1,4 @@
-"""Workers' names: the host's name and the first free letters."""
+"""A worker's name is its host's name followed by the first letters that are free, such as `gpu1a`."""
 
 import itertools
 import re
@@ -18,9 +18,10 @@ def free_names(host: str, taken: Container[str]) -> Iterator[str]:
 
 
 def is_lettered(name: str, host: str) -> bool:
+    """Whether the name has the form that `free_names` gives on this host."""
     return re.fullmatch(re.escape(stem(host)) + "[a-z]{1,3}", name) is not None
 
 
 def name_order(name: str) -> tuple[int, str]:
-    """a, b ... z, aa."""
+    """A sort key that gives the order a, b, ... z, aa, ab."""
     return len(name), name

@@ -1,4 +1,4 @@
-"""Where on a host a job's tasks can start now, least used GPUs first, and what is in the way of the rest."""
+"""Find where a job's tasks can start on a host, least used GPUs first, and why the other GPUs cannot take one."""
 
 import collections
 import math
@@ -14,20 +14,22 @@ from fleetctl.plan.reasons import Obstacle, SimpleObstacle
 from fleetctl.plan.room import Room, unusable
 
 _SMALLEST_SHARE_MIB = 1024
-"""A GPU with less room than this is not worth a place in a group: a CUDA context takes much of it."""
+"""A GPU with less room than this is left out of a group, because a CUDA context would take most of it."""
 
 
 class Placement(Struct, frozen=True):
+    """The GPUs on which one task can start. A lower `load` means that they are less used."""
+
     gpus: tuple[int, ...]
     load: float
     shares_mib: tuple[int, ...] = ()
-    """For a group of small GPUs: how much of `vram` falls to each."""
+    """When `vram` is spread over a group of small GPUs, the amount on each."""
 
 
 class Placements(Struct, frozen=True):
     free: list[Placement]
     obstacles: dict[int | None, Obstacle]
-    """By GPU. None is the host as a whole."""
+    """Keyed by GPU index. The key None stands for the whole host."""
 
 
 class _Placer:
@@ -45,13 +47,13 @@ class _Placer:
         )
 
     def load(self, index: int) -> float:
-        """Utilisation plus percent of memory. What has been promised counts as used."""
+        """Score a GPU by its utilisation plus the percentage of its memory that is used or promised."""
         gpu, spare = self.gpus[index], self.room.spare_mib(index)
         memory = 100 * (1 - spare / gpu.total_mib) if spare is not None and gpu.total_mib else 0
         return (gpu.util or 0) + memory + 100 * self.room.loading(index)
 
-    def barred(self, gpu: ObservedGpu) -> Obstacle | None:
-        """What keeps a task off a GPU even when it may share."""
+    def hard_obstacle(self, gpu: ObservedGpu) -> Obstacle | None:
+        """Return what keeps a task off this GPU even if the job allows sharing."""
         if self.job.per_gpu is not None and self.own[gpu.index] >= self.job.per_gpu:
             return reasons.RunsThisJob(self.own[gpu.index])
         if gpu.used_mib is None and not unusable(gpu):
@@ -61,7 +63,8 @@ class _Placer:
     def _is_own(self, occupant: Occupant) -> bool:
         return isinstance(occupant, ObservedTask) and occupant.pool == self.label
 
-    def busy(self, gpu: ObservedGpu) -> Obstacle | None:
+    def why_busy(self, gpu: ObservedGpu) -> Obstacle | None:
+        """Return why this GPU is not free. A job with `when_busy: share` may use it anyway."""
         job, room = self.job, self.room
         others = [worker.name for worker in room.holders(gpu.index) if not self._is_own(worker)]
         if not job.vram_mib and others:
@@ -75,22 +78,24 @@ class _Placer:
             return reasons.NoRoomForTask(job.vram_mib, spare)
         return None
 
-    def next_place(self) -> Placement | None:
+    def next_placement(self) -> Placement | None:
         size = len(self.job.gpus or ()) or self.job.gpu_count
-        open_gpus = sorted((i for i, gpu in self.gpus.items() if not self.barred(gpu)), key=lambda i: (self.load(i), i))
-        free = [index for index in open_gpus if not self.busy(self.gpus[index])]
+        open_gpus = sorted(
+            (i for i, gpu in self.gpus.items() if not self.hard_obstacle(gpu)), key=lambda i: (self.load(i), i)
+        )
+        free = [index for index in open_gpus if not self.why_busy(self.gpus[index])]
         share = self.job.when_busy == "share"
         if len(free) >= size and (self.job.vram_mib or not share):
-            return self._place(free[:size])
+            return self._placement(free[:size])
         if self.job.group_gpus and (group := self._group(open_gpus)):
             return group
-        return self._place(open_gpus[:size]) if share and len(open_gpus) >= size else None
+        return self._placement(open_gpus[:size]) if share and len(open_gpus) >= size else None
 
-    def _place(self, indices: list[int], shares: tuple[int, ...] = ()) -> Placement:
+    def _placement(self, indices: list[int], shares: tuple[int, ...] = ()) -> Placement:
         return Placement(self.job.gpus or tuple(sorted(indices)), sum(map(self.load, indices)) / len(indices), shares)
 
     def _group(self, indices: list[int]) -> Placement | None:
-        """As few small GPUs as add up."""
+        """Choose the fewest GPUs whose spare memory adds up to the job's `vram`."""
         need, limit = self.job.vram_mib or 0, self.job.free_below_mib
         allowed = (index for index in indices if limit is None or (self.room.others_mib(index) or 0) <= limit)
         spare = {index: self.room.spare_mib(index) or 0 for index in allowed}
@@ -98,13 +103,16 @@ class _Placer:
         for index in sorted((i for i in spare if spare[i] >= _SMALLEST_SHARE_MIB), key=lambda i: (-spare[i], i)):
             group.append(index)
             if (total := sum(spare[member] for member in group)) >= need:
-                return self._place(group, tuple(math.ceil(need * spare[member] / total) for member in sorted(group)))
+                return self._placement(
+                    group, tuple(math.ceil(need * spare[member] / total) for member in sorted(group))
+                )
         return None
 
 
 def find_placements(
     job: Job, label: str, host: Host, snapshot: Snapshot, vram_by_pool: dict[str, int | None], most: int
 ) -> Placements:
+    """Find room for up to `most` more tasks of the job whose tasks carry `label`."""
     if snapshot.drained:
         return Placements([], {None: SimpleObstacle.HOST_DRAINED})
     if job.gpu_count == 0:
@@ -113,13 +121,13 @@ def find_placements(
         problem = snapshot.gpus_problem
         return Placements([], {None: reasons.DriverProblem(problem) if problem else SimpleObstacle.GPUS_UNREADABLE})
     placer, free = _Placer(job, label, host, snapshot, Room(snapshot, vram_by_pool)), list[Placement]()
-    while len(free) < most and (place := placer.next_place()):
-        free.append(place)
-        for position, index in enumerate(place.gpus):
-            placer.room.take(index, place.shares_mib[position] if place.shares_mib else job.vram_mib)
+    while len(free) < most and (placement := placer.next_placement()):
+        free.append(placement)
+        for position, index in enumerate(placement.gpus):
+            placer.room.take(index, placement.shares_mib[position] if placement.shares_mib else job.vram_mib)
             placer.own[index] += 1
-    used, size = {index for place in free for index in place.gpus}, len(job.gpus or ()) or job.gpu_count
-    checked = ((index, placer.barred(gpu) or placer.busy(gpu)) for index, gpu in placer.gpus.items())
+    used, size = {index for placement in free for index in placement.gpus}, len(job.gpus or ()) or job.gpu_count
+    checked = ((index, placer.hard_obstacle(gpu) or placer.why_busy(gpu)) for index, gpu in placer.gpus.items())
     obstacles: dict[int | None, Obstacle] = {index: why for index, why in checked if why and index not in used}
     if len(placer.gpus) < size:
         obstacles = {None: reasons.TooFewGpus(size, len(placer.gpus), job.gpus or ())}
@@ -127,7 +135,7 @@ def find_placements(
 
 
 def placements_if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1) -> Placements:
-    """The places that there would be if nothing else ran: none means that waiting is no use."""
+    """Find the placements that the host would have if nothing ran on it. If there are none, waiting cannot help."""
     gpus = snapshot.gpus and tuple(
         replace(gpu, used_mib=gpu.total_mib and 0, free_mib=gpu.total_mib, util=0, processes=0) for gpu in snapshot.gpus
     )
@@ -135,7 +143,7 @@ def placements_if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1)
 
 
 def describe_obstacles(obstacles: Mapping[int | None, Obstacle]) -> list[str]:
-    """GPUs with the same obstacle share a line."""
+    """Describe the obstacles for a person to read. GPUs with the same description share a line."""
     gpus: dict[str, list[str]] = {str(obstacle): [] for obstacle in obstacles.values()}
     for index, obstacle in obstacles.items():
         if index is not None:

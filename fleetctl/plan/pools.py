@@ -1,4 +1,4 @@
-"""The steps that bring a host's pools to their targets."""
+"""Plan the starts and stops that bring a host's pools to their targets."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from fleetctl.text import some
 
 
 class Move(Struct, frozen=True, kw_only=True):
-    """A step that has not been taken yet."""
+    """A planned step: start a worker, stop one, or hold (do nothing, and say why)."""
 
     action: Literal["start", "stop", "hold"]
     pool: str | None
@@ -27,10 +27,13 @@ class Move(Struct, frozen=True, kw_only=True):
     worker: str | None = None
     gpus: tuple[int, ...] = ()
     shortfall: Problem | None = None
-    """Set on a hold that leaves the target unmet."""
+    """The problem to report, if this is a hold that leaves the target unmet."""
     replaces: str | None = None
+    """For a start, the name of the worker that the new one takes over from."""
     ordinal: int | None = None
+    """For a start, the worker's number within its pool on this host."""
     intent: Literal["stop", "retire", "vacate"] | None = None
+    """For a stop, what happens to the record: it is kept as stopped, deleted, or left for a replacement."""
 
     @classmethod
     def hold(cls, occupant: Occupant, reason: Reason, shortfall: Problem | None = None) -> "Move":
@@ -45,19 +48,19 @@ class Move(Struct, frozen=True, kw_only=True):
 
 
 class Goal(Struct, frozen=True, kw_only=True):
-    """What the pass is for."""
+    """What the command wants from the planner. The defaults describe `top-up`."""
 
     rebalance: bool = False
     rollout: bool = False
-    """Replacements must print their pool's `ready` line."""
+    """This is a `restart`, so each replacement must print its pool's `ready` line."""
     may_stop: bool = True
-    """False while a listing is missing: a host's tags, and so its targets, could be incomplete."""
+    """False while a source of hosts cannot be listed, because a host's tags, and so its targets, may be incomplete."""
     pools: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     only: Callable[[str], bool] | None = None
-    """Replace these workers, and start no others."""
+    """If set, replace only the workers whose names it accepts, and start no others."""
     tried: frozenset[str] = frozenset()
-    """Workers that this pass has started or stopped already. It does not do so twice."""
+    """Workers that this pass has already started or stopped. None is tried twice."""
     blocked: Mapping[str, Problem] = {}
     """Pools that cannot start anything now, and why."""
     revisions: Mapping[str, str] = {}
@@ -67,14 +70,16 @@ class Plan(Struct, frozen=True):
     moves: list[Move]
     slots: dict[str, list[Slot]]
     awaited: list[str]
-    """Workers that are stopping, in places that will need filling."""
+    """Workers that are still stopping, and must be replaced once they have ended."""
 
 
 def is_outdated(worker: Occupant, revisions: Mapping[str, str]) -> bool:
+    """Whether it was started from another revision of its pool than the current one."""
     return worker.revision is not None and revisions.get(worker.pool or "", worker.revision) != worker.revision
 
 
 def on_model(indices: Sequence[int], snapshot: Snapshot, models: Sequence[str]) -> bool:
+    """Whether any of these GPUs is one of the models. With no models, everything matches."""
     gpus = [gpu for gpu in snapshot.gpus or () if gpu.index in indices and gpu.name]
     return not models or any(covers(model, gpu.name or "", gpu.total_mib) for gpu in gpus for model in models)
 
@@ -96,7 +101,7 @@ def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> P
 
 
 def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) -> Problem | None:
-    """What keeps the whole pool from starting anything here."""
+    """Return the problem that keeps this pool from starting anything on the host, if there is one."""
     named = {other.name for other in pools}
     for worker in snapshot.workers:
         if worker.adoption and pool.name in worker.adoption.fits:
@@ -112,6 +117,8 @@ def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) 
 
 
 class _PoolPlanner:
+    """Plans one pool on one host, and appends its moves to `result`."""
+
     def __init__(
         self, pool: Pool, host: Host, snapshot: Snapshot, goal: Goal, room: Room, taken: set[str], result: Plan
     ) -> None:
@@ -126,16 +133,16 @@ class _PoolPlanner:
         self.present = sum(worker.present for worker in self.workers)
         self.handled: set[str] = set()
         self.ordinals = {worker.ordinal for worker in self.workers}
-        # Nothing records an adopted worker's ordinal, and it is likely to hold one of the first ports.
+        # An adopted worker has no recorded ordinal. Reserve a low one, since it probably uses one of the first ports.
         for worker in self.workers:
             if worker.adopted and worker.present:
                 self._next_ordinal()
 
     def run(self, slots: list[Slot], chosen: list[Slot], blocker: Problem | None) -> None:
-        # An ended worker that its own slot has no place for lends its name to one that has.
-        spares = [worker for slot in slots for worker in self._vacant(slot)[self._missing(slot) :]]
+        # If a slot has more ended workers than it needs, their names are reused in other slots.
+        spares = [worker for slot in slots for worker in self._ended_replaceable(slot)[self._missing(slot) :]]
         for slot in chosen:
-            if slot.limited and slot.note and self.goal.only is None:
+            if slot.report_note and slot.note and self.goal.only is None:
                 self._add("hold", slot, slot.note)
             if slot.wanted is not None:
                 self._fill(slot, spares, blocker)
@@ -146,7 +153,7 @@ class _PoolPlanner:
                 self._explain_passed_over(slot)
 
     def _explain_passed_over(self, slot: Slot) -> None:
-        """Those that a person would expect `top-up` to replace."""
+        """Add a hold for each worker that a person would expect `top-up` to replace, but that is beyond the target."""
         if slot.wanted is None or slot.present < slot.wanted:
             return
         for worker in slot.workers:
@@ -161,7 +168,11 @@ class _PoolPlanner:
             self._add("hold", Slot(wanted=0), reason, shortfall=Problem("no_gpu", str(reason), fix=fix))
 
     def _replaceable(self, worker: ObservedWorker) -> bool:
-        """The state table: top-up replaces whatever does not run, and rebalance never undoes a person's wish."""
+        """Whether a new worker may take over from this one.
+
+        top-up replaces any worker that is not running. rebalance replaces only lost or outdated ones, and never one
+        that a person stopped.
+        """
         if worker.running or worker.state == "stopping" or worker.name in self.goal.tried:
             return False
         if self.goal.only and not self.goal.only(worker.name):
@@ -170,32 +181,34 @@ class _PoolPlanner:
             return True
         return worker.state != "stopped" and is_outdated(worker, self.goal.revisions)
 
-    def _vacant(self, slot: Slot) -> list[ObservedWorker]:
+    def _ended_replaceable(self, slot: Slot) -> list[ObservedWorker]:
+        """The slot's workers that have ended completely and may be replaced."""
         ended = (w for w in slot.workers if not w.present and not w.leftovers and self._replaceable(w))
         return sorted(ended, key=lambda worker: name_order(worker.name))
 
     def _missing(self, slot: Slot) -> int:
-        return max(0, (slot.wanted or 0) - len(slot.workers) + len(self._vacant(slot)))
+        """How many workers the slot needs to start, counting replacements for those that have ended."""
+        return max(0, (slot.wanted or 0) - len(slot.workers) + len(self._ended_replaceable(slot)))
 
     def _fill(self, slot: Slot, spares: list[ObservedWorker], blocker: Problem | None) -> None:
         running = sum(worker.running for worker in slot.workers)
-        status = reasons.BelowTarget(running, slot.wanted, None if slot.limited else slot.note)
-        resting = [worker for worker in slot.workers if worker.state == "backoff" and self._replaceable(worker)]
-        resting = resting[: max(0, (slot.wanted or 0) - slot.present + len(resting))]
-        ended = [*self._vacant(slot), *spares]
+        status = reasons.BelowTarget(running, slot.wanted, None if slot.report_note else slot.note)
+        in_backoff = [worker for worker in slot.workers if worker.state == "backoff" and self._replaceable(worker)]
+        in_backoff = in_backoff[: max(0, (slot.wanted or 0) - slot.present + len(in_backoff))]
+        ended = [*self._ended_replaceable(slot), *spares]
         missing = self._missing(slot) if self.goal.only is None else min(self._missing(slot), len(ended))
         if self.snapshot.drained:
-            if missing or resting:
+            if missing or in_backoff:
                 self._add("hold", slot, reasons.Held(status, SimpleObstacle.HOST_DRAINED))
             return
-        self._attend(slot, resting)
-        if blocker and (missing or resting):
+        self._handle_not_running(slot, in_backoff)
+        if blocker and (missing or in_backoff):
             self._add("hold", slot, reasons.Held(status, reasons.PoolBlocked(blocker)), shortfall=blocker)
             return
-        for worker in resting:
+        for worker in in_backoff:
             self._start(slot, worker, status)
         for number in range(missing):
-            # The slots' targets add up to no more than this, but another GPU may be above its own.
+            # The slots' targets respect max_per_host, but another slot may have more workers than its target.
             if self.present >= self.pool.max_per_host:
                 self._add("hold", slot, reasons.Held(status, reasons.AtMaxPerHost(self.pool.max_per_host)))
                 return
@@ -214,16 +227,16 @@ class _PoolPlanner:
     def _hold_for_room(self, slot: Slot, status: reasons.BelowTarget, cause: reasons.CannotStart) -> None:
         reason = reasons.Held(status, cause)
         if isinstance(cause.obstacle, reasons.AboveFreeBelow):
-            # Leaving a colleague's GPU alone is what the pool asked for.
-            slot.wanted, slot.firm = slot.present, False
+            # The pool asked to leave GPUs that others use alone, so this is not a shortfall.
+            slot.wanted, slot.may_trim = slot.present, False
             self._add("hold", slot, reason)
             return
         message = f"the pool {self.pool.name} is short of its target: its GPUs have no room for more workers"
         fix = "see what holds them with `fleetctl gpus`, or lower `per_gpu` or `vram`"
         self._add("hold", slot, reason, shortfall=Problem("no_room", message, fix=fix))
 
-    def _attend(self, slot: Slot, replaced: list[ObservedWorker]) -> None:
-        """The workers that hold a place without running."""
+    def _handle_not_running(self, slot: Slot, replaced: list[ObservedWorker]) -> None:
+        """Stop or report the workers that count toward the target but are not running."""
         for worker in slot.workers:
             if worker.name in self.goal.tried or (self.goal.only and not self.goal.only(worker.name)):
                 continue
@@ -235,9 +248,9 @@ class _PoolPlanner:
                 problem = Problem("stopping", "a worker is still stopping", fix="try again soon", worker=worker.name)
                 self._add("hold", slot, SimpleReason.STILL_STOPPING, worker, shortfall=problem)
             elif worker.state in ("backoff", "failed") and worker not in replaced and not self._replaceable(worker):
-                self._crashing(slot, worker)
+                self._hold_crashing(slot, worker)
 
-    def _crashing(self, slot: Slot, worker: ObservedWorker) -> None:
+    def _hold_crashing(self, slot: Slot, worker: ObservedWorker) -> None:
         if len(slot.workers) > (slot.wanted or 0) and worker in self._surplus(slot):
             return
         what = "keeps exiting" if worker.state == "backoff" else "has failed, and is out of restarts"
@@ -278,19 +291,22 @@ class _PoolPlanner:
         return ordinal
 
     def _surplus(self, slot: Slot) -> list[ObservedWorker]:
-        """Those that go when there are too many: the ended, then the crashing, then the youngest."""
-        if slot.wanted is None or not slot.firm:
+        """Choose the surplus workers to stop: ended ones first, then crashing ones, then the newest."""
+        if slot.wanted is None or not slot.may_trim:
             return []
-        vacant = self._vacant(slot)
-        staying = [worker for worker in slot.workers if worker.state != "stopping" and worker not in vacant]
+        ended = self._ended_replaceable(slot)
+        staying = [worker for worker in slot.workers if worker.state != "stopping" and worker not in ended]
         ours = [worker for worker in staying if not (worker.adopted and worker.present)]
         ours.sort(key=lambda worker: (worker.running, worker.present, -(worker.launched_at or 0)))
         return ours[: max(0, len(staying) - slot.wanted)]
 
     def _trim(self, slot: Slot) -> None:
         status = reasons.AboveTarget(slot.present, slot.wanted, slot.note)
-        # An ended worker beyond the target has no place to come back to.
-        for worker in [*self._surplus(slot), *(self._vacant(slot)[self._missing(slot) :] if slot.firm else ())]:
+        # An ended worker beyond the target will never be replaced, so it is retired too.
+        for worker in [
+            *self._surplus(slot),
+            *(self._ended_replaceable(slot)[self._missing(slot) :] if slot.may_trim else ()),
+        ]:
             if worker.name in self.handled or worker.name in self.goal.tried or slot.wanted is None:
                 continue
             if self.goal.may_stop:
@@ -299,7 +315,7 @@ class _PoolPlanner:
             else:
                 self._add("hold", slot, reasons.Held(status, SimpleReason.LISTING_MISSING), worker)
         adopted = sum(worker.adopted and worker.present for worker in slot.workers)
-        if slot.firm and slot.wanted is not None and adopted > slot.wanted:
+        if slot.may_trim and slot.wanted is not None and adopted > slot.wanted:
             self._add("hold", slot, reasons.Held(status, SimpleReason.ADOPTED_SURPLUS))
 
     def _add(

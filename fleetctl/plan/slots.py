@@ -1,4 +1,4 @@
-"""A pool's slots on a host: each GPU or group of GPUs, the workers on it, and how many it should have."""
+"""Divide a host into a pool's slots, and work out how many workers each slot should have."""
 
 import math
 from collections.abc import Iterator
@@ -16,16 +16,18 @@ UNKNOWN = "unknown"
 
 
 class Slot(Struct, kw_only=True):
+    """A GPU or group of GPUs with the pool's workers on it. A `per_host` pool has one slot, without GPUs."""
+
     gpus: tuple[int, ...] = ()
     model: str | None = None
     wanted: int | None
-    """None where it cannot be known. Nothing is started or stopped there."""
+    """The target number of workers. It is None if it cannot be known, and then nothing starts or stops here."""
     note: Note | None = None
-    """Why the number is what it is, where that is not simply the pool's."""
-    limited: bool = False
-    """The note is worth a step of its own."""
-    firm: bool = True
-    """Workers beyond the number are surplus. Memory and a GPU's mode only ever limit starts."""
+    """Why the target is what it is, if it is not simply the number that the pool gives."""
+    report_note: bool = False
+    """The note explains a restriction, and is reported as a hold of its own."""
+    may_trim: bool = True
+    """Workers beyond the target may be stopped. A target set by memory or by a GPU's mode only limits starts."""
     workers: list[ObservedWorker] = []
 
     @property
@@ -40,19 +42,24 @@ def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slo
     if pool.per_host is not None:
         slots = [Slot(wanted=pool.per_host, workers=workers)]
     elif snapshot.gpus is None:
-        return [Slot(model=UNKNOWN, wanted=None, note=SimpleObstacle.GPUS_UNREADABLE, limited=True, workers=workers)]
+        return [
+            Slot(model=UNKNOWN, wanted=None, note=SimpleObstacle.GPUS_UNREADABLE, report_note=True, workers=workers)
+        ]
     else:
         slots = [_slot(pool, gpus, workers, room) for gpus in _groups(pool, host, snapshot.gpus)]
         if any(gpu.fault for gpu in snapshot.gpus):
-            _doubt_shifted(slots)
-        slots += _outside(workers, slots, snapshot.gpus)
-    _cap(slots, pool, room)
+            _mark_shifted_groups(slots)
+        slots += _slots_outside(workers, slots, snapshot.gpus)
+    _apply_max_per_host(slots, pool, room)
     _spread_guesses(slots)
     return slots
 
 
 def _groups(pool: Pool, host: Host, gpus: tuple[ObservedGpu, ...]) -> list[tuple[ObservedGpu, ...]]:
-    """Runs of one model, cut into groups. A sick GPU that gives no name is taken to be like the one before it."""
+    """Split each run of neighbouring GPUs of one model into groups of `gpu_count`.
+
+    A faulty GPU that reports no name is assumed to be of the same model as the one before it.
+    """
     runs: list[list[ObservedGpu]] = []
     for gpu in gpus:
         if host.gpus is not None and gpu.index not in host.gpus:
@@ -72,13 +79,13 @@ def _slot(pool: Pool, gpus: tuple[ObservedGpu, ...], workers: list[ObservedWorke
     target = (pool.per_gpu or {}).get(key or "", 0)
     slot.note = next(filter(None, map(unusable, gpus)), None)
     if slot.note:
-        slot.wanted, slot.firm = None if any(gpu.fault or not gpu.name for gpu in gpus) else 0, False
+        slot.wanted, slot.may_trim = None if any(gpu.fault or not gpu.name for gpu in gpus) else 0, False
     elif len(gpus) < pool.gpu_count:
         slot.note = reasons.IncompleteGroup(pool.gpu_count)
     elif key is None:
         slot.note = reasons.NoKeyForModel(slot.model)
     elif target != 0 and any(gpu.mode == "exclusive" for gpu in gpus):
-        slot.wanted, slot.firm = 1, False
+        slot.wanted, slot.may_trim = 1, False
         slot.note = None if target == 1 else SimpleNote.EXCLUSIVE
     elif isinstance(target, int):
         slot.wanted = target
@@ -86,69 +93,76 @@ def _slot(pool: Pool, gpus: tuple[ObservedGpu, ...], workers: list[ObservedWorke
         return slot
     else:
         spare = min(room.spare_mib(index) or 0 for index in indices)
-        slot.wanted, slot.firm = slot.present + spare // (pool.vram_mib or 1), False
+        slot.wanted, slot.may_trim = slot.present + spare // (pool.vram_mib or 1), False
         if slot.wanted:
             slot.note = SimpleNote.AUTO
             return slot
         slot.note = next(filter(None, (room.obstacle(index, pool.vram_mib, None) for index in indices)), None)
-    slot.limited = slot.note is not None
+    slot.report_note = slot.note is not None
     return slot
 
 
-def _doubt_shifted(slots: list[Slot]) -> None:
-    """A worker that lies across two groups shows that they may not be what they were while all GPUs were well."""
+def _mark_shifted_groups(slots: list[Slot]) -> None:
+    """Mark a slot's target as unknown if one of its workers spans two groups.
+
+    A faulty GPU can shift the groups, and such a worker shows that they were different when it started.
+    """
     for slot in slots:
         if slot.wanted is not None and any(not w.adopted and set(w.gpus) - set(slot.gpus) for w in slot.workers):
-            slot.wanted, slot.firm, slot.limited = None, False, True
+            slot.wanted, slot.may_trim, slot.report_note = None, False, True
             slot.note = SimpleNote.GROUPS_UNCERTAIN
 
 
-def _outside(workers: list[ObservedWorker], slots: list[Slot], gpus: tuple[ObservedGpu, ...]) -> list[Slot]:
-    """Slots for the workers that are on none of the pool's GPUs."""
+def _slots_outside(workers: list[ObservedWorker], slots: list[Slot], gpus: tuple[ObservedGpu, ...]) -> list[Slot]:
+    """Make slots for the workers that are on none of the pool's GPUs."""
     placed = {worker.name for slot in slots for worker in slot.workers}
-    sick = {gpu.index for gpu in gpus if gpu.fault}
+    faulty = {gpu.index for gpu in gpus if gpu.fault}
     rest = [worker for worker in workers if worker.name not in placed]
-    unsure = [worker for worker in rest if worker.stranded or sick & set(worker.gpus)]
-    barred = [worker for worker in rest if worker not in unsure]
+    unsure = [worker for worker in rest if worker.stranded or faulty & set(worker.gpus)]
+    misplaced = [worker for worker in rest if worker not in unsure]
     extra = [
         Slot(model=UNKNOWN, wanted=None, workers=unsure),
-        Slot(wanted=0, note=SimpleNote.NOT_ON_POOLS_GPUS, workers=barred),
+        Slot(wanted=0, note=SimpleNote.NOT_ON_POOLS_GPUS, workers=misplaced),
     ]
     return [slot for slot in extra if slot.workers]
 
 
-def _claims(slot: Slot, pool: Pool, room: Room) -> Iterator[tuple[bool, ...]]:
-    """For each of a slot's places, what counts against it when there are not enough to go round."""
+def _priorities(slot: Slot, pool: Pool, room: Room) -> Iterator[tuple[bool, ...]]:
+    """Yield a sort key for each worker that the slot should have. Lower keys get a share of `max_per_host` first."""
     adopted = sum(worker.adopted for worker in slot.workers)
     kept = slot.present + sum(worker.state in ("stopped", "finished", "failed") for worker in slot.workers)
     fits = min((room.fits(index, pool.vram_mib, pool.free_below_mib) for index in slot.gpus), default=math.inf)
     for number in range(min(slot.wanted or 0, pool.max_per_host)):
-        # top-up replaces the workers that have ended, and rebalance leaves them, so it has room for more.
+        # top-up replaces ended workers, while rebalance keeps them and can start others beside them. So the room is
+        # counted both without them (`slot.present + fits`) and with them (`kept + fits`).
         yield tuple(number >= edge for edge in (slot.present, kept, slot.present + fits, kept + fits, adopted))
 
 
-def _cap(slots: list[Slot], pool: Pool, room: Room) -> None:
-    """Share `max_per_host` out evenly: first among the workers that there are, then among the GPUs that have room."""
+def _apply_max_per_host(slots: list[Slot], pool: Pool, room: Room) -> None:
+    """Divide `max_per_host` evenly among the slots: first for existing workers, then for GPUs that have room."""
     most, open_slots = pool.max_per_host, [slot for slot in slots if slot.wanted]
     left = most - sum(slot.present for slot in slots if slot.wanted is None)
-    # A worker that lies across two groups has a place in each, and is still one worker.
+    # A worker that spans two groups appears in both slots, but counts only once toward the limit.
     present = [worker.name for slot in open_slots for worker in slot.workers if worker.present]
     left += len(present) - len(set(present))
     if sum(slot.wanted or 0 for slot in open_slots) <= left:
         return
-    turns = sorted(
-        (claim, number, place)
-        for place, slot in enumerate(open_slots)
-        for number, claim in enumerate(_claims(slot, pool, room))
+    queue = sorted(
+        (priority, number, position)
+        for position, slot in enumerate(open_slots)
+        for number, priority in enumerate(_priorities(slot, pool, room))
     )
-    granted = [place for *_, place in turns[: max(0, left)]]
-    for place, slot in enumerate(open_slots):
-        if granted.count(place) != slot.wanted:
-            slot.wanted, slot.note = granted.count(place), reasons.CappedByMaxPerHost(most)
+    granted = [position for *_, position in queue[: max(0, left)]]
+    for position, slot in enumerate(open_slots):
+        if granted.count(position) != slot.wanted:
+            slot.wanted, slot.note = granted.count(position), reasons.CappedByMaxPerHost(most)
 
 
 def _spread_guesses(slots: list[Slot]) -> None:
-    """Adopted workers whose GPU is unknown sit on the first. Those beyond its target count against other GPUs."""
+    """Move adopted workers whose GPU is only a guess from a slot that has too many to slots that have too few.
+
+    They all start out on the first GPU, where they would otherwise look like a surplus.
+    """
     for crowded in slots:
         guesses = [worker for worker in crowded.workers if worker.adoption and worker.adoption.guessed]
         moving = guesses[::-1][: max(0, crowded.present - (crowded.wanted or 0))]

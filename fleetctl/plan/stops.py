@@ -1,4 +1,4 @@
-"""The steps of a person's `stop` and `restart`."""
+"""Plan the `stop` and `restart` commands."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -12,7 +12,10 @@ from fleetctl.plan.reasons import Reason, SimpleObstacle, SimpleReason
 
 
 def protected(worker: ObservedWorker, named: Collection[str], adopted: bool) -> Move | None:
-    """We did not start an adopted worker, so it takes its exact name, or --adopted, to signal it."""
+    """Return a hold for an adopted worker, unless the user gave its exact name or --adopted.
+
+    fleetctl did not start that process, so it signals it only when clearly asked to.
+    """
     if not (worker.adopted and worker.running) or adopted or worker.name in named:
         return None
     return Move.hold(worker, SimpleReason.ADOPTED)
@@ -41,13 +44,13 @@ def plan_stop(
 
 
 def _without(snapshot: Snapshot, leaving: Sequence[ObservedWorker], pools: Sequence[Pool]) -> Snapshot:
-    """The host as it will be once these workers have ended and given back their memory."""
+    """Predict the snapshot after these workers have ended and freed their memory."""
     vram = {pool.name: pool.vram_mib for pool in pools}
     gpus = []
     for gpu in snapshot.gpus or ():
         here = [worker for worker in leaving if gpu.index in worker.gpus and (worker.pid or worker.leftovers)]
         sizes = [w.vram_mib or vram.get(w.pool or "") if w.used_mib is None else w.used_mib for w in here]
-        # A worker of unknown size is taken to be what fills the GPU.
+        # If a worker's memory use is unknown, assume that it accounts for all that the GPU has in use.
         freed = min(gpu.used_mib or 0, (gpu.used_mib or 0) if None in sizes else sum(filter(None, sizes)))
         if gpu.used_mib is not None and gpu.free_mib is not None:
             gpu = replace(gpu, used_mib=gpu.used_mib - freed, free_mib=gpu.free_mib + freed)
@@ -59,7 +62,7 @@ def _without(snapshot: Snapshot, leaving: Sequence[ObservedWorker], pools: Seque
 def plan_restart(
     pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal, names: Collection[str]
 ) -> tuple[list[Move], list[Move], list[Move]]:
-    """Stops, the starts that will follow them, and holds. A worker that could not be replaced is not stopped."""
+    """Return the stops, the starts that follow them, and the holds. A worker that cannot be replaced is not stopped."""
     chosen = [worker for worker in snapshot.workers if worker.name in names]
     after = plan(pools, host, _without(snapshot, chosen, pools), goal)
     replacements = {move.replaces: move for move in after.moves if move.action == "start"}
@@ -79,7 +82,7 @@ def plan_restart(
         cause: Reason
         if hold:
             cause = hold.reason.cause if isinstance(hold.reason, reasons.Held) else hold.reason
-        elif slot and slot.limited and slot.note:
+        elif slot and slot.report_note and slot.note:
             cause = slot.note
         else:
             cause = SimpleObstacle.GPUS_UNREADABLE if snapshot.gpus is None else SimpleReason.BEYOND_TARGET

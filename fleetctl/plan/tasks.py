@@ -1,4 +1,4 @@
-"""A job's tasks, from its `each` and its `split`."""
+"""Expand a job's parameters, `each` and `split` into its tasks."""
 
 import itertools
 import math
@@ -35,35 +35,41 @@ def resolve_params(job: Job, given: Mapping[str, str]) -> dict[str, str]:
 
 
 def label_of(job: Job, params: Mapping[str, str]) -> str:
-    """Each set of parameters is a job of its own, named for those that are not the default."""
+    """Name a run of the job.
+
+    Each set of parameters is a separate job, named after the values that differ from the defaults.
+    """
     changed = [(name, value) for name, value in params.items() if value != job.params[name]]
     label = "-".join([job.name, *(word for pair in changed for word in pair)])
-    faithful = len(label) <= 60 and all(re.fullmatch(r"[A-Za-z0-9_.]*[A-Za-z0-9]", value) for _, value in changed)
-    return label if faithful or not changed else f"{safe_name(label)[:50]}-{digest(changed)[:6]}"
+    readable = len(label) <= 60 and all(re.fullmatch(r"[A-Za-z0-9_.]*[A-Za-z0-9]", value) for _, value in changed)
+    return label if readable or not changed else f"{safe_name(label)[:50]}-{digest(changed)[:6]}"
 
 
 def product(job: Job, choices: Choices) -> list[Row]:
+    """Return one row for each combination of the choices."""
+
     def size(choice: str | Span) -> int:
         return choice.last - choice.first + 1 if isinstance(choice, Span) else 1
 
-    def spelt(choice: str | Span) -> Iterator[str]:
+    def expand(choice: str | Span) -> Iterator[str]:
         if isinstance(choice, str):
             return iter([choice])
         return (str(number).zfill(choice.width) for number in range(choice.first, choice.last + 1))
 
     check_count(job, math.prod(sum(map(size, options)) for options in choices.values()))
-    columns = [[value for choice in options for value in spelt(choice)] for options in choices.values()]
+    columns = [[value for choice in options for value in expand(choice)] for options in choices.values()]
     return [dict(zip(choices, combination, strict=True)) for combination in itertools.product(*columns)]
 
 
 def ranges(total: int, shards: int) -> list[tuple[int, int]]:
-    """Ends excluded. The first ones take the remainder, one each."""
+    """Divide `total` items into half-open ranges. If they do not divide evenly, the first ranges get one more."""
     size, extra = divmod(total, shards)
     edges = [number * size + min(number, extra) for number in range(shards + 1)]
     return list(itertools.pairwise(edges))
 
 
 def with_shards(job: Job, rows: Sequence[Row], shards: int | None) -> list[Row]:
+    """Repeat each row once for each shard, adding the shard's range or its number."""
     check_count(job, len(rows) * (shards or 1))
     if shards is None:
         return list(rows)
