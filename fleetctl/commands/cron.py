@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetctl import journal
+from fleetctl.commands.secrets import ListedSecret
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.schema import CommandSource, Inventory
 from fleetctl.report import Problem, Report
@@ -72,6 +73,10 @@ class Schedule(Struct, frozen=True):
     last_pass: LastPass | None
 
 
+class _SecretList(Struct, frozen=True):
+    secrets: tuple[ListedSecret, ...] = ()
+
+
 def install(
     inventory: Inventory,
     selectors: Sequence[str],
@@ -94,7 +99,7 @@ def install(
     problems = _blocking_problems(fleetctl, selectors, bare | extra)
     if not problems and not dry_run:
         scheduler.replace(entry)
-    return Installation(scheduler.name, entry, tuple(map(_with_timer_fix, problems)))
+    return Installation(scheduler.name, entry, _with_timer_fixes(problems, inventory, fleetctl, bare | extra))
 
 
 def show(inventory_path: Path) -> Schedule:
@@ -138,17 +143,21 @@ def _extra_environment(inventory: Inventory, bare: Mapping[str, str]) -> dict[st
     return env | ({"PATH": ":".join([bare["PATH"], *folders])} if folders else {})
 
 
-def _run_doctor(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> Report:
-    argv = [*fleetctl, "doctor", "--json", "--", *selectors]
+def _run_json(argv: Sequence[str], env: Mapping[str, str], document: type[T]) -> T:
+    """Run a fleetctl command in `env`, and decode the JSON that it prints."""
     # In a new session it has no terminal, so it cannot prompt for a passphrase, just as under a timer.
     done = subprocess.run(argv, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
     try:
-        return msgspec.json.decode(done.stdout, type=Report)
+        return msgspec.json.decode(done.stdout, type=document)
     except msgspec.MsgspecError:
         last_line = excerpt(done.stderr.strip().rpartition(b"\n")[2])
         raise FleetError(
             "cron", f"fleetctl does not start in a bare environment: {last_line}", "install it in a venv"
         ) from None
+
+
+def _run_doctor(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> Report:
+    return _run_json([*fleetctl, "doctor", "--json", "--", *selectors], env, Report)
 
 
 def _blocking_problems(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> list[Problem]:
@@ -166,9 +175,21 @@ def _blocking_problems(fleetctl: Sequence[str], selectors: Sequence[str], env: M
     return found
 
 
-def _with_timer_fix(problem: Problem) -> Problem:
-    """Replace a fix that suits an interactive shell with one that works for a timer."""
-    if problem.code in ("ssh_key", "auth"):
-        return replace(problem, fix=_KEY_FIX)
-    missing = re.search(r"the secret (\w+) was not found", problem.message)
-    return replace(problem, fix=_SECRET_FIX.format(name=missing[1])) if missing else problem
+def _with_timer_fixes(
+    problems: Sequence[Problem], inventory: Inventory, fleetctl: Sequence[str], env: Mapping[str, str]
+) -> tuple[Problem, ...]:
+    """Replace the fixes that suit an interactive shell with ones that work for a timer."""
+    missing: list[str] = []
+    if any(problem.code == "secret_missing" for problem in problems):
+        # A Problem does not name its secret, but `doctor` reports the missing ones in the inventory's order.
+        listed = _run_json([*fleetctl, "secret", "list", "--json"], env, _SecretList).secrets
+        found = {secret.name for secret in listed if secret.store}
+        missing = [name for name in inventory.secret_names() if name not in found]
+    names = iter(missing)
+
+    def fix_for(problem: Problem) -> str | None:
+        if problem.code == "secret_missing":
+            return _SECRET_FIX.format(name=next(names, "NAME"))
+        return _KEY_FIX if problem.code in ("ssh_key", "auth") else problem.fix
+
+    return tuple(replace(problem, fix=fix_for(problem)) for problem in problems)

@@ -2,6 +2,7 @@
 
 import os
 import plistlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,13 +64,15 @@ def test_cron_runs_the_installed_line_and_the_fleet_fills(lab, ctl, inside):
     host = lab.add()
     ctl.folder = ctl.folder / "my 100% 'fleet'"
     ctl.folder.mkdir()
-    ctl.write(host, encode=pool(secrets=["TOKEN"]))
+    ctl.write(host, encode=pool(secrets=["TOKEN", "STORED", "ALSO"]))
     cron = [FLEETCTL, "-i", ctl.folder / "inventory.yaml", "cron"]
     inside("crontab", "-", input=THEIRS)
 
+    ctl("secret", "set", "STORED", "--store", "file", input="FAKE-SECRET")
     said = inside(*cron, "install", status=1, env={"TOKEN": "only in this shell"})
-    assert b"TOKEN was not found" in said and b"fleetctl secret set TOKEN --store file" in said
-    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET")
+    advice = re.findall(rb"secret (\w+) was not found.*?a timer .*?secret set (\w+) --store file", said, re.DOTALL)
+    assert advice == [(b"TOKEN", b"TOKEN"), (b"ALSO", b"ALSO")]
+    ctl("secret", "import", "-", "--store", "file", input="TOKEN=FAKE-SECRET\nALSO=FAKE-SECRET\n")
     inside(*cron, "install", "--every", "7m", status=2)
     inside(*cron, "install", "--dry-run")
     assert inside("crontab", "-l") == THEIRS

@@ -1,11 +1,14 @@
 """The command line where it needs no host, and its tables."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from rich.cells import cell_len
 
 import fleetctl
 from fleetctl import Gpu, HostReport, Problem, Report, Step, Summary, Worker, inventory
@@ -13,7 +16,10 @@ from fleetctl.cli import fleetctl as commands
 from fleetctl.cli.render import problems, steps
 from fleetctl.cli.render.gpus import gpu_table
 from fleetctl.cli.render.hosts import host_table
+from fleetctl.cli.render.lines import SYMBOLS_TO_ASCII
+from fleetctl.cli.render.tables import table
 from fleetctl.cli.render.workers import ps
+from fleetctl.commands.init import init
 from tests.driver import FLEETCTL, ROOT, require_programs
 
 
@@ -32,11 +38,12 @@ def test_every_public_name_can_be_imported():
 
 def test_every_command_and_flag_is_in_the_docs():
     text = (ROOT / "docs/commands.md").read_text()
+    documented = set(re.findall(r"--[a-z-]+", text))
     for name, command in commands.commands.items():
         assert f"`{name}" in text
         for leaf in getattr(command, "commands", {name: command}).values():
             flags = [flag for parameter in leaf.params for flag in parameter.opts if flag.startswith("--")]
-            assert [flag for flag in flags if flag not in text] == []
+            assert [flag for flag in flags if flag not in documented] == []
 
 
 def test_init_writes_an_inventory_that_loads_and_never_overwrites_one(ctl):
@@ -48,6 +55,16 @@ def test_init_writes_an_inventory_that_loads_and_never_overwrites_one(ctl):
     assert inventory.load() == loaded
     ctl("init", "--hosts", "not/a/host", "--force", status=2)
     assert inventory.load() == loaded
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["null", "~", "no", "0123", "- a", "*a", "{worker}", "a: b", "a #b", "'a' \"b\"", "a\n  b\n", "a\tb", "a\u2028b", "训练 🚀", "word " * 40],
+)  # fmt: skip
+def test_init_keeps_any_command_as_it_was_typed(tmp_path, command):
+    starter = init(str(tmp_path / "inventory.yaml"), [], None, command, force=False, dry_run=False)
+    assert inventory.load(starter.path).pools[0].command == command
+    assert yaml.safe_load(starter.text)["pools"]["work"]["command"] == command
 
 
 def test_the_inventory_may_be_named_before_or_after_the_command(ctl):
@@ -173,6 +190,34 @@ def test_every_view_fits_in_80_columns(size, model):
 
 def test_200_hosts_stay_readable():
     report = big_report(200, "RTX 4090")
-    assert len(text_of(ps(report, None, None))) < 210
-    assert len(steps.changes(report, 80, False)) < 12
+    rows = text_of(ps(report, None, None))
+    assert [row.split()[0] for row in rows if row.startswith("nc-")] == [host.name for host in report.hosts]
+    assert len(rows) < 210
+    changes = text_of(steps.changes(report, 80, False))
+    assert changes[1].split()[:4] == ["RTX", "4090", "started", "720"] and changes[-1] == "Started 720 workers."
+    assert len(changes) < 12
     assert "\n".join(text_of(problems.grouped(report.errors, 80))).count("no answer") == 1
+
+
+def test_columns_line_up_beside_wide_and_combining_characters():
+    rows = [["训练", "1"], ["cafe\u0301", "2"], ["plain", "3"]]
+    assert text_of(table(["NAME", "N"], rows, None)) == ["NAME   N", "训练   1", "cafe\u0301   2", "plain  3"]
+
+
+def test_wide_characters_are_cut_and_wrapped_to_the_terminal():
+    lines = text_of(table(["MODEL|cut", "WHY"], [["模型" * 20, "显存不足 " * 12]], 40))
+    assert max(map(cell_len, lines)) <= 40
+    assert "模…" in lines[1] or "型…" in lines[1]
+    assert "".join(lines).count("显存不足") == 12
+
+
+def test_a_table_of_ascii_and_bars_does_not_import_rich():
+    script = """if True:
+        import sys
+        from fleetctl.cli.render.lines import bar, sparkline
+        from fleetctl.cli.render.tables import table
+        assert table(["A|cut", "B", "C"], [["a" * 90, bar(0.45, 10, "green"), sparkline([1, None, 99])]], 40)
+        assert "rich" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert {cell_len(chr(symbol)) for symbol in SYMBOLS_TO_ASCII} == {1}
