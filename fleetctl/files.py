@@ -19,7 +19,7 @@ _OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
 
 
 def _folder(variable: str, default: Path) -> Path:
-    """platformdirs follows the XDG variables on Linux; this follows them on macOS too."""
+    """The folder under an XDG variable if that is set, on macOS as well as Linux, and otherwise the default."""
     base = os.environ.get(variable, "")
     return Path(base, "fleetctl") if os.path.isabs(base) else default
 
@@ -37,7 +37,10 @@ def cache_folder() -> Path:
 
 
 def under(folder: str | Path, path: str) -> str:
-    """A path as a file in `folder` writes it: relative to that folder, absolute, or from `~`."""
+    """Resolve a path that is written in a file in `folder`.
+
+    It may be relative to that folder, absolute, or under `~`.
+    """
     return os.path.join(folder, os.path.expanduser(path))
 
 
@@ -108,7 +111,7 @@ def editing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise cannot_write(path, error) from None
     try:
-        # NFS refuses to lock a folder. The write is atomic all the same.
+        # NFS cannot lock a folder. The write is still atomic there.
         with contextlib.suppress(OSError):
             fcntl.flock(folder, fcntl.LOCK_EX)
         yield
@@ -118,7 +121,7 @@ def editing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def held(purpose: str, inventory: Path, *words: str) -> Iterator[bool]:
-    """A lock on this machine that goes with its process. Yields False if another process has it."""
+    """Try to take a lock on this machine, and yield whether that worked. The lock ends if the process dies."""
     key = hashlib.sha256(os.fsencode("\0".join([str(inventory.resolve()), *words]))).hexdigest()[:16]
     path = state_folder() / "locks" / f"{purpose}-{key}"
     try:

@@ -16,7 +16,7 @@ Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Login(Struct, frozen=True, kw_only=True):
-    """How to log in. What is None is left to ssh's config, then to the defaults."""
+    """How to log in to a host. A setting that is None comes from ssh's config, or else from the defaults."""
 
     user: str | None = None
     key: str | None = None
@@ -29,6 +29,7 @@ class Login(Struct, frozen=True, kw_only=True):
     python: str | None = None
 
     def over(self, weaker: "Login") -> "Login":
+        """These settings, with any that are None taken from `weaker`."""
         pairs = ((name, getattr(self, name), getattr(weaker, name)) for name in Login.__struct_fields__)
         return Login(**{name: theirs if mine is None else mine for name, mine, theirs in pairs})
 
@@ -67,12 +68,12 @@ class Rental(Struct, frozen=True):
 class Host(Struct, frozen=True, kw_only=True):
     name: str
     routes: tuple[Route, ...] = ()
-    """In the order to try."""
+    """The addresses at which the host can be reached, in the order in which to try them."""
     local: bool = False
     login: Login = Login()
     tags: tuple[str, ...] = ()
     gpus: tuple[int, ...] | None = None
-    """The cards that we may use; None is all."""
+    """The indices of the GPUs that fleetctl may use. None means all of them."""
     usd_per_hour: float | None = None
     rental: Rental | None = None
     """Set if a provider listed this host."""

@@ -1,4 +1,4 @@
-"""Running a command on the controller, within limits of time and output, and the account that it runs as."""
+"""Running a program on the controller with limits on time and output, and finding the user's name."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 
 def user_name() -> str:
-    """A container may run under a user id that the password file lacks."""
+    """The current user's name. In a container, the user id may be missing from the password file."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -30,7 +30,7 @@ def user_name() -> str:
 async def run(
     *argv: str, timeout_s: float, cwd: Path | None = None, stdin: bytes = b"", env: Mapping[str, str] | None = None
 ) -> Outcome:
-    """Run a program to its end. If it is cut short, its children go with it."""
+    """Run a program and collect its output. On a timeout or cancellation, it is killed along with its children."""
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(

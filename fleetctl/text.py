@@ -1,22 +1,22 @@
-"""Wording for messages, and making other people's text safe to show."""
+"""Helpers for wording messages, and for making untrusted text safe to show."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
-# Control characters but the tab, those that reorder text, and halves of surrogate pairs.
+# Control characters other than tab, characters that change the text's direction, and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """One line that can do nothing to a terminal."""
+    """Reduce text to one line with no control characters or escape sequences, which is safe to print."""
     if text.isprintable():
         return text
     return _CONTROLS.sub("", _ESCAPES.sub("", text).replace("\n", " "))
 
 
 def encodable(text: str) -> str:
-    """With `?` for each byte of an argument or a file's name that was not UTF-8."""
+    """Replace with `?` each byte of an argument or a file name that was not valid UTF-8."""
     return text.encode(errors="replace").decode()
 
 
@@ -28,15 +28,18 @@ def excerpt(output: bytes | str, limit: int = 200) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """A number and its noun, such as "1 host" or "2,000 hosts"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def some(names: Sequence[str], limit: int = 6) -> str:
+    """Join names with commas, and end a long list with "and N more"."""
     rest = len(names) - limit
     return ", ".join(names) if rest <= 1 else f"{', '.join(names[:limit])} and {rest:,} more"
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of, if any is close."""
     import difflib
 
     folded = {choice.lower(): choice for choice in choices}
@@ -45,6 +48,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def duration(seconds: float) -> str:
+    """A short, rounded-down duration, such as "90s" or "3h"."""
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= size * 2:
             return f"{int(seconds // size)}{unit}"

@@ -17,9 +17,9 @@ from fleetctl.errors import FleetError
 def run(shell: bool) -> int:
     if sys.platform != "linux":
         raise FleetError("not_linux", "the demo's hosts run on this machine, and a host needs Linux", "run it on Linux")
-    import fleetctl.transport  # noqa: F401  It quiets asyncssh, and must come first.
+    import fleetctl.transport  # noqa: F401  This silences asyncssh's warnings, so it must be imported first.
     from fleetctl.demo import tour
-    from fleetctl.demo.world import World
+    from fleetctl.demo.simulated_fleet import DemoFleet
 
     async def main(folder: Path) -> int:
         task = asyncio.current_task()
@@ -27,8 +27,8 @@ def run(shell: bool) -> int:
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with contextlib.suppress(asyncio.CancelledError):
-            async with World(folder) as world:
-                return await (tour.open_shell if shell else tour.show)(world)
+            async with DemoFleet(folder) as fleet:
+                return await (tour.open_shell if shell else tour.show)(fleet)
         return 130
 
     with tempfile.TemporaryDirectory(prefix="fleetctl-demo-") as folder:

@@ -1,4 +1,4 @@
-"""The inventory: finding it, reading it, and refusing it with a file and a line."""
+"""Finding and reading the inventory. Every error in it is reported with its file and line."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ MAX_INVENTORY_BYTES = 8 << 20
 
 
 def locate(given: str | os.PathLike[str] | None) -> Path | None:
-    """The inventory that is meant, or None if there is none in the usual places."""
+    """The inventory's path: the given one, else FLEETCTL_INVENTORY, else a default place that has one, else None."""
     named = given or os.environ.get("FLEETCTL_INVENTORY")
     if named:
         return Path(os.path.expanduser(named))

@@ -23,7 +23,7 @@ class Node:
         self.file = file
         self.line = line
         self.key = ""
-        self.size = 1  # With aliases expanded.
+        self.size = 1  # The number of values in this subtree, with aliases expanded.
 
     def error(self, message: str, fix: str | None = None) -> UsageError:
         subject = f"{self.key}: " if self.key else ""
@@ -35,12 +35,13 @@ class Node:
         return self.error(f"expected {wanted}, and found {found}", fix)
 
     def under(self, key: str, line: int) -> "Node":
+        """A copy of this node whose errors name `key` and `line`."""
         node = Node(self.value, self.file, line)
         node.key, node.size = key, self.size
         return node
 
     def with_text(self, text: str) -> "Node":
-        """To blame this place for one of the values below it."""
+        """A copy of this node with another value, so that an error about a nested value points to this line."""
         node = self.under(self.key, self.line)
         node.value = text
         return node
@@ -53,7 +54,7 @@ class Node:
         return self.value
 
     def items(self) -> "list[Node]":
-        """A list. One value by itself is a list of one."""
+        """The items of a list. A single value counts as a list of one."""
         if self.value is None:
             return []
         return [item.under(self.key, item.line) for item in self.value] if isinstance(self.value, list) else [self]
@@ -108,7 +109,7 @@ class _Builder:
             node.value = None if empty else event.value
         else:
             children = self._children(node, depth + 1)
-            node.value = children if isinstance(event, yaml.SequenceStartEvent) else _pairs(children)
+            node.value = children if isinstance(event, yaml.SequenceStartEvent) else _to_mapping(children)
         if event.anchor:
             self.anchors[event.anchor] = node
         return node
@@ -123,7 +124,7 @@ class _Builder:
         return children
 
 
-def _pairs(children: list[Node]) -> dict[str, Node]:
+def _to_mapping(children: list[Node]) -> dict[str, Node]:
     own: dict[str, Node] = {}
     merged: dict[str, Node] = {}
     for key, value in zip(children[::2], children[1::2], strict=True):

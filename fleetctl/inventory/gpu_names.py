@@ -1,4 +1,4 @@
-"""Matching a card's name to a key of `per_gpu`. Names match whole: L40 is not L40S, nor 3090 a 3090 Ti."""
+"""Matching a GPU's name to a key of `per_gpu`. The whole model must match: L40 is not L40S, and 3090 is not 3090 Ti."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ _ALIASES = {
 
 
 class Model(NamedTuple):
-    """Memory and form are set only for the families whose plain name covers several cards."""
+    """A GPU model. Memory and form factor are set only for families, such as A100, that come in several variants."""
 
     base: str
     memory_gb: int | None = None
@@ -30,27 +30,28 @@ class Model(NamedTuple):
 def identify(name: str) -> Model:
     lowered = re.sub(r"[-_\s]+", " ", name.lower())
 
-    def bare(text: str) -> str:
+    def without_vendor(text: str) -> str:
         return " ".join(_VENDOR_WORDS.sub(" ", text).split())
 
-    if family := _FAMILY.fullmatch(bare(re.sub(r"[()]", " ", lowered))):
+    if family := _FAMILY.fullmatch(without_vendor(re.sub(r"[()]", " ", lowered))):
         memory, form = re.search(r"(\d+) ?g", family[2]), re.search(r"sxm|pcie|nvl|hbm3", family[2])
         # NVML calls the SXM H100 "H100 80GB HBM3", and leaves the memory out of the PCIe one's name.
         return Model(family[1], int(memory[1]) if memory else None, form[0].replace("hbm3", "sxm") if form else None)
-    base = re.sub(r"[^a-z0-9]", "", bare(re.sub(r"\(.*?\)", " ", lowered)))
+    base = re.sub(r"[^a-z0-9]", "", without_vendor(re.sub(r"\(.*?\)", " ", lowered)))
     return Model(_ALIASES.get(base, base))
 
 
 def covers(key: str, name: str, total_mib: int | None = None) -> bool:
-    wanted, card = identify(key), identify(name)
-    memory_gb = card.memory_gb or (round(total_mib / 1024) if total_mib else None)
-    return wanted.base == card.base and wanted.form in (None, card.form) and wanted.memory_gb in (None, memory_gb)
+    """Whether a key of `per_gpu` applies to the GPU with this name and memory."""
+    wanted, gpu = identify(key), identify(name)
+    memory_gb = gpu.memory_gb or (round(total_mib / 1024) if total_mib else None)
+    return wanted.base == gpu.base and wanted.form in (None, gpu.form) and wanted.memory_gb in (None, memory_gb)
 
 
 def best_key(keys: Iterable[str], name: str, total_mib: int | None = None) -> str | None:
-    """The most specific key that covers a card. Between a memory size and a form, the size decides."""
-    fitting = (key for key in keys if covers(key, name, total_mib))
-    return max(fitting, key=lambda key: (bool(identify(key).memory_gb), bool(identify(key).form)), default=None)
+    """The most specific key that applies to a GPU. A key with a memory size wins over one with a form factor."""
+    matching = (key for key in keys if covers(key, name, total_mib))
+    return max(matching, key=lambda key: (bool(identify(key).memory_gb), bool(identify(key).form)), default=None)
 
 
 def short_name(name: str) -> str:

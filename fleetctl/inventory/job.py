@@ -1,4 +1,4 @@
-"""A job: finite work, as a command and the values that it is run with."""
+"""A job in the inventory: a command, and the values to run it with, one task for each set of values."""
 
 import re
 from typing import Annotated
@@ -12,14 +12,14 @@ from fleetctl.inventory.rows import SUFFIXES, Row
 from fleetctl.inventory.template import placeholders
 
 FREE_BELOW_MIB = 2000
-OF_THE_JOB = ("job", "task_count")
-OF_A_TASK = ("task", "task_number")
+JOB_PLACEHOLDERS = ("job", "task_count")
+TASK_PLACEHOLDERS = ("task", "task_number")
 OF_A_LAUNCH = ("worker", "host", "gpus", "devices", "gpu_count", "port")
-BUILT_IN = (*OF_THE_JOB, *OF_A_TASK, *OF_A_LAUNCH)
+BUILT_IN = (*JOB_PLACEHOLDERS, *TASK_PLACEHOLDERS, *OF_A_LAUNCH)
 
 
 class Span(Struct, frozen=True):
-    """`0..5`, both ends included."""
+    """A range such as `0..5`, which includes both ends. Numbers are padded with zeros to `width`."""
 
     first: int
     last: int
@@ -80,7 +80,7 @@ class Expect(Struct, frozen=True, kw_only=True):
 
     @property
     def filled_by_task(self) -> tuple[str, ...]:
-        """What takes a task's own values. With `rows`, the paths take the columns of that file as well."""
+        """The templates that only a task's own values fill in. With `rows`, the paths also use that file's columns."""
         return (self.rows,) if self.rows else self.templates
 
 
@@ -118,9 +118,9 @@ class Job(Program, frozen=True, kw_only=True):
     split: Annotated[int | None, values.whole(1, 10**14)] = None
     shards: Annotated[int | None, values.whole(1, 10**14)] = None
     per_gpu: Annotated[int | None, _per_gpu] = 1
-    """None is `auto`."""
+    """None stands for `auto`."""
     group_gpus: Annotated[bool, values.flag] = False
-    gpus: Annotated[tuple[int, ...] | None, values.cards] = None
+    gpus: Annotated[tuple[int, ...] | None, values.gpu_indices] = None
     when_busy: Annotated[str, values.one_of("wait", "share")] = "wait"
     free_below_mib: Annotated[int | None, _free_below] = field(default=None, name="free_below")
     retries: Annotated[int, values.whole(0, 1000)] = 0
@@ -135,7 +135,7 @@ class Job(Program, frozen=True, kw_only=True):
         return [self.command, self.activate or "", self.log or "", *self.env.values()]
 
     def own_names(self) -> set[str]:
-        """The placeholders that a task has, but for those of `each`."""
+        """The placeholders that every task has, apart from those that `each` defines."""
         return {*BUILT_IN, *self.params, *(("start", "end") if self.split else ())}
 
     def used_by_tasks(self) -> list[str]:
@@ -145,7 +145,7 @@ class Job(Program, frozen=True, kw_only=True):
         return [name for name in dict.fromkeys(names) if not name.startswith("rows.")]
 
     def listed_columns(self, then: bool = True) -> list[str]:
-        """The columns of {rows.COLUMN}."""
+        """The columns that the job's commands refer to as {rows.COLUMN}."""
         texts = self._commands()
         if then and self.then:
             texts.append(self.then.command)
@@ -156,7 +156,7 @@ class Job(Program, frozen=True, kw_only=True):
 def read_job(name: str, node: Node) -> Job:
     job = values.read_struct(Job, node, name=name)
     _check_names(job, node)
-    _check_agreement(job, node.mapping())
+    _check_key_combinations(job, node.mapping())
     return job
 
 
@@ -177,30 +177,32 @@ def _check_names(job: Job, node: Node) -> None:
     known = [*sorted(job.own_names()), *columns, *lists]
     if from_file:
         known += job.used_by_tasks()  # A file's columns are checked when it is read.
-    once = ("job", *job.params)
-    check_program(job, node, known, ("host", *once), pinned=True)
-    check_placeholders(keys.get("markers"), once)
-    check_placeholders(keys.get("each"), once)
+    job_wide = ("job", *job.params)
+    check_program(job, node, known, ("host", *job_wide), pinned=True)
+    check_placeholders(keys.get("markers"), job_wide)
+    check_placeholders(keys.get("each"), job_wide)
     if job.then:
-        check_placeholders(keys["then"].with_text(job.then.command), [*OF_THE_JOB, *OF_A_LAUNCH, *job.params, *lists])
+        check_placeholders(
+            keys["then"].with_text(job.then.command), [*JOB_PLACEHOLDERS, *OF_A_LAUNCH, *job.params, *lists]
+        )
     if job.expect:
         stable = [name for name in known if name not in (*OF_A_LAUNCH, *lists)] + ["host"]
         for text in job.expect.filled_by_task:
             check_placeholders(keys["expect"].with_text(text), stable)
 
 
-def _check_agreement(job: Job, keys: dict[str, Node]) -> None:
-    """Keys that need each other, or rule each other out."""
+def _check_key_combinations(job: Job, keys: dict[str, Node]) -> None:
+    """Check the keys that require each other, or that cannot be used together."""
     if job.per_gpu is None and not job.vram_mib:
         raise keys["per_gpu"].error("`auto` must know what a task needs", "add `vram`")
     if job.group_gpus and not job.vram_mib:
         raise keys["group_gpus"].error("this must know what a task needs", "add `vram`")
     if job.group_gpus and (job.gpus or job.gpu_count > 1):
-        raise keys["group_gpus"].error("the cards are fixed", "remove one key")
+        raise keys["group_gpus"].error("the GPUs are fixed", "remove one key")
     if job.gpus and "gpu_count" in keys and job.gpu_count != len(job.gpus):
         raise keys["gpus"].error("gpu_count differs", "remove it")
     if job.gpus == ():
-        raise keys["gpus"].error("this names no card", "list at least one")
+        raise keys["gpus"].error("this names no GPU", "list at least one")
     if job.skip_existing and not job.expect:
         raise keys["skip_existing"].error("this must know the outputs", "add `expect`")
     if job.split and job.shards and job.shards > job.split:

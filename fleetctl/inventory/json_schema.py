@@ -1,4 +1,7 @@
-"""The inventory's JSON Schema, for editors. The keys come from the structs; the readers remain the judge."""
+"""The inventory's JSON Schema, for editors.
+
+Its keys come from the structs. fleetctl itself validates with the readers in `values`, which are stricter.
+"""
 
 import json
 from typing import Any
@@ -14,12 +17,12 @@ Json = dict[str, Any]
 FILE_NAME = "inventory.schema.json"
 
 
-def _any(*shapes: Json) -> Json:
+def _any_of(*shapes: Json) -> Json:
     return {"anyOf": list(shapes)}
 
 
-def _some(shape: Json) -> Json:
-    return _any({"type": "array", "items": shape}, shape)
+def _one_or_list(shape: Json) -> Json:
+    return _any_of({"type": "array", "items": shape}, shape)
 
 
 def _map(shape: Json) -> Json:
@@ -36,20 +39,26 @@ def _ref(name: str) -> Json:
 
 _TEXT: Json = {"type": "string"}
 _SCALAR: Json = {"type": ["string", "number", "boolean"]}
-_FLAG: Json = _any({"type": "boolean"}, _choice(*values.FLAGS))
+_FLAG: Json = _any_of({"type": "boolean"}, _choice(*values.FLAGS))
 _WHOLE: Json = {"type": "integer", "minimum": 0}
 _AMOUNT: Json = {"type": ["string", "number"], "pattern": r"^[0-9.]"}
-_OR_OFF = _any(_AMOUNT, _choice("off", "never"), {"const": False})
-_TARGET = _any(_WHOLE, _choice("auto"))
+_OR_OFF = _any_of(_AMOUNT, _choice("off", "never"), {"const": False})
+_TARGET = _any_of(_WHOLE, _choice("auto"))
 
 _KEYS: dict[str, tuple[Json, str]] = {
-    "ssh": (_ref("ssh"), "How to log in. The same keys on a host or a source win."),
-    "Inventory.hosts": (_some(_any(_SCALAR, _ref("host"))), "gpu1, me@box:2222, gpu[01-08], an ssh command, or local."),
-    "sources": (_some(_any(*map(_ref, SOURCE_TYPES))), "More hosts, from a provider, a file or a command."),
-    "secret_stores": (_some(_any(_choice("keyring", "file", "env"), _ref("store"))), "Where secrets are looked for."),
+    "ssh": (_ref("ssh"), "How to log in. The same keys on a host or a source override these."),
+    "Inventory.hosts": (
+        _one_or_list(_any_of(_SCALAR, _ref("host"))),
+        "gpu1, me@box:2222, gpu[01-08], an ssh command, or local.",
+    ),
+    "sources": (_one_or_list(_any_of(*map(_ref, SOURCE_TYPES))), "More hosts, from a provider, a file or a command."),
+    "secret_stores": (
+        _one_or_list(_any_of(_choice("keyring", "file", "env"), _ref("store"))),
+        "Where secrets are looked for.",
+    ),
     "pools": (_map(_ref("pool")), "Long-running commands, by name."),
     "jobs": (_map(_ref("job")), "Finite work, by name."),
-    "notify": (_ref("notify"), "Where rebalance and run tell of changes."),
+    "notify": (_ref("notify"), "Where rebalance and run send notifications."),
     "user": (_SCALAR, "The account on the host."),
     "key": (_TEXT, "The only private key to offer."),
     "config": (_TEXT, "An ssh config file, in place of the usual ones."),
@@ -57,13 +66,13 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "host_keys": (_choice("accept-new", "strict"), "Whether a new host's key is pinned or refused."),
     "jump": (_TEXT, "A jump host, such as me@bastion."),
     "via": (_choice("asyncssh", "openssh"), "openssh runs the ssh program."),
-    "timeout": (_AMOUNT, "For the login, for silence, for the host lock and for the GPU driver."),
+    "timeout": (_AMOUNT, "How long to wait for a login, a silent host, the host lock or the GPU driver."),
     "python": (_TEXT, "The agent's Python on the host."),
     "name": (_SCALAR, "The host's name, which its workers' names begin with."),
-    "address": (_SCALAR, "A host in any spelling."),
+    "address": (_SCALAR, "The host, in any form that hosts accepts."),
     "HostEntry.port": (_WHOLE, "The SSH port."),
-    "tags": (_some(_SCALAR), "For selectors such as tag:eu."),
-    "gpus": ({"type": "array", "items": _WHOLE}, "The indices of the cards to use."),
+    "tags": (_one_or_list(_SCALAR), "For selectors such as tag:eu."),
+    "gpus": ({"type": "array", "items": _WHOLE}, "The indices of the GPUs to use."),
     "usd_per_hour": ({"type": ["number", "string"]}, "What the host costs."),
     "label": (_SCALAR, "A glob that a rental's label must match."),
     "name_from": (_TEXT, "A regular expression for the part of the label that names the host."),
@@ -74,49 +83,52 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "workdir": (_TEXT, "The folder on the host. Default: the home."),
     "activate": (_TEXT, "A shell line to run first, such as: source ~/venv/bin/activate"),
     "container_env": (_FLAG, "In a container, add PID 1's environment, which sshd drops."),
-    "hosts": (_some(_SCALAR), "Names, globs and tag:NAME. Default: all."),
-    "gpu_count": (_WHOLE, "Cards for each worker or task."),
-    "vram": (_AMOUNT, "The memory needed on each card, such as 3 GiB."),
+    "hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME. Default: all."),
+    "gpu_count": (_WHOLE, "GPUs for each worker or task."),
+    "vram": (_AMOUNT, "The memory needed on each GPU, such as 3 GiB."),
     "pin": (_FLAG, "Whether to set CUDA_VISIBLE_DEVICES."),
     "env": (_map(_SCALAR), "Variables. They are not secret."),
-    "secrets": (_some(_TEXT), "Variables whose values come from the secret stores."),
+    "secrets": (_one_or_list(_TEXT), "Variables whose values come from the secret stores."),
     "log": (_TEXT, "A log file of your own, which is never rotated."),
-    "files": (_some(_TEXT), "Copied into workdir when they differ."),
+    "files": (_one_or_list(_TEXT), "Copied into workdir when they differ."),
     "setup": (_SCALAR, "Runs once on each host, and again when it or the files change."),
-    "stop_timeout": (_AMOUNT, "Between SIGTERM and SIGKILL."),
+    "stop_timeout": (_AMOUNT, "The time between SIGTERM and SIGKILL."),
     "stall_after": (_OR_OFF, "No output for this long is a failure."),
-    "Pool.per_gpu": (_any(_TARGET, _map(_TARGET)), "Workers on each card: a number, auto, or a map by GPU model."),
-    "per_host": (_WHOLE, "Workers with no card of their own, in place of per_gpu."),
+    "Pool.per_gpu": (_any_of(_TARGET, _map(_TARGET)), "Workers on each GPU: a number, auto, or a map by GPU model."),
+    "per_host": (_WHOLE, "Workers with no GPU of their own, in place of per_gpu."),
     "max_per_host": (_WHOLE, "The most workers on one host."),
-    "free_below": (_OR_OFF, "Leave alone a card on which others hold more than this."),
-    "port": (_WHOLE, "{port} is this plus the worker's place on the host."),
-    "adopt": (_any(_FLAG, _TEXT), "Count workers that run already: true, false, or a regular expression."),
+    "free_below": (_OR_OFF, "Skip a GPU on which other programs hold more memory than this."),
+    "port": (_WHOLE, "{port} is this plus the worker's number on the host."),
+    "adopt": (_any_of(_FLAG, _TEXT), "Count workers that run already: true, false, or a regular expression."),
     "restart": (_choice("on-failure", "always", "never"), "When the keeper starts the worker again."),
-    "max_restarts": (_WHOLE, "In a row."),
-    "stagger": (_AMOUNT, "Between starts on one host."),
+    "max_restarts": (_WHOLE, "The most restarts in a row."),
+    "stagger": (_AMOUNT, "The pause between starts on one host."),
     "settle": (_AMOUNT, "How long a new worker must live to be called started."),
     "ready": (_TEXT, "A regular expression for the log line that a restart waits for."),
     "progress": (_TEXT, "A regular expression whose group is a rising counter in the log."),
-    "each": (_any(_TEXT, _map(_some(_SCALAR)), {"type": "array", "items": _map(_SCALAR)}), "The tasks' values."),
-    "params": (_map(_any(_SCALAR, {"type": "null"})), "Values given on the command line. null means required."),
+    "each": (
+        _any_of(_TEXT, _map(_one_or_list(_SCALAR)), {"type": "array", "items": _map(_SCALAR)}),
+        "The tasks' values.",
+    ),
+    "params": (_map(_any_of(_SCALAR, {"type": "null"})), "Values given on the command line. null means required."),
     "split": (_WHOLE, "Cut 0 to N into ranges {start} and {end}."),
     "shards": (_WHOLE, "How many tasks. Default with split: one for each usable GPU."),
-    "Job.per_gpu": (_TARGET, "This job's tasks on one card."),
-    "group_gpus": (_FLAG, "Small cards may add up to vram."),
-    "when_busy": (_choice("wait", "share"), "share takes the least used cards now."),
-    "retries": (_WHOLE, "Further tries of a task that fails."),
-    "Job.timeout": (_OR_OFF, "From a task's start."),
+    "Job.per_gpu": (_TARGET, "How many of this job's tasks may share one GPU."),
+    "group_gpus": (_FLAG, "Let a task use several small GPUs whose memory adds up to vram."),
+    "when_busy": (_choice("wait", "share"), "wait waits for free GPUs, and share starts now on the least used ones."),
+    "retries": (_WHOLE, "How many times to retry a task that fails."),
+    "Job.timeout": (_OR_OFF, "How long a task may run."),
     "lost_after": (_OR_OFF, "Run a silent host's tasks elsewhere after this long."),
-    "expect": (_any(_some(_TEXT), _ref("expect")), "Outputs that must exist for a task to be done."),
+    "expect": (_any_of(_one_or_list(_TEXT), _ref("expect")), "Outputs that must exist for a task to be done."),
     "skip_existing": (_FLAG, "A task whose outputs exist already is done."),
-    "then": (_any(_TEXT, _ref("then")), "Runs once, when every task is done."),
-    "markers": (_TEXT, "Leaves NAME.complete or NAME.incomplete."),
+    "then": (_any_of(_TEXT, _ref("then")), "Runs once, when every task is done."),
+    "markers": (_TEXT, "Writes NAME.complete or NAME.incomplete when the job ends."),
     "rows": (_TEXT, "A file on the host, with a row for each output."),
-    "path": (_some(_TEXT), "An output's path."),
-    "paths": (_some(_TEXT), "The outputs' paths."),
-    "webhook": (_any(_TEXT, _ref("webhook")), "Slack, Discord, ntfy, or any address that takes JSON."),
+    "path": (_one_or_list(_TEXT), "An output's path."),
+    "paths": (_one_or_list(_TEXT), "The outputs' paths."),
+    "webhook": (_any_of(_TEXT, _ref("webhook")), "Slack, Discord, ntfy, or any address that takes JSON."),
     "secret": (_TEXT, "The secret that holds the address."),
-    "format": (_choice("slack", "discord", "ntfy", "json"), "Default: told by the address."),
+    "format": (_choice("slack", "discord", "ntfy", "json"), "Default: detected from the address."),
 }
 
 

@@ -11,7 +11,7 @@ from fleetctl.inventory.gpu_names import best_key, identify
 from fleetctl.inventory.program import Program, check_program
 
 MAX_WORKERS = 1000
-"""On one host."""
+"""The most workers that a pool may have on one host."""
 
 PLACEHOLDERS = ("worker", "host", "pool", "gpus", "devices", "gpu_count", "port")
 _count = values.whole(0, MAX_WORKERS)
@@ -28,9 +28,9 @@ def _per_gpu(node: Node) -> dict[str, int | str]:
         return {"default": _target(node)}
     targets: dict[str, int | str] = {}
     for key, value in node.value.items():
-        twin = next((other for other in targets if identify(other) == identify(key)), None)
-        if twin:
-            raise value.error(f"this is the same card as `{twin}`", "keep one of the two")
+        duplicate = next((other for other in targets if identify(other) == identify(key)), None)
+        if duplicate:
+            raise value.error(f"this is the same GPU as `{duplicate}`", "keep one of the two")
         if ":" in key:
             raise value.error("the number is missing", "put a space after the colon")
         targets["default" if key.lower() == "default" else key] = _target(value)
@@ -62,7 +62,7 @@ class Pool(Program, frozen=True, kw_only=True):
     progress: Annotated[str | None, _progress] = None
 
     def key_for(self, model: str, total_mib: int | None) -> str | None:
-        """The key of `per_gpu` that applies to a card."""
+        """The key of `per_gpu` that applies to a GPU."""
         keys = self.per_gpu or {}
         return best_key(keys, model, total_mib) or ("default" if "default" in keys else None)
 
@@ -82,5 +82,5 @@ def read_pool(name: str, node: Node) -> Pool:
             raise keys["vram"].error("a bare size is MiB, and `auto` would start hundreds", fix)
     for key in ("vram", "gpu_count", "free_below"):
         if pool.per_host is not None and key in keys:
-            raise keys[key].error("per_host workers have no card of their own", f"use `per_gpu`, or remove `{key}`")
+            raise keys[key].error("per_host workers have no GPU of their own", f"use `per_gpu`, or remove `{key}`")
     return pool

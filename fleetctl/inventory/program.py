@@ -27,14 +27,14 @@ def host_matches(host: Host, selector: str) -> bool:
 
 
 def digest(*parts: object) -> str:
-    """Stored on hosts and compared by later releases, so its input must never change form."""
+    """Hash some values. Hosts store the result and later releases compare it, so the input's form must never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Program(Struct, frozen=True, kw_only=True):
     name: str
     constants: dict[str, str] = {}
-    """A job's parameters, once they are given."""
+    """The values of a job's parameters, filled in when the job is run."""
     command: Annotated[str, values.shell]
     workdir: Annotated[str | None, values.words] = None
     activate: Annotated[str | None, values.shell] = None
@@ -60,11 +60,11 @@ class Program(Struct, frozen=True, kw_only=True):
 
     @property
     def recipe(self) -> str:
-        """Equal for two that run the same command in the same folder."""
+        """A digest that is equal for programs that run the same command in the same folder."""
         return digest(self.command, self.workdir)
 
     def revision(self, files: Sequence[object] = ()) -> str:
-        """A worker that started under another revision is outdated."""
+        """A digest of the settings that affect a running worker. A worker with another revision is outdated."""
         return digest(self.command, self.workdir, self.activate, self.env, sorted(self.secrets), *files)
 
 
@@ -79,7 +79,10 @@ def check_placeholders(node: Node | None, known: Sequence[str]) -> None:
 
 
 def check_program(program: Program, node: Node, known: Sequence[str], shared: Sequence[str], pinned: bool) -> None:
-    """`shared` are the placeholders that have one value for the whole host."""
+    """Check a program's name, placeholders and variables.
+
+    `known` holds all of its placeholders, and `shared` those that have one value for the whole host.
+    """
     if safe_name(program.name) != program.name:
         fix = f"call it `{safe_name(program.name) or 'work'}`"
         raise node.error("this name may hold only letters, digits and ._-", fix)
@@ -97,4 +100,4 @@ def check_program(program: Program, node: Node, known: Sequence[str], shared: Se
         if variable in program.secrets:
             raise value.error("this is also one of the secrets", "take it out of `env`")
         if variable == "CUDA_VISIBLE_DEVICES" and program.pin and pinned:
-            raise value.error("fleetctl sets this", "limit the cards with `gpus:` on the host, or set `pin: false`")
+            raise value.error("fleetctl sets this", "limit the GPUs with `gpus:` on the host, or set `pin: false`")

@@ -17,12 +17,15 @@ LINE = "line"
 _TITLE_ROWS = 20
 
 
-def _wrong(origin: str, line: int, message: str, fix: str) -> FleetError:
+def _error(origin: str, line: int, message: str, fix: str) -> FleetError:
     return FleetError("rows", f"{origin}:{line}: {message}", fix)
 
 
 def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> list[Row]:
-    """`wanted` are the columns that will be used. It stops at one row more than `most`."""
+    """Read a file's rows, each of which must have the `wanted` columns.
+
+    Reading stops after `most` + 1 rows, so the caller can tell that there are too many.
+    """
     if origin.lower().endswith(".txt"):
         numbered = _text_rows(text)
     elif origin.lower().endswith((".csv", ".tsv")):
@@ -34,9 +37,9 @@ def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> lis
         for column in wanted:
             if column not in row:
                 fix = f"add it, or use a column that there is: {', '.join(list(row)[:12])}"
-                raise _wrong(origin, line, f"this row has no `{column}`", fix)
+                raise _error(origin, line, f"this row has no `{column}`", fix)
             if "\0" in row[column] or encodable(row[column]) != row[column]:
-                raise _wrong(origin, line, f"`{column}` holds a character that no command can take", "remove it")
+                raise _error(origin, line, f"`{column}` holds a character that no command can take", "remove it")
         rows.append(row)
         if len(rows) > most:
             break
@@ -52,12 +55,12 @@ def _text_rows(text: str) -> Iterator[tuple[int, Row]]:
 
 
 def plain_name(heading: str) -> str:
-    """`Case ID` is the column case_id."""
+    """Normalise a heading, so that `Case ID` becomes case_id."""
     return re.sub(r"\W+", "_", heading.strip().lower()).strip("_")
 
 
 def _records(text: str, origin: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    # Spaces after the commas are a style if the file's first such line has them, and part of a value if not.
+    # If the first row has a space after a delimiter, such spaces are layout. Otherwise they belong to the values.
     first = re.search(f"(?m)^.*[^{re.escape(delimiter)}\\s]{re.escape(delimiter)}.*", text[:65536])
     spaced = delimiter != "\t" and first is not None and f"{delimiter} " in first[0]
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -68,15 +71,15 @@ def _records(text: str, origin: str, delimiter: str) -> Iterator[tuple[int, list
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise _wrong(origin, line, f"this row cannot be read: {error}", "check its quotes") from None
+        raise _error(origin, line, f"this row cannot be read: {error}", "check its quotes") from None
 
 
 def find_header(text: str, wanted: Collection[str], any_of: Collection[str] = ()) -> tuple[str, int] | None:
-    """The delimiter and the line of the first row that names the columns. A title may stand above it."""
+    """Find the header, which may be below a title. Returns its delimiter and its line number."""
     needed = set(map(plain_name, wanted))
     for number, line in enumerate(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS], 1):
         if re.fullmatch(r'"?sep=."?\s*', line):
-            continue  # A hint for Excel.
+            continue  # This line only tells Excel the delimiter.
         widths = {}
         for delimiter in ",;\t|":
             cells = [plain_name(cell) for cell in line[:65536].split(delimiter)]
@@ -103,17 +106,17 @@ def table_rows(
     spelling = {plain_name(column): column for column in wanted}
     names = [h.strip() if h.strip() in wanted else spelling.get(plain_name(h), plain_name(h)) for h in headings]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise _wrong(origin, start, f"two columns are called `{twice}`", "rename one")
+        raise _error(origin, start, f"two columns are called `{twice}`", "rename one")
     if missing := next((column for column in wanted if column not in names), None):
         fix = "give each column a heading of its own, with no quotes around the whole line"
-        raise _wrong(origin, start, f"the header has no column `{missing}`", fix)
-    width = max(place for place, name in enumerate(names, 1) if name)
+        raise _error(origin, start, f"the header has no column `{missing}`", fix)
+    width = max(index for index, name in enumerate(names, 1) if name)
     for line, cells in records:
         if cells == headings:
-            continue  # Two exports, one after the other.
+            continue  # A repeated header, from two exports joined together.
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             fix = f"give it a cell for each column, and put quotes around a value that holds {delimiter!r}"
-            raise _wrong(origin, line, f"this row has {len(cells)} cells, and the header has {width}", fix)
+            raise _error(origin, line, f"this row has {len(cells)} cells, and the header has {width}", fix)
         _check_is_data([cell.strip() for cell in cells[:width]], origin, line, under_header=line == start + 1)
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         for column in wanted:
@@ -128,22 +131,22 @@ def _check_is_data(cells: list[str], origin: str, line: int, under_header: bool)
     elif under_header and len(cells) > 1 and all(re.fullmatch(r"-|%|\(.{1,12}\)|\[[^\d,]{1,12}\]", c) for c in filled):
         what = "units"
     if what:
-        raise _wrong(origin, line, f"this looks like a row of {what}", "delete it; if it is data, use a .jsonl file")
+        raise _error(origin, line, f"this looks like a row of {what}", "delete it; if it is data, use a .jsonl file")
 
 
 def _check_cell(value: str, column: str, delimiter: str, origin: str, line: int) -> None:
     if delimiter == ";" and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", value.strip()):
         fix = f"write {value.replace(',', '.')}; if the comma is meant, save the file with commas between its columns"
-        raise _wrong(origin, line, f"`{column}` is {value}, which may be a number with a decimal comma", fix)
+        raise _error(origin, line, f"`{column}` is {value}, which may be a number with a decimal comma", fix)
     if re.fullmatch(r"-?\d{1,3}([\xa0\u202f]\d{3})+([.,]\d+)?", value):
         message = f"`{column}` is {value}, with a space between its thousands"
-        raise _wrong(origin, line, message, "write only the digits")
+        raise _error(origin, line, message, "write only the digits")
     if re.fullmatch(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)", value.strip()):
-        raise _wrong(origin, line, f"`{column}` is the spreadsheet error {value.strip()}", "correct that cell")
+        raise _error(origin, line, f"`{column}` is the spreadsheet error {value.strip()}", "correct that cell")
 
 
 class _Number(str):
-    """A number of JSON's, in its own spelling."""
+    """A JSON number, kept exactly as it was written."""
 
 
 def _as_text(value: Any, inside: bool = False) -> str:
@@ -162,22 +165,22 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_Number, object_pairs_hook=_object)
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")
 
 
 def _json_rows(text: str, origin: str) -> Iterator[tuple[int, Row]]:
-    """One object after another: a line each, spread over lines, or inside one array."""
+    """Read a sequence of JSON objects. They may be one on each line, spread over lines, or inside one array."""
     text = text.rstrip()
     if text.lstrip().startswith("[") and text.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]
     at, line = 0, 1
-    while (gap := _BETWEEN.match(text, at)) and gap.end() < len(text):
+    while (gap := _BETWEEN_OBJECTS.match(text, at)) and gap.end() < len(text):
         line += gap[0].count("\n")
         try:
             value, at = _DECODER.raw_decode(text, gap.end())
             row = {key: _as_text(item) for key, item in value.items() if item is not None}
         except (ValueError, AttributeError, RecursionError) as error:
             why = "it is no object" if isinstance(error, AttributeError) else getattr(error, "msg", str(error))
-            raise _wrong(origin, line, f"this row is not valid JSON: {why}", 'write one {"name": ...} a line') from None
+            raise _error(origin, line, f"this row is not valid JSON: {why}", 'write one {"name": ...} a line') from None
         yield line, row
         line += text.count("\n", gap.end(), at)

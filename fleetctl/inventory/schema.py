@@ -1,4 +1,7 @@
-"""The inventory's top level, and its hosts, sources and secret stores. Each field carries its reader."""
+"""The inventory's top level, with its hosts, sources and secret stores.
+
+Each field's annotation includes the function that reads and checks its value.
+"""
 
 import os
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from fleetctl.model import DEFAULT_STORES, Host, Login, Route, Store
 T = TypeVar("T")
 
 
-def _at(node: Node, parse: Callable[[str], T]) -> T:
+def _parse_node(node: Node, parse: Callable[[str], T]) -> T:
     text = values.words(node)
     try:
         return parse(text)
@@ -51,7 +54,7 @@ LOGIN_KEYS: dict[str, values.Reader[object]] = {
     "config": values.local_path,
     "known_hosts": values.local_path,
     "host_keys": values.one_of("accept-new", "strict"),
-    "jump": lambda node: _at(node, check_jump),
+    "jump": lambda node: _parse_node(node, check_jump),
     "via": values.one_of("asyncssh", "openssh"),
     "timeout": values.positive(values.duration),
     "python": values.words,
@@ -73,18 +76,18 @@ class HostEntry(Struct, frozen=True, kw_only=True):
     address: Annotated[str | None, values.words] = None
     port: Annotated[int | None, values.whole(1, 65535)] = None
     tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
-    gpus: Annotated[tuple[int, ...] | None, values.cards] = None
+    gpus: Annotated[tuple[int, ...] | None, values.gpu_indices] = None
     usd_per_hour: Annotated[float | None, values.price] = None
 
 
 def _host(node: Node) -> list[Host]:
     folder = os.path.dirname(os.path.abspath(node.file))
     if not isinstance(node.value, dict):
-        return _at(node, lambda text: parse_hosts(text, folder))
+        return _parse_node(node, lambda text: parse_hosts(text, folder))
     entry = values.read_struct(HostEntry, node, also=LOGIN_KEYS)
     if entry.address is None and entry.name is None:
         raise node.error("this host has no address", "add `address: ...`")
-    hosts = _at(node.value["address" if entry.address else "name"], lambda text: parse_hosts(text, folder))
+    hosts = _parse_node(node.value["address" if entry.address else "name"], lambda text: parse_hosts(text, folder))
     name = safe_name(entry.name) if entry.name and entry.address else None
     if name == "":
         raise node.value["name"].mismatch("a name with letters or digits")

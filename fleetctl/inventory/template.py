@@ -1,4 +1,4 @@
-"""Placeholders. A value put into a command stays one piece of text, whether it stands bare or inside quotes."""
+"""Filling in placeholders such as {host}. In a command, a value is always text and never code, quoted or not."""
 
 import re
 import shlex
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)?"
 _PLACEHOLDER = re.compile(rf"(?<!\$)(?:\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}})")
-_HARMLESS = re.compile(r"[A-Za-z0-9_@%+:,./\0-]+")
+_NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_@%+:,./\0-]+")
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*(\\|['"]?)([\w.-]+)['"]?""")
 _CLOSES = {"'": "'", '"': '"', "(": ")", "`": "`", "#": "\n"}
 Value = str | tuple[str, ...]
-"""Several values are an argument each."""
+"""In a command, each item of a tuple becomes a separate argument."""
 
 
 def _joined(value: Value) -> str:
@@ -22,24 +22,26 @@ def placeholders(template: str) -> list[str]:
 
 
 def fill(template: str, values: Mapping[str, Value]) -> str:
-    """For paths and variables, which no shell reads."""
+    """Fill in a path or an environment variable. No shell reads these, so nothing is quoted."""
     return _PLACEHOLDER.sub(lambda match: _joined(values[match[2]]) if match[2] else f"{{{match[1]}}}", template)
 
 
 def fill_command(template: str, values: Mapping[str, Value]) -> str:
-    """A value that needs quoting is assigned to a shell variable first, and the placeholder becomes that variable.
+    """Fill in a shell command.
 
-    A shell never reads a variable's value as code, so even where we misjudge the quoting, no value can run.
+    A value that needs quoting is first assigned to a shell variable, and the placeholder becomes a reference to that
+    variable. A shell does not run a variable's value as code, so a value stays harmless even if `_Quoting` misreads the
+    command.
     """
     quoting = _Quoting(template)
     pieces, done = [], 0
     variables: dict[str, str] = {}
 
     def reference(value: str, inside: str) -> str:
-        if _HARMLESS.fullmatch(value):
+        if _NEEDS_NO_QUOTING.fullmatch(value):
             return value
         if inside == "<<'":
-            # Nothing is expanded or run here. Only a line of its own could end the document.
+            # A quoted here-document expands nothing. Indent any line that could be taken for its end marker.
             return re.sub(r"\n(?=\t*[\w.-]+$)", "\n ", value, flags=re.MULTILINE)
         name = variables.setdefault(value, f"_fleetctl_{len(variables)}")
         expansion = "${" + name + "}"
@@ -55,7 +57,8 @@ def fill_command(template: str, values: Mapping[str, Value]) -> str:
         else:
             text = " ".join(reference(part, inside) for part in ([value] if isinstance(value, str) else value))
             if inside not in ("'", "<<'"):
-                before = re.sub(r"(?<!\\)\$([A-Za-z_]\w*)$", r"${\1}", before)  # $HOME{name} is two things.
+                # In $HOME{name}, the value must not become part of the variable's name.
+                before = re.sub(r"(?<!\\)\$([A-Za-z_]\w*)$", r"${\1}", before)
         pieces += [before, text]
         done = match.end()
     assignments = [f"{name}={shlex.quote(value)}\n" for value, name in variables.items()]
@@ -70,10 +73,10 @@ class _Quoting:
         self._at = 0
         self._open = ["("]
         self._document: tuple[str, str] | None = None
-        """A here-document that is announced or under way: its kind, and the line that ends it."""
+        """The here-document that is open or starts on the next line: its kind and its end marker."""
 
     def advance_to(self, end: int) -> str:
-        """What that position is inside of."""
+        """Scan up to a position, and return the quote, bracket, comment or here-document that encloses it."""
         while self._at < end:
             self._at += self._step(self._text[self._at], self._text[self._at - 1] if self._at else "\n")
         return self._open[-1]

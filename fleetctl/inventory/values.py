@@ -1,4 +1,4 @@
-"""Readers: each turns one YAML node into one kind of value, or says why it cannot."""
+"""Readers for the inventory's values. Each converts a YAML node to one type, or raises an error that says why not."""
 
 import functools
 import os
@@ -31,9 +31,9 @@ VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def parse_size_mib(text: str) -> int | None:
-    """Bare sizes are MiB, and GB means GiB, as it does on a card's box."""
+    """Parse a size. A number without a unit is MiB, and GB means GiB, as it does in GPU specifications."""
     match = re.fullmatch(_NUMBER + r"\s*(?:([mgt])i?b?)?", text.strip().lower())
-    # `2.500` could be 2500 with a thousands mark, and nobody means two and a half MiB.
+    # Refuse fractions of a MiB, since `2.500` probably means 2500 with a thousands separator.
     if not match or ("." in match[1] and match[2] in (None, "m") and not match[1].endswith(".0")):
         return None
     return int((Decimal(match[1]) * _MIB[match[2] or ""]).to_integral_value("ROUND_CEILING"))
@@ -86,7 +86,7 @@ def words(node: Node) -> str:
     return node.text()
 
 
-_TYPESET = {
+_WORD_PROCESSOR_CHARACTERS = {
     r"[\xa0\u202f\u200b]": "a non-breaking space",
     r"(?<!\S)[\u2013\u2014\u2212]-?[A-Za-z]": "a long dash where an option's `-` or `--` should be",
     r"[\u201c\u201d\u2018\u2019]": "curly quotes",
@@ -94,9 +94,9 @@ _TYPESET = {
 
 
 def shell(node: Node) -> str:
-    """A command. What a word processor has done to it would fail on the host, in a way that is hard to see."""
+    """Read a shell command. Characters that a word processor substitutes are refused, since they are hard to spot."""
     unquoted = re.sub(r"""'[^']*'|"[^"]*"|#.*""", "x", words(node))
-    for pattern, what in _TYPESET.items():
+    for pattern, what in _WORD_PROCESSOR_CHARACTERS.items():
         if re.search(pattern, unquoted):
             raise node.error(f"this holds {what}", "type it again; if it is meant, put it inside plain quotes")
     return node.text()
@@ -138,10 +138,10 @@ def list_of(reader: Reader[T]) -> Reader[tuple[T, ...]]:
     return lambda node: tuple(reader(item) for item in node.items())
 
 
-def cards(node: Node) -> tuple[int, ...]:
+def gpu_indices(node: Node) -> tuple[int, ...]:
     if not isinstance(node.value, list):
         # `gpus: 2` could be a count or an index.
-        raise node.mismatch("a list of the cards' indices", "write them in brackets: `gpus: [0, 1]`")
+        raise node.mismatch("a list of the GPUs' indices", "write them in brackets: `gpus: [0, 1]`")
     return tuple(dict.fromkeys(list_of(whole(0, 255))(node)))
 
 
@@ -171,7 +171,7 @@ def check_keys(node: Node, known: Iterable[str]) -> dict[str, Node]:
 
 @functools.cache
 def readers(kind: type[msgspec.Struct]) -> dict[str, tuple[str, Reader[Any]]]:
-    """A struct's keys, each with its field and the reader that the field's annotation carries."""
+    """Map each of a struct's inventory keys to its field's name and the reader in that field's annotation."""
     return {
         field.encode_name: (field.name, typing.get_args(field.type)[1])
         for field in msgspec.structs.fields(kind)
@@ -185,7 +185,7 @@ def _required(kind: type[msgspec.Struct]) -> list[msgspec.structs.FieldInfo]:
 
 
 def read_struct(kind: type[S], node: Node, also: Iterable[str] = (), **given: object) -> S:
-    """`also` are keys that may stand in the same mapping, and that someone else reads."""
+    """Read a mapping into a struct. `also` lists further keys that are allowed, which the caller reads itself."""
     entries = check_keys(node, [*readers(kind), *also])
     values = {
         field: read(entries[key])

@@ -1,4 +1,4 @@
-"""Asking a provider's API for its listing: the key, the pages, the retries and the errors."""
+"""The HTTP client for providers' APIs: authentication, paging, retries and error messages."""
 
 import asyncio
 import contextlib
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 MAX_PAGES = 400
 ATTEMPTS = 4
 REQUEST_TIMEOUT_S = 20.0
-PACE_S = 1.0
-"""Providers allow about one request a second. It is also the first wait before a retry."""
+REQUEST_INTERVAL_S = 1.0
+"""The pause between pages and before the first retry. Providers allow about one request a second."""
 _LONGEST_RETRY_AFTER_S = 60.0
 
 
 def redact(text: str, *known: str) -> str:
-    """Take keys out of what a provider, or its CLI, said."""
+    """Remove API keys from text that came from a provider or its CLI."""
     for secret in filter(None, known):
         text = text.replace(secret, "***")
     return re.sub(r"(?i)(api[_-]?key=|token=|bearer )[^\s&'\"]+", r"\1***", text)
 
 
-class _StaleCursor(FleetError):
-    """The pages can be read again from the first."""
+class _ExpiredCursor(FleetError):
+    """The provider no longer accepts a page's cursor, so the listing must start again from the first page."""
 
 
 class Client:
@@ -45,40 +45,43 @@ class Client:
         self._key_fix = key_fix
 
     async def pages(
-        self, path: str, query: dict[str, str], cursor_name: str, read: Callable[[Json], tuple[list[Json], object]]
+        self, path: str, query: dict[str, str], cursor_name: str, read_page: Callable[[Json], tuple[list[Json], object]]
     ) -> tuple[list[Json], Json]:
-        """Every row, once, and the last reply."""
+        """Fetch every page of a listing. Returns the rows without duplicates, and the JSON of the last page."""
         rows: dict[str, Json] = {}
         cursors: list[str] = []
         restarted = False
         for _ in range(MAX_PAGES):
             try:
                 document = await self.get(path, {**query, cursor_name: cursors[-1]} if cursors else query)
-            except _StaleCursor:
+            except _ExpiredCursor:
                 if restarted:
                     raise malformed("the provider keeps refusing its own cursor") from None
                 rows, cursors, restarted = {}, [], True
             else:
-                found, cursor = read(document)
+                found, cursor = read_page(document)
                 rows.update({instance_id(row): row for row in found})
                 if not cursor:
                     return list(rows.values()), document
                 if not isinstance(cursor, str) or cursor in cursors:
                     raise malformed("its pages go round in a circle")
                 cursors.append(cursor)
-            await asyncio.sleep(PACE_S)
+            await asyncio.sleep(REQUEST_INTERVAL_S)
         raise malformed(f"it has more than {MAX_PAGES} pages")
 
     async def get(self, path: str, query: dict[str, str], may_be_gone: bool = False) -> Json:
+        """Fetch one JSON object, retrying temporary failures. With `may_be_gone`, a 404 gives an empty object."""
         import httpx
 
         for attempt in range(1, ATTEMPTS + 1):
-            wait_s = PACE_S * 2 ** (attempt - 1)
+            wait_s = REQUEST_INTERVAL_S * 2 ** (attempt - 1)
             try:
                 response, body = await self._request(path, query)
             except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
-                said = excerpt(redact(str(error), self._key)) or "no answer in time"
-                failure = FleetError("source", f"cannot reach the provider: {said}", "check the network and the `url`")
+                detail = excerpt(redact(str(error), self._key)) or "no answer in time"
+                failure = FleetError(
+                    "source", f"cannot reach the provider: {detail}", "check the network and the `url`"
+                )
             else:
                 if response.status_code == 200:
                     return _document(body)
@@ -109,13 +112,13 @@ class Client:
         try:
             details = _document(body)
             details = details["error"] if isinstance(details.get("error"), dict) else details
-            said = str(next(filter(None, map(details.get, ("msg", "message", "detail", "error"))), ""))
+            detail = str(next(filter(None, map(details.get, ("msg", "message", "detail", "error"))), ""))
         except FleetError:
-            details, said = {}, re.sub(r"<[^>]*>", " ", body[:2000].decode(errors="replace"))
-        said = excerpt(redact(said, self._key))
-        answer = f"HTTP {status}" + (f": {said}" if said else "")
+            details, detail = {}, re.sub(r"<[^>]*>", " ", body[:2000].decode(errors="replace"))
+        detail = excerpt(redact(detail, self._key))
+        answer = f"HTTP {status}" + (f": {detail}" if detail else "")
         if status == 400 and details.get("error") == "invalid_token":
-            return _StaleCursor("source", f"the provider answered {answer}", "try again in a minute")
+            return _ExpiredCursor("source", f"the provider answered {answer}", "try again in a minute")
         # Vast answers a bad key with 404. A 403 that is not JSON comes from a firewall, not from the API.
         if status == 401 or details.get("error") == "auth_error" or (status == 403 and details):
             return FleetError("source", f"the API key was refused ({answer})", self._key_fix)

@@ -1,4 +1,4 @@
-"""Lambda Cloud: its v1 listing."""
+"""Lambda Cloud: the instances from its v1 API."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from fleetctl import files
 from fleetctl.model import Rental
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Instance
-from fleetctl.providers.rows import Json, inner, instance_id, number, route, rows_of, text
+from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, object_at, rows_of
 
 NAME = "lambda"
 KEY_NAME = "LAMBDA_API_KEY"
@@ -19,7 +19,7 @@ def base_url() -> str:
 
 
 def saved_key() -> str | None:
-    """Lambda has no tool of its own. This is where SkyPilot keeps the key."""
+    """Lambda has no CLI of its own, so this reads the key that SkyPilot saved."""
     path = Path("~/.lambda_cloud/lambda_keys").expanduser()
     found = re.search(r"(?m)^\s*api_key\s*=\s*(\S+)", files.read_text(path)) if os.path.isfile(path) else None
     return found[1] if found else None
@@ -39,15 +39,15 @@ async def fetch(client: Client) -> list[Instance]:
 
 
 def to_instance(row: Json) -> Instance:
-    status, kind = text(row.get("status")) or "unknown", inner(row, "instance_type")
-    cents = number(kind.get("price_cents_per_hour"))
+    status, kind = as_text(row.get("status")) or "unknown", object_at(row, "instance_type")
+    cents = as_number(kind.get("price_cents_per_hour"))
     return Instance(
         rental=Rental(NAME, instance_id(row)),
-        label=text(row.get("name")),
+        label=as_text(row.get("name")),
         user="ubuntu",
-        routes=route(row.get("ip"), 22),
+        routes=as_routes(row.get("ip"), 22),
         unusable=None if status == "active" else f"Lambda lists it as {status}",
-        gpu_model=text(kind.get("gpu_description")),
-        gpu_count=number(inner(kind, "specs").get("gpus")),
+        gpu_model=as_text(kind.get("gpu_description")),
+        gpu_count=as_number(object_at(kind, "specs").get("gpus")),
         usd_per_hour=None if cents is None else cents / 100,
     )

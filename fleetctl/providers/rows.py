@@ -1,4 +1,4 @@
-"""A provider's machine, reduced to the few fields that we use. Raw rows hold secrets, and go no further."""
+"""Reading values from a provider's JSON, in which any field may be missing or have the wrong type."""
 
 import re
 from typing import Any
@@ -25,26 +25,29 @@ def instance_id(row: Json) -> str:
     return safe_name(str(row["id"])) if isinstance(row.get("id"), int | str) else ""
 
 
-def inner(row: Json, key: str) -> Json:
+def object_at(row: Json, key: str) -> Json:
     value = row.get(key)
     return value if isinstance(value, dict) else {}
 
 
-def text(value: object) -> str | None:
+def as_text(value: object) -> str | None:
     if not isinstance(value, str):
         return None
     return plain(value.strip())[:200] or None
 
 
-def number(value: object) -> float | None:
+def as_number(value: object) -> float | None:
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e9:
         return float(value)
     return None
 
 
-def route(address: object, port: object, offset: int = 0) -> tuple[Route, ...]:
-    """A route if both halves are sound, since they end up as arguments of ssh."""
-    name, digits = text(address), str(port).strip()
+def as_routes(address: object, port: object, offset: int = 0) -> tuple[Route, ...]:
+    """One route, or none if the address or the port is invalid.
+
+    They are checked because they become ssh's arguments.
+    """
+    name, digits = as_text(address), str(port).strip()
     if name and is_address(name) and re.fullmatch(r"[0-9]{1,5}", digits) and 0 < int(digits) <= 65535 - offset:
         return (Route(name, int(digits) + offset),)
     return ()

@@ -1,4 +1,4 @@
-"""RunPod: its v2 listing. Only a pod's direct SSH serves, because RunPod's proxy runs no commands."""
+"""RunPod: the pods from its v2 API. Only a pod's direct SSH is usable, because RunPod's proxy cannot run commands."""
 
 import os
 import tomllib
@@ -10,7 +10,7 @@ from fleetctl.inventory.hosts import is_user
 from fleetctl.model import Rental, Route
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Instance
-from fleetctl.providers.rows import Json, inner, instance_id, malformed, number, route, rows_of, text
+from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
 
 NAME = "runpod"
 KEY_NAME = "RUNPOD_API_KEY"
@@ -29,7 +29,7 @@ def saved_key() -> str | None:
         raise FleetError("source", f"{path} is not valid TOML", f"repair it, or set {KEY_NAME}") from None
     keys = [
         *(value for name, value in config.items() if name.lower() == "apikey"),
-        inner(config, "default").get("api_key"),
+        object_at(config, "default").get("api_key"),
     ]
     return next((key.strip() for key in keys if isinstance(key, str) and key.strip()), None)
 
@@ -39,7 +39,7 @@ def recognises(document: object) -> bool:
 
 
 def read_page(document: Json) -> tuple[list[Json], object]:
-    paging = inner(document, "pagination")
+    paging = object_at(document, "pagination")
     if paging.get("hasNextPage") and not paging.get("nextCursor"):
         raise malformed("it promises a next page, and gives no cursor")
     return rows_of(document.get("pods")), paging.get("hasNextPage") and paging["nextCursor"]
@@ -50,12 +50,12 @@ async def fetch(client: Client) -> list[Instance]:
     instances = []
     for row in rows:
         found = to_instance(row)
-        # A listing may leave out the address of a pod that has one. Asking costs quota, so the answer is kept.
+        # The listing can omit a pod's address. Asking for it counts against the rate limit, so the answer is cached.
         if row.get("status") == "RUNNING" and not found.routes and _exposes_ssh(row):
             if found.rental.instance not in client.addresses:
                 pod = await client.get(f"/v2/pods/{instance_id(row)}", {}, may_be_gone=True)
-                if _direct(pod)[1]:
-                    client.addresses[found.rental.instance] = _direct(pod)
+                if _direct_ssh(pod)[1]:
+                    client.addresses[found.rental.instance] = _direct_ssh(pod)
             found = to_instance(row, client.addresses.get(found.rental.instance))
         instances.append(found)
     return instances
@@ -65,28 +65,28 @@ def _exposes_ssh(row: Json) -> bool:
     return isinstance(row.get("ports"), list) and "22/tcp" in row["ports"]
 
 
-def _direct(row: Json) -> tuple[str, tuple[Route, ...]]:
-    direct, ports = inner(inner(row, "ssh"), "direct"), inner(row, "runtime").get("ports")
+def _direct_ssh(row: Json) -> tuple[str, tuple[Route, ...]]:
+    direct, ports = object_at(object_at(row, "ssh"), "direct"), object_at(row, "runtime").get("ports")
     mapped = [port for port in ports if isinstance(port, dict)] if isinstance(ports, list) else []
     ssh = next((port for port in mapped if port.get("private") == 22 and port.get("type") == "tcp"), {})
-    user = text(direct.get("username")) or "root"
-    routes = route(direct.get("host"), direct.get("port")) or route(ssh.get("ip"), ssh.get("public"))
+    user = as_text(direct.get("username")) or "root"
+    routes = as_routes(direct.get("host"), direct.get("port")) or as_routes(ssh.get("ip"), ssh.get("public"))
     return user if is_user(user) else "root", routes
 
 
 def to_instance(row: Json, address: tuple[str, tuple[Route, ...]] | None = None) -> Instance:
-    user, routes = address or _direct(row)
-    status, gpu = text(row.get("status")) or "unknown", inner(row, "gpu")
+    user, routes = address or _direct_ssh(row)
+    status, gpu = as_text(row.get("status")) or "unknown", object_at(row, "gpu")
     unusable = None if status == "RUNNING" else f"RunPod lists it as {status.lower()}"
     if not unusable and not routes and not _exposes_ssh(row):
         unusable = "no direct SSH: expose 22/tcp on the pod"
     return Instance(
         rental=Rental(NAME, instance_id(row)),
-        label=text(row.get("name")),
+        label=as_text(row.get("name")),
         user=user,
         routes=routes,
         unusable=unusable,
-        gpu_model=text(gpu.get("id")),
-        gpu_count=number(gpu.get("count", 1)),
-        usd_per_hour=number(row.get("cost")),
+        gpu_model=as_text(gpu.get("id")),
+        gpu_count=as_number(gpu.get("count", 1)),
+        usd_per_hour=as_number(row.get("cost")),
     )

@@ -1,4 +1,4 @@
-"""Vast.ai: its v1 listing, and the same rows as `vastai show instances --raw` prints them."""
+"""Vast.ai: the instances from its v1 API, or the same rows from `vastai show instances --raw`."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from fleetctl import files
 from fleetctl.model import Rental
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Instance
-from fleetctl.providers.rows import Json, inner, instance_id, malformed, number, route, rows_of, text
+from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
 
 NAME = "vast"
 KEY_NAME = "VAST_API_KEY"
@@ -18,7 +18,7 @@ def base_url() -> str:
 
 
 def saved_key() -> str | None:
-    """The key that `vastai set api-key` left."""
+    """The key that `vastai set api-key` saved."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
     paths = (config / "vastai/vast_api_key", Path("~/.vast_api_key").expanduser())
     return next(filter(None, (files.read_generated(path).strip() for path in paths if os.path.isfile(path))), None)
@@ -31,7 +31,7 @@ def recognises(document: object) -> bool:
 
 
 def read_page(document: Json | list[Json]) -> tuple[list[Json], object]:
-    """A reply's rows, and its cursor if more follow."""
+    """The rows of one page, and the cursor of the next page if there is one."""
     if isinstance(document, list):
         return rows_of(document), None
     if document.get("success") is False:
@@ -50,19 +50,19 @@ async def fetch(client: Client) -> list[Instance]:
 
 
 def to_instance(row: Json) -> Instance:
-    status = text(row.get("actual_status")) or "provisioning"
-    mapped = inner(row, "ports").get("22/tcp")
+    status = as_text(row.get("actual_status")) or "provisioning"
+    mapped = object_at(row, "ports").get("22/tcp")
     first = mapped[0] if isinstance(mapped, list) and mapped and isinstance(mapped[0], dict) else {}
-    direct = route(row.get("public_ipaddr"), first.get("HostPort"))
+    direct = as_routes(row.get("public_ipaddr"), first.get("HostPort"))
     # In a Jupyter image the listed proxy port is Jupyter's, and sshd has the next one.
-    proxy = route(row.get("ssh_host"), row.get("ssh_port"), offset=int("jupyter" in str(row.get("image_runtype"))))
+    proxy = as_routes(row.get("ssh_host"), row.get("ssh_port"), offset=int("jupyter" in str(row.get("image_runtype"))))
     return Instance(
         rental=Rental(NAME, instance_id(row)),
-        label=text(row.get("label")),
+        label=as_text(row.get("label")),
         user="root",
         routes=direct + proxy,
         unusable=None if status == "running" else f"Vast lists it as {status}",
-        gpu_model=text(row.get("gpu_name")),
-        gpu_count=number(row.get("num_gpus")),
-        usd_per_hour=number(row.get("dph_total")),
+        gpu_model=as_text(row.get("gpu_name")),
+        gpu_count=as_number(row.get("num_gpus")),
+        usd_per_hour=as_number(row.get("dph_total")),
     )

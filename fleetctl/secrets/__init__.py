@@ -1,4 +1,4 @@
-"""Finding secrets in their stores. A value leaves here only to be sent to a worker or a provider."""
+"""Looking up secrets in their stores. A value is only handed out to be sent to a worker, a provider or a webhook."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from fleetctl.model import Store
 from fleetctl.secrets.stores import Backend, backend
 
 MAX_SECRET_BYTES = 100_000
-"""Linux takes no more than 128 KiB in one variable."""
+"""Linux limits one environment variable to 128 KiB."""
 
 
 class Lookup(Struct, frozen=True):
@@ -33,7 +33,7 @@ class Lookup(Struct, frozen=True):
 
 
 def flaw(value: str) -> str | None:
-    """Why a value cannot be an environment variable."""
+    """Why a value cannot be used as an environment variable, or None if it can."""
     if not value:
         return "is empty"
     if "\0" in value:
@@ -42,14 +42,14 @@ def flaw(value: str) -> str | None:
 
 
 class Secrets:
-    """One run's view of the stores: each secret is read at most once, when it is first needed."""
+    """The secret stores, for one run. Each secret is read at most once, when it is first needed."""
 
     def __init__(self, stores: Sequence[Store], folder: Path) -> None:
         self.backends: list[Backend] = [backend(store, folder) for store in stores]
         self._lookups: dict[str, asyncio.Task[Lookup]] = {}
         self._values: dict[str, str] = {}
-        # One question at a time: a store may ask for a passphrase.
-        self._turn = asyncio.Lock()
+        # Lookups run one at a time, because a store may prompt for a passphrase.
+        self._lock = asyncio.Lock()
 
     def _task(self, name: str) -> asyncio.Task[Lookup]:
         if name not in self._lookups:
@@ -59,7 +59,7 @@ class Secrets:
     async def _find(self, name: str) -> Lookup:
         answers = []
         keyring_works = False
-        async with self._turn:
+        async with self._lock:
             for store in self.backends:
                 try:
                     value = await store.get(name)
@@ -78,7 +78,7 @@ class Secrets:
         return await asyncio.shield(self._task(name))
 
     async def ready(self, names: Iterable[str], wait_s: float | None) -> bool:
-        """Begin to read these, and say whether that was over in time."""
+        """Start reading these secrets, and say whether all lookups finished within `wait_s`."""
         pending = [task for task in map(self._task, names) if not task.done()]
         if pending:
             await asyncio.wait(pending, timeout=wait_s)
@@ -94,7 +94,7 @@ class Secrets:
         return found
 
     def forget_missing(self) -> None:
-        """They may have been stored since."""
+        """Have secrets that were not found looked up again, since they may have been stored in the meantime."""
         self._lookups = {name: task for name, task in self._lookups.items() if name in self._values or not task.done()}
 
     def close(self) -> None:

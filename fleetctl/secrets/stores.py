@@ -1,4 +1,4 @@
-"""The four kinds of secret store. No error from here quotes a value, or anything that could hold one."""
+"""The four kinds of secret store. Their errors never include a secret's value, or text that could contain one."""
 
 import asyncio
 import concurrent.futures
@@ -44,7 +44,7 @@ class Backend:
         return []
 
     async def put(self, name: str, value: str | None) -> None:
-        """Store a value, or remove it."""
+        """Store a value, or remove the secret if `value` is None."""
         raise FleetError("secret_store", f"fleetctl cannot change the store `{self.label}`", "change it yourself")
 
 
@@ -59,12 +59,12 @@ class Keyring(Backend):
     kind = label = "keyring"
 
     def __init__(self) -> None:
-        self._silent: FleetError | None = None
+        self._timed_out: FleetError | None = None
 
     async def _ask(self, question: "Callable[[KeyringBackend], T]", timeout_s: float) -> T:
-        """A locked keyring can wait for ever on a dialog that nobody sees, so it gets a thread that we can abandon."""
-        if self._silent:
-            raise self._silent
+        """Run a keyring call in a thread that can be abandoned, since a locked keyring may wait forever on a dialog."""
+        if self._timed_out:
+            raise self._timed_out
         answer: concurrent.futures.Future[T] = concurrent.futures.Future()
         answer.set_running_or_notify_cancel()
 
@@ -82,8 +82,8 @@ class Keyring(Backend):
         try:
             return await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s)
         except TimeoutError:
-            self._silent = FleetError("secret_store", f"locked, or no answer in {timeout_s:g} s", _KEYRING_FIX)
-            raise self._silent from None
+            self._timed_out = FleetError("secret_store", f"locked, or no answer in {timeout_s:g} s", _KEYRING_FIX)
+            raise self._timed_out from None
 
     async def get(self, name: str) -> str | None:
         return await self._ask(lambda ring: ring.get_password(SERVICE, name), KEYRING_TIMEOUT_S)
@@ -118,7 +118,7 @@ def _system_keyring() -> "KeyringBackend":
 
 
 def parse_dotenv(text: str, origin: str) -> dict[str, str]:
-    """NAME=value lines. Nothing is expanded: a `$` in a password is a `$`."""
+    """Parse NAME=value lines. Variables are not expanded, so a `$` in a password stays as it is."""
     from dotenv.parser import parse_stream
 
     found = {}
@@ -137,7 +137,7 @@ def default_file() -> Path:
 
 
 class File(Backend):
-    """Our own JSON, which we write, or a `.env` file, which we only read."""
+    """A file of secrets: either fleetctl's own JSON, or a `.env` file, which is only ever read."""
 
     kind = "file"
 
@@ -150,7 +150,7 @@ class File(Backend):
         return str(self.path)
 
     def _read(self) -> tuple[dict[str, str], bool]:
-        """The secrets, and whether the file is ours to write."""
+        """Return the secrets, and whether fleetctl may rewrite the file."""
         text = files.read_text(self.path) if os.path.exists(self.path) else ""
         if not text.lstrip().startswith("{"):
             return parse_dotenv(text, str(self.path)), not text.strip()
@@ -175,8 +175,8 @@ class File(Backend):
 
     async def put(self, name: str, value: str | None) -> None:
         with files.editing(self.path):
-            secrets, ours = self._read()
-            if not ours:
+            secrets, writable = self._read()
+            if not writable:
                 raise FleetError("secret_store", "fleetctl does not rewrite a .env file", f"edit {self.path}")
             if value is None:
                 secrets.pop(name, None)

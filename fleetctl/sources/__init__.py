@@ -1,4 +1,7 @@
-"""Where hosts come from. A listing is whole or it has failed: it is never quietly shorter."""
+"""Listing the hosts of the inventory and of its sources: providers, files and commands.
+
+A source either lists all of its hosts or fails. It never returns a partial list.
+"""
 
 import asyncio
 import collections
@@ -56,14 +59,15 @@ async def _run(command: str, folder: Path) -> list[Host] | list[Instance]:
     # The Vast CLI exits 0 after an error, so a command that prints nothing has failed as well.
     if outcome.status or not outcome.stdout.strip():
         how = f"exited with status {outcome.status}" if outcome.status else "printed nothing"
-        said = excerpt(redact(outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
-        raise FleetError("source", f"the command {how}" + (f": {said}" if said else ""), "run the command by hand")
+        detail = excerpt(redact(outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
+        raise FleetError("source", f"the command {how}" + (f": {detail}" if detail else ""), "run the command by hand")
     return read_listing(files.decode(outcome.stdout, "its output"), "its output", str(folder))
 
 
 async def _list(
     source: Source, inventory: Inventory, secrets: Secrets, addresses: Addresses
 ) -> list[tuple[Host, bool]] | Problem:
+    """List one source. Each host comes with whether it matches the source's `label`."""
     try:
         entries = await _read(source, inventory.path.parent, secrets, addresses)
     except FleetError as error:
@@ -71,7 +75,7 @@ async def _list(
     listed = []
     for entry in entries:
         host, wanted = to_host(entry, source)
-        # A provider's user name is only a default. What a host's own entry says beats everything.
+        # A provider's user name is only a default, while the settings in a host file's entry override all others.
         login = source.login.over(inventory.ssh)
         login = login.over(host.login) if isinstance(entry, Instance) else host.login.over(login)
         tags = tuple(dict.fromkeys(host.tags + source.tags))
@@ -80,7 +84,7 @@ async def _list(
 
 
 def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
-    """The same entry in two places, say under two labels' globs, is one host with the tags of both."""
+    """Merge hosts that are listed more than once, such as by two sources, and combine their tags."""
     merged: dict[object, Host] = {}
     for host in hosts:
         key = (host.name, host.instance, host.routes, host.login, host.gpus)
@@ -102,7 +106,7 @@ async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresse
     hosts = _merged(host for host, wanted in entries if wanted)
     excluded = {host.instance or host.name: host for host, wanted in entries if not wanted}
     for host in hosts:
-        excluded.pop(host.instance or host.name, None)  # Another source lets it in.
+        excluded.pop(host.instance or host.name, None)  # Another source includes it.
     names = collections.Counter(host.name for host in hosts if not host.skipped)
     clashes = frozenset(name for name, times in names.items() if times > 1)
     return Listing(hosts, tuple(excluded.values()), tuple(problems), clashes, failures)

@@ -1,4 +1,4 @@
-"""What the readers of host lists share: their errors, and a tally that keeps each host once, within bounds."""
+"""What the readers of host lists share: errors that name a line, size limits, and removing duplicates."""
 
 import re
 
@@ -9,18 +9,18 @@ from fleetctl.inventory.hosts import MAX_RANGE, parse_hosts
 from fleetctl.model import Host
 
 MAX_MENTIONS = 20 * MAX_RANGE
-"""A host may be named many times: once for each of its groups, or of its cores."""
+"""A file may name one host many times, such as once for each of its groups or CPU cores."""
 
 
-def wrong(where: str, cause: str, fix: str | None) -> FleetError:
+def error_at(where: str, cause: str, fix: str | None) -> FleetError:
     return FleetError("source", f"{where}: {cause}", fix)
 
 
 def check_totals(hosts: int, mentions: int, where: str) -> None:
     if hosts > MAX_RANGE:
-        raise wrong(where, f"this makes more than {MAX_RANGE:,} hosts", "check the ranges")
+        raise error_at(where, f"this makes more than {MAX_RANGE:,} hosts", "check the ranges")
     if mentions > MAX_MENTIONS:
-        raise wrong(where, f"hosts are named more than {MAX_MENTIONS:,} times", "check the ranges")
+        raise error_at(where, f"hosts are named more than {MAX_MENTIONS:,} times", "check the ranges")
 
 
 def hosts_at(entry: str, where: str, folder: str) -> list[Host]:
@@ -30,19 +30,19 @@ def hosts_at(entry: str, where: str, folder: str) -> list[Host]:
         # An entry with several parts may be `host:port:user:password`, so it is not quoted.
         several = re.search(r"[\s:,;|=]", entry)
         cause = re.sub(r"""^(['"]).*\1""", "what is written here", error.message) if several else error.message
-        raise wrong(where, cause, error.fix) from None
+        raise error_at(where, cause, error.fix) from None
 
 
 def port_at(text: str, where: str) -> int:
-    # A column with an empty cell comes out of pandas as 22.0.
+    # pandas writes 22 as 22.0 if the column has an empty cell.
     match = re.fullmatch(r"([0-9]{1,5})(\.0+)?", text)
     if not match or not 1 <= int(match[1]) <= 65535:
-        raise wrong(where, "the port is not a number from 1 to 65535", "correct it, or leave it out")
+        raise error_at(where, "the port is not a number from 1 to 65535", "correct it, or leave it out")
     return int(match[1])
 
 
-class Tally:
-    """A host that is listed twice is one host, with the tags of both."""
+class UniqueHosts:
+    """Collects hosts. A host that is added twice is kept once, with the tags of both entries."""
 
     def __init__(self) -> None:
         self._hosts: dict[Host, Host] = {}

@@ -1,4 +1,4 @@
-"""What a file or a command holds, told by its content: a host list of some kind, or a provider's saved listing."""
+"""Recognising the format of a file or a command's output: a host list, an Ansible inventory or a provider's JSON."""
 
 import json
 import re
@@ -29,18 +29,22 @@ def read_listing_file(path: Path) -> list[Host] | list[Instance]:
 
 
 def read_listing(text: str, origin: str, folder: str) -> list[Host] | list[Instance]:
-    """`origin` is a file's absolute path, or words for a command's output. Paths are relative to `folder`."""
+    """Read hosts from text in any supported format.
+
+    `origin` is the file's absolute path, or a phrase that names a command's output. Paths in the text are relative to
+    `folder`.
+    """
     text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).replace("\xa0", " "))
     try:
         # The Vast CLI may print notices ahead of its JSON.
         if start := _JSON_START.search(text.strip()):
             return _json(text.strip()[start.start() :], origin, folder)
-        return _some(_host_list(text, origin, folder), origin)
+        return _require_hosts(_host_list(text, origin, folder), origin)
     except FleetError as error:
         raise FleetError("source", error.message, error.fix) from None
 
 
-def _some(hosts: list[Host], origin: str) -> list[Host]:
+def _require_hosts(hosts: list[Host], origin: str) -> list[Host]:
     # `ansible-inventory` prints an empty inventory, with status 0, for a file that it cannot read.
     if not hosts:
         raise FleetError("source", f"{origin} names no hosts", "list one host a line, or write [] for none")
@@ -84,7 +88,7 @@ def _json(text: str, origin: str, folder: str) -> list[Host] | list[Instance]:
     if _is_ansible(document):
         from fleetctl.sources import ansible
 
-        return _some(ansible.from_json(document, origin, folder), origin)
+        return _require_hosts(ansible.from_json(document, origin, folder), origin)
     provider = next((provider for provider in PROVIDERS.values() if provider.recognises(document)), None)
     if provider is None:
         fix = "save the output of `vastai show instances --raw` or `ansible-inventory --list`, or list one host a line"

@@ -1,4 +1,4 @@
-"""Having the system run a command on a timer: a line in the crontab, or a LaunchAgent on macOS."""
+"""Running a command at intervals through the system: a line in the crontab, or a LaunchAgent on macOS."""
 
 import hashlib
 import os
@@ -10,6 +10,6 @@ from fleetctl.timers.launchd import LaunchAgent
 
 
 def scheduler_for(inventory: Path) -> Crontab | LaunchAgent:
-    """Each inventory has a schedule of its own."""
-    mark = hashlib.sha256(os.fsencode(inventory.resolve())).hexdigest()[:8]
-    return LaunchAgent(mark) if sys.platform == "darwin" else Crontab(mark)
+    """The timer for an inventory. Each inventory has its own, identified by a hash of its path."""
+    inventory_id = hashlib.sha256(os.fsencode(inventory.resolve())).hexdigest()[:8]
+    return LaunchAgent(inventory_id) if sys.platform == "darwin" else Crontab(inventory_id)

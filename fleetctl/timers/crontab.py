@@ -1,4 +1,4 @@
-"""One marked line in the user's crontab. Every other byte of it stays as it was."""
+"""Managing one marked line in the user's crontab, and leaving all other lines exactly as they are."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ _MAX_COMMAND_BYTES = 990
 
 
 def times(every_s: float) -> str:
-    """`*/7` would leave a short gap at the end of each hour, so only even steps are taken."""
+    """The five time fields for an interval. It must divide an hour or a day, since `*/7` would run unevenly."""
     minutes, hours = every_s / 60, every_s / 3600
     if minutes == 1:
         return "* * * * *"
@@ -40,21 +40,22 @@ def _crontab(argument: str, text: bytes = b"") -> subprocess.CompletedProcess[by
 class Crontab:
     name = "cron"
 
-    def __init__(self, mark: str) -> None:
-        self._mark = f" # fleetctl:{mark}"
+    def __init__(self, inventory_id: str) -> None:
+        self._marker = f" # fleetctl:{inventory_id}"
 
     def bare_environment(self) -> dict[str, str]:
+        """The environment that cron gives a job."""
         user = shell.user_name()
         return {"HOME": os.path.expanduser(f"~{user}"), "LOGNAME": user, "PATH": "/usr/bin:/bin", "SHELL": "/bin/sh"}
 
     def entry(self, argv: Sequence[str], env: Mapping[str, str], every_s: float) -> str:
         settings = ["/usr/bin/env", *(f"{name}={value}" for name, value in env.items())] if env else []
         command = shlex.join([*settings, *argv])
-        # Crons disagree about backslashes, and none can hold a line break.
+        # Cron implementations treat backslashes differently, and none allows a line break.
         if "\\" in command or not command.isprintable():
             message = "a crontab cannot hold a backslash or a line break in a path"
             raise UsageError("usage", message, "rename the folder")
-        command = command.replace("%", "\\%") + self._mark
+        command = command.replace("%", "\\%") + self._marker
         if len(os.fsencode(command)) > _MAX_COMMAND_BYTES:
             fix = "use shorter paths or fewer selectors"
             raise UsageError("usage", "the line would be longer than cron allows", fix)
@@ -62,23 +63,23 @@ class Crontab:
 
     def _lines(self) -> list[bytes]:
         listed = _crontab("-l")
-        # Taking any other failure for an empty crontab would wipe it.
+        # Only these errors mean that the crontab is empty. Treating another as empty would erase the user's lines.
         if listed.returncode and b"no crontab" not in listed.stderr and b"No such file" not in listed.stderr:
             raise FleetError("cron", f"the crontab cannot be read: {excerpt(listed.stderr)}", "run `crontab -l`")
         return [line + b"\n" for line in listed.stdout.removesuffix(b"\n").split(b"\n")] if listed.stdout else []
 
     def _is_ours(self, line: bytes) -> bool:
-        return line.rstrip().endswith(self._mark.encode()) and not line.lstrip().startswith(b"#")
+        return line.rstrip().endswith(self._marker.encode()) and not line.lstrip().startswith(b"#")
 
     def installed(self) -> str | None:
         return next((os.fsdecode(line).strip() for line in self._lines() if self._is_ours(line)), None)
 
     def replace(self, entry: str | None) -> None:
         lines = self._lines()
-        place = next((place for place, line in enumerate(lines) if self._is_ours(line)), len(lines))
+        index = next((index for index, line in enumerate(lines) if self._is_ours(line)), len(lines))
         kept = [line for line in lines if not self._is_ours(line)]
         if entry:
-            kept.insert(place, os.fsencode(entry) + b"\n")
+            kept.insert(index, os.fsencode(entry) + b"\n")
         written = _crontab("-", b"".join(kept))
         if written.returncode:
             raise FleetError("cron", f"crontab refused the change: {excerpt(written.stderr)}", "run `crontab -e`")

@@ -14,14 +14,15 @@ from fleetctl.text import excerpt
 class LaunchAgent:
     name = "launchd"
 
-    def __init__(self, mark: str) -> None:
-        self._label = f"fleetctl.rebalance.{mark}"
+    def __init__(self, inventory_id: str) -> None:
+        self._label = f"fleetctl.rebalance.{inventory_id}"
         self.path = Path(f"~/Library/LaunchAgents/{self._label}.plist").expanduser()
 
     def bare_environment(self) -> dict[str, str]:
+        """The environment that launchd gives a job."""
         env = {name: os.environ[name] for name in ("HOME", "USER", "LOGNAME", "TMPDIR") if name in os.environ}
         env["PATH"] = "/usr/bin:/bin:/usr/sbin:/sbin"
-        # launchd hands on the SSH agent that it runs itself, and no other.
+        # launchd passes on only the SSH agent that it runs itself.
         if "launchd" in (agent := os.environ.get("SSH_AUTH_SOCK", "")):
             env["SSH_AUTH_SOCK"] = agent
         return env
@@ -42,7 +43,7 @@ class LaunchAgent:
 
     def replace(self, entry: str | None) -> None:
         domain = f"gui/{os.getuid()}"
-        # This fails if it is not loaded, which is no matter.
+        # This fails harmlessly if the LaunchAgent is not loaded.
         subprocess.run(["launchctl", "bootout", f"{domain}/{self._label}"], capture_output=True)
         if entry is None:
             self.path.unlink(missing_ok=True)

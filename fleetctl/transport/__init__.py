@@ -1,6 +1,6 @@
-"""Reaching hosts: start a command there and give back its pipes, then speak to the agent over them."""
+"""Connecting to hosts: starting the agent over SSH or locally, and exchanging messages with it."""
 
 import warnings
 
-# Importing asyncssh can warn about ciphers that we never use, and under cron a warning becomes mail.
+# Importing asyncssh can warn about ciphers that fleetctl never uses, and cron would email each warning.
 warnings.filterwarnings("ignore", module=r"(asyncssh|cryptography|OpenSSL)(\.|$)")

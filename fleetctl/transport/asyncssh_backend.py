@@ -1,4 +1,4 @@
-"""The default transport: SSH inside our own process, through asyncssh."""
+"""The default SSH backend, which runs asyncssh inside the controller's process."""
 
 import asyncio
 import itertools
@@ -13,7 +13,7 @@ from fleetctl.text import excerpt
 from fleetctl.transport import logins
 from fleetctl.transport.fast_auth import FastAuthClient
 from fleetctl.transport.identities import AskPassphrase, Identities
-from fleetctl.transport.pipes import Pipes, Unreachable, local_fault
+from fleetctl.transport.pipes import Pipes, Unreachable, out_of_descriptors
 from fleetctl.transport.ssh_config import Endpoint, Resolver
 from fleetctl.transport.trust import Trust
 
@@ -25,7 +25,7 @@ class _Session(asyncssh.SSHClientSession[bytes]):
         self.stdout, self.stderr = asyncio.StreamReader(1 << 20), asyncio.StreamReader()
 
     def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
-        # The channel can pause reading, as a transport does.
+        # With this, the reader pauses the SSH channel when its buffer is full.
         self.stdout.set_transport(chan)  # type: ignore[arg-type]
 
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
@@ -57,7 +57,7 @@ class AsyncsshBackend:
     async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
         connection = await self._connect(endpoint, host.login, host.instance, host.name, timeout_s, 0)
         try:
-            # Nothing is gained by not waiting for the answer: OpenSSH takes no input until it has given it.
+            # Sending input early would save no time, because OpenSSH accepts none until it has answered this request.
             async with asyncio.timeout(host.login.timeout_s):
                 stdin, channel = await connection.create_session(_Session, command, encoding=None, request_pty=False)
         except BaseException as error:
@@ -78,7 +78,7 @@ class AsyncsshBackend:
         return await self._log_in(endpoint, tunnel, instance, name, timeout_s)
 
     async def _jump(self, chain: str, login: Login, hops: int) -> Connection:
-        """One connection to each jump host, shared by all that are behind it."""
+        """Return the connection to a jump host. All hosts behind that jump host share it."""
         key = logins.jump_key(chain, login)
         task = self._jumps.get(key)
         if task is None or (task.done() and not task.cancelled() and not task.exception() and not _usable(task)):
@@ -90,7 +90,7 @@ class AsyncsshBackend:
 
     async def _open_jump(self, chain: str, login: Login, hops: int) -> Connection:
         endpoint = further = await logins.jump_endpoint(self._resolver, chain, login, hops)
-        # Jump hosts in a circle would wait for each other for ever, so the chain is followed to its end first.
+        # Follow the chain to its end first, because jump hosts that form a loop would wait for each other forever.
         for depth in itertools.count(hops + 1):
             if not further.jump:
                 break
@@ -103,14 +103,15 @@ class AsyncsshBackend:
         keys = await self._identities.offer(endpoint)
         expected = self._trust.expect(endpoint, instance, name)
 
-        async def attempt() -> Connection:
+        async def connect() -> Connection:
             return await asyncssh.connect(
                 endpoint.address,
                 endpoint.port,
                 username=endpoint.user,
                 config=None,
                 tunnel=tunnel,
-                # asyncssh takes a proxy's stderr for SSH data, and hangs up when it closes. So the shell keeps it.
+                # asyncssh treats a proxy command's stderr as SSH data, and disconnects when it closes. So the command's
+                # stderr is discarded, and the shell keeps its own open.
                 proxy_command=endpoint.proxy_command and ["sh", "-c", f"({endpoint.proxy_command}\n) 2>/dev/null; :"],
                 client_keys=keys,
                 client_factory=lambda: FastAuthClient(expected.accepts, keys),
@@ -128,14 +129,14 @@ class AsyncsshBackend:
 
         try:
             async with asyncio.timeout(timeout_s):
-                for tries in range(1, logins.ATTEMPTS + 1):
+                for attempt_number in range(1, logins.ATTEMPTS + 1):
                     try:
-                        connection = await attempt()
+                        connection = await connect()
                         break
                     except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
-                        if tries == logins.ATTEMPTS:
+                        if attempt_number == logins.ATTEMPTS:
                             raise
-                    await logins.wait_before_retry(tries)
+                    await logins.wait_before_retry(attempt_number)
         except asyncssh.HostKeyNotVerifiable as error:
             raise expected.refusal(error) from None
         except (asyncssh.Error, OSError, ValueError) as error:
@@ -149,7 +150,7 @@ class AsyncsshBackend:
 
     def _explain(self, error: Exception, endpoint: Endpoint, timeout_s: float) -> FleetError:
         if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
-            return logins.refused(endpoint.user, next(iter(self._identities.passed_over(endpoint)), None))
+            return logins.refused(endpoint.user, next(iter(self._identities.encrypted_keys(endpoint)), None))
         if isinstance(error, TimeoutError):
             return logins.no_answer(timeout_s)
         if isinstance(error, socket.gaierror | UnicodeError):
@@ -159,9 +160,9 @@ class AsyncsshBackend:
         if isinstance(error, asyncssh.ConnectionLost | ConnectionResetError | BrokenPipeError):
             return logins.Dropped()
         if isinstance(error, OSError):
-            # With several addresses for one name, asyncio joins their errors into text and keeps no number.
+            # When a name has several addresses, asyncio combines their errors into one without an errno.
             reason = os.strerror(error.errno).lower() if error.errno else "connection refused, or no route"
-            return local_fault(error) or Unreachable(reason)
+            return out_of_descriptors(error) or Unreachable(reason)
         return FleetError("ssh", f"SSH failed: {excerpt(str(error))}", "check that `ssh HOST true` works")
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""One agent for each host, opened under a bound and kept for the next pass while there is room."""
+"""One channel to each host's agent. The number open is limited, and idle channels are kept for the next pass."""
 
 import asyncio
 import contextlib
@@ -13,21 +13,22 @@ from fleetctl.model import Host
 from fleetctl.transport import bootstrap
 from fleetctl.transport.channel import Channel
 from fleetctl.transport.openssh_backend import OpensshBackend
-from fleetctl.transport.pipes import Pipes, Unreachable, local_fault, spawn
+from fleetctl.transport.pipes import Pipes, Unreachable, out_of_descriptors, spawn
 from fleetctl.transport.ssh_config import Resolver
 
 if TYPE_CHECKING:
     from fleetctl.transport.asyncssh_backend import AsyncsshBackend
 
 MAX_OPEN = 4096
-HANDSHAKES = 64
-"""More at once would only queue for our one core, and run into their timeouts there."""
+MAX_HANDSHAKES = 64
+"""Handshakes run on one core, so more at once would only wait in line and time out."""
 _HANDSHAKE_TURN_S = 1.0
 _FIRST_ROUTE_S = 5.0
 _DESCRIPTORS_PER_HOST = 3
 
 
 def _capacity() -> int:
+    """Raise the limit on open files as far as needed, and return how many hosts can be connected at once."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 10_240 if sys.platform == "darwin" else MAX_OPEN * _DESCRIPTORS_PER_HOST + 64
     wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
@@ -45,12 +46,12 @@ class Connections:
         self._transports: dict[str, AsyncsshBackend | OpensshBackend] = {}
         self._idle: dict[object, Channel] = {}
         self._capacity = _capacity() if raise_limit else 1
-        self._visiting = 0
-        self._places = asyncio.Semaphore(self._capacity)
-        self._handshakes = asyncio.Semaphore(HANDSHAKES)
+        self._in_use = 0
+        self._slots = asyncio.Semaphore(self._capacity)
+        self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES)
 
     def begin_pass(self, hosts: tuple[Host, ...], forget: bool) -> None:
-        """With `forget`, let go of hosts that are no longer listed."""
+        """Prepare for another pass over the hosts. With `forget`, close the channels of hosts that are not listed."""
         if forget:
             for key in self._idle.keys() - {_key(host) for host in hosts}:
                 self._idle.pop(key).close()
@@ -58,7 +59,7 @@ class Connections:
             transport.begin_pass()
 
     async def whereabouts(self, host: Host, agent: Channel | None = None) -> tuple[str | None, int | None, str | None]:
-        """The address, port and user that were dialled, or would be."""
+        """The address, port and user that were used to connect to a host, or that would be."""
         if host.local:
             return "local", None, shell.user_name()
         if not host.routes:
@@ -72,24 +73,27 @@ class Connections:
 
     @contextlib.asynccontextmanager
     async def visit(self, host: Host) -> AsyncIterator[Channel]:
-        """The host's agent, for the caller alone. The first request must be one that only reads."""
-        async with self._places:
+        """Lend the caller the channel to a host's agent, connecting if necessary.
+
+        The first request must only read, because it is sent again if a reused connection turns out to be dead.
+        """
+        async with self._slots:
             agent = self._idle.pop(_key(host), None)
-            self._visiting += 1
+            self._in_use += 1
             try:
-                while self._idle and self._visiting + len(self._idle) > self._capacity:
+                while self._idle and self._in_use + len(self._idle) > self._capacity:
                     self._idle.pop(next(iter(self._idle))).close()
                 if agent:
-                    agent.redial = lambda: self._dial(host)
+                    agent.reconnect = lambda: self._dial(host)
                 else:
                     agent = Channel(await self._dial(host), host.login.timeout_s)
                 yield agent
             except BaseException:
                 if agent:
-                    agent.close()  # It may hold the host lock.
+                    agent.close()  # The agent may hold the host lock, and closing releases it.
                 raise
             finally:
-                self._visiting -= 1
+                self._in_use -= 1
             if agent.closed or _key(host) in self._idle:
                 agent.close()
             else:
@@ -97,20 +101,20 @@ class Connections:
 
     async def _dial(self, host: Host) -> Pipes:
         await self._handshakes.acquire()
-        dialling = asyncio.create_task(self._open(host))
+        connecting = asyncio.create_task(self._open(host))
         try:
             try:
-                # A host that does not answer gives up its turn long before its timeout, and holds nobody up.
-                await asyncio.wait([dialling], timeout=_HANDSHAKE_TURN_S)
+                # A slow host gives up its handshake slot early and keeps trying, so that it does not delay the others.
+                await asyncio.wait([connecting], timeout=_HANDSHAKE_TURN_S)
             finally:
                 self._handshakes.release()
-            return await dialling
+            return await connecting
         except OSError as error:
-            raise local_fault(error) or FleetError(
+            raise out_of_descriptors(error) or FleetError(
                 "controller", f"cannot connect: {error}", "check this machine"
             ) from None
         finally:
-            dialling.cancel()
+            connecting.cancel()
 
     async def _open(self, host: Host) -> Pipes:
         if host.local:
@@ -142,7 +146,7 @@ class Connections:
         return self._transports[via]
 
     async def ssh_arguments(self, host: Host, terminal: bool) -> list[str]:
-        """For a person's own login. Of several routes it takes the one that answers."""
+        """The ssh command for an interactive login. If the host has several routes, it uses the one that answers."""
         route = host.routes[0]
         if len(host.routes) > 1:
             with contextlib.closing(await self._dial(host)) as pipes:

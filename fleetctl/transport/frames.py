@@ -1,4 +1,7 @@
-"""Picking the agent's frames out of a stream that may also carry banners and rc-file noise. No I/O here."""
+"""Extracting the agent's messages (frames) from a stream that may also carry login banners and other noise.
+
+A frame is a random token followed by one line of JSON. This module does no I/O.
+"""
 
 import json
 from typing import Any
@@ -18,7 +21,7 @@ def garbled(what: str) -> FleetError:
 
 
 def _cleaned(value: Any) -> Any:
-    """A host is someone else's machine, so none of its text reaches a terminal as it came."""
+    """Remove control characters from all text in a reply. A host may be hostile, and its text reaches terminals."""
     if isinstance(value, str):
         return plain(value[:MAX_TEXT_CHARACTERS])
     if isinstance(value, list):
@@ -38,11 +41,11 @@ class Frames:
 
     @property
     def noise(self) -> bytes:
-        """The first and the last of what was not a frame."""
+        """The beginning and the end of the output that was not part of any frame."""
         return self._noise + self._line[:_KEPT_NOISE_BYTES]
 
     def feed(self, data: bytes) -> list[tuple[str, Any]]:
-        """The frames that this data completes, each as its kind and its body."""
+        """Add received data, and return the kind and the body of each frame that it completes."""
         frames = []
         *ends, rest = data.split(b"\n")
         for end in ends:

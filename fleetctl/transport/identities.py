@@ -1,4 +1,4 @@
-"""The keys to offer a host. Each file and each SSH agent is read once, however many hosts there are."""
+"""The private keys to offer a host. Each key file and SSH agent is read once, however many hosts there are."""
 
 import asyncio
 import contextlib
@@ -28,34 +28,38 @@ class Identities:
         self._agent_keys: dict[str, list[asyncssh.SSHKeyPair]] = {}
         self._offers: dict[object, list[asyncssh.SSHKeyPair] | FleetError] = {}
         self._files: dict[str, asyncssh.SSHKey | _UnusableKey] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def offer(self, endpoint: Endpoint) -> list[asyncssh.SSHKeyPair]:
-        """Named keys come first and alone where asked, since sshd hangs up after six wrong ones."""
+        """The keys to try, in order.
+
+        sshd disconnects after six wrong keys. So configured keys come first, and the SSH agent's other keys are left
+        out if the inventory has `key` or ssh's config has IdentitiesOnly.
+        """
         paths = (endpoint.key,) if endpoint.key else endpoint.identity_files
-        only = bool(endpoint.key) or endpoint.identities_only
-        case = (paths, only, endpoint.agent_socket, endpoint.certificate_files)
-        async with self._turn:
-            if case not in self._offers:
-                held = await self._held_by(endpoint.agent_socket)
-                self._offers[case] = self._choose(paths, only, held, endpoint)
-        offer = self._offers[case]
+        only_named = bool(endpoint.key) or endpoint.identities_only
+        cache_key = (paths, only_named, endpoint.agent_socket, endpoint.certificate_files)
+        async with self._lock:
+            if cache_key not in self._offers:
+                agent_keys = await self._keys_in_agent(endpoint.agent_socket)
+                self._offers[cache_key] = self._choose(paths, only_named, agent_keys, endpoint)
+        offer = self._offers[cache_key]
         if isinstance(offer, FleetError):
             raise FleetError(offer.code, offer.message, offer.fix)
         return offer
 
     def _choose(
-        self, paths: tuple[str, ...], only: bool, held: list[asyncssh.SSHKeyPair], endpoint: Endpoint
+        self, paths: tuple[str, ...], only_named: bool, agent_keys: list[asyncssh.SSHKeyPair], endpoint: Endpoint
     ) -> list[asyncssh.SSHKeyPair] | FleetError:
         keys: list[asyncssh.SSHKeyPair] = []
         for path in paths:
-            public = _public_data(path) if held else None
-            through_agent = [key for key in held if key.key_public_data == public]
+            public = _public_data(path) if agent_keys else None
+            through_agent = [key for key in agent_keys if key.key_public_data == public]
             loaded = None if through_agent and path.endswith(".pub") else self._load(path)
             keys += _pairs(loaded, path, endpoint) if isinstance(loaded, asyncssh.SSHKey) else through_agent
         offered = {key.public_data for key in keys}
-        if not only:
-            keys += [key for key in held if key.public_data not in offered]
+        if not only_named:
+            keys += [key for key in agent_keys if key.public_data not in offered]
         locked = [path for path in paths if self._needs_passphrase(path)]
         if not keys and locked and self._ask and (passphrase := self._ask(locked[0])):
             self._files[locked[0]] = loaded = _read_key(locked[0], passphrase)
@@ -75,8 +79,8 @@ class Identities:
             self._agents, self._agent_keys, self._offers = [], {}, {}
             self._files = {path: key for path, key in self._files.items() if isinstance(key, asyncssh.SSHKey)}
 
-    def passed_over(self, endpoint: Endpoint) -> list[str]:
-        """Encrypted keys that might have been the right ones."""
+    def encrypted_keys(self, endpoint: Endpoint) -> list[str]:
+        """The key files that were skipped because they need a passphrase."""
         return [path for path in endpoint.identity_files if self._needs_passphrase(path)]
 
     def _needs_passphrase(self, path: str) -> bool:
@@ -93,7 +97,7 @@ class Identities:
             self._files[path] = _read_key(path, None)
         return self._files[path]
 
-    async def _held_by(self, socket: str | None) -> list[asyncssh.SSHKeyPair]:
+    async def _keys_in_agent(self, socket: str | None) -> list[asyncssh.SSHKeyPair]:
         if socket and socket not in self._agent_keys:
             self._agent_keys[socket] = []
             self._agents.append(agent := asyncssh.SSHAgentClient(socket))

@@ -1,4 +1,4 @@
-"""What the two SSH transports share: how a jump host is found, and how a failed login is told."""
+"""What both SSH backends share: resolving jump hosts, and the errors for a failed login."""
 
 import asyncio
 import random
@@ -12,7 +12,7 @@ from fleetctl.transport.pipes import Unreachable
 from fleetctl.transport.ssh_config import Endpoint, Resolver
 
 ATTEMPTS = 6
-"""sshd drops some connections at random while more than ten are logging in. A refused login is never retried."""
+"""By default, sshd drops connections at random while more than ten are logging in, so dropped ones are retried."""
 _MAX_HOPS = 8
 
 
@@ -33,7 +33,7 @@ def jump_key(chain: str, login: Login) -> tuple[str, Login]:
 
 
 async def jump_endpoint(resolver: Resolver, chain: str, login: Login, hops: int) -> Endpoint:
-    """The last host of a chain. The ones before it are its own jump."""
+    """Resolve the last host in a chain of jump hosts. The earlier ones become its own `jump`."""
     if hops > _MAX_HOPS:
         raise FleetError("ssh_config", "the jump hosts go round in a circle", "check ProxyJump in ssh's config")
     earlier, _, last = chain.rpartition(",")
@@ -42,9 +42,9 @@ async def jump_endpoint(resolver: Resolver, chain: str, login: Login, hops: int)
     endpoint = await resolver.resolve(Route(target.address, target.port), hop)
     return replace(
         endpoint,
-        # The fleet's key is likely to open the gate as well, but the gate may have one of its own.
+        # Offer the inventory's key first, and then any key that ssh's config gives for the jump host.
         identity_files=tuple(dict.fromkeys([*filter(None, [login.key]), *endpoint.identity_files])),
-        # `Host *` may have a ProxyJump, and no exception for the gate itself.
+        # A ProxyJump under `Host *` also matches the jump host, which cannot be reached through itself.
         jump=None if endpoint.jump == chain else endpoint.jump,
     )
 

@@ -1,4 +1,4 @@
-"""The transport that runs the ssh program, for ControlMaster, two-factor logins and hardware keys."""
+"""The SSH backend that runs the ssh program, for ControlMaster, two-factor logins and hardware keys."""
 
 import asyncio
 import contextlib
@@ -18,10 +18,10 @@ from fleetctl.transport.pipes import Pipes, Unreachable, spawn
 from fleetctl.transport.ssh_config import Endpoint, Resolver, config_file
 
 _PROMPT_S = 120.0
-"""For a person to find a phone or touch a key."""
+"""Extra time for a person to enter a code or touch a hardware key."""
 _DROPPED = re.compile(r"kex_exchange_identification|Connection (closed|reset)|banner exchange: Connection to .*Broken")
 _NOT_CONNECTED = re.compile(r"connect to host .* port \d+: (.*)|open failed: (.*)|(Stdio forwarding .*failed)")
-_FOR_THE_AGENT = ("RequestTTY=no", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no")
+_AGENT_SETTINGS = ("RequestTTY=no", "RemoteCommand=none", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no")
 
 
 def _options(*settings: str) -> list[str]:
@@ -40,17 +40,17 @@ class OpensshBackend:
         self._may_prompt = may_prompt
         self._pins = Pins()
         self._folder: str | None = None
-        self._gates: dict[tuple[str, Login], asyncio.Task[list[str]]] = {}
+        self._jump_commands: dict[tuple[str, Login], asyncio.Task[list[str]]] = {}
         self._masters: dict[tuple[str, Login], str] = {}
 
     def begin_pass(self) -> None:
-        """Jump hosts are checked again. One whose connection still stands keeps it."""
-        self._gates = {key: task for key, task in self._gates.items() if not task.done()}
+        """Have jump hosts checked again. A master connection that is still open will be reused."""
+        self._jump_commands = {key: task for key, task in self._jump_commands.items() if not task.done()}
 
     async def arguments(
-        self, endpoint: Endpoint, login: Login, instance: str | None, gate: list[str] | None = None, hops: int = 0
+        self, endpoint: Endpoint, login: Login, instance: str | None, jump_argv: list[str] | None = None, hops: int = 0
     ) -> list[str]:
-        """ssh and its options, up to the destination. Host keys are treated as the default transport treats them."""
+        """The ssh command up to, but without, the destination. Host keys follow the asyncssh backend's rules."""
         self._pins.create()
         argv = ["ssh"]
         if config := config_file(login):
@@ -64,11 +64,11 @@ class OpensshBackend:
                 argv += _options(f"IdentityFile={_quoted(path)}")
         if not self._may_prompt:
             argv += _options("BatchMode=yes")
-        if endpoint.jump and gate is None:
+        if endpoint.jump and jump_argv is None:
             hop = await logins.jump_endpoint(self._resolver, endpoint.jump, login, hops)
-            gate = [*await self.arguments(hop, login, None, hops=hops + 1), hop.alias]
-        if gate:
-            proxy = shlex.join([*gate[:-1], "-W", f"[{endpoint.address}]:{endpoint.port}", gate[-1]])
+            jump_argv = [*await self.arguments(hop, login, None, hops=hops + 1), hop.alias]
+        if jump_argv:
+            proxy = shlex.join([*jump_argv[:-1], "-W", f"[{endpoint.address}]:{endpoint.port}", jump_argv[-1]])
             argv += _options("ProxyCommand=" + proxy.replace("%", "%%"))
         return argv
 
@@ -82,78 +82,80 @@ class OpensshBackend:
         return [*settings, "HashKnownHosts=no", "UpdateHostKeys=no", "CheckHostIP=no"]
 
     async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
-        gate = await self._gate(endpoint.jump, host.login) if endpoint.jump else None
-        argv = await self.arguments(endpoint, host.login, host.instance, gate)
-        # The empty line tells us that the login is over.
-        argv += [*_options(*_FOR_THE_AGENT, "LogLevel=ERROR"), "--", endpoint.alias, f"echo; {command}"]
+        jump_argv = await self._jump_command(endpoint.jump, host.login) if endpoint.jump else None
+        argv = await self.arguments(endpoint, host.login, host.instance, jump_argv)
+        # The `echo` prints an empty line, which shows that the login has finished.
+        argv += [*_options(*_AGENT_SETTINGS, "LogLevel=ERROR"), "--", endpoint.alias, f"echo; {command}"]
         return await self._log_in(argv, endpoint, host.name, timeout_s)
 
     async def _log_in(self, argv: list[str], endpoint: Endpoint, name: str, timeout_s: float) -> Pipes:
         try:
             async with asyncio.timeout(timeout_s + _PROMPT_S * self._may_prompt):
-                for tries in range(1, logins.ATTEMPTS + 1):
+                for attempt_number in range(1, logins.ATTEMPTS + 1):
                     pipes = await spawn(*argv, detach=not self._may_prompt)
                     try:
                         if await pipes.has_output() or await pipes.exit_status() != 255:
                             return pipes
-                        said = (await pipes.complaint()).decode(errors="replace")
+                        output = (await pipes.stderr_tail()).decode(errors="replace")
                     except BaseException:
                         pipes.close()
                         raise
                     pipes.close()
-                    failure = self._explain(said, endpoint, name)
-                    if not isinstance(failure, logins.Dropped) or tries == logins.ATTEMPTS:
+                    failure = self._explain(output, endpoint, name)
+                    if not isinstance(failure, logins.Dropped) or attempt_number == logins.ATTEMPTS:
                         break
-                    await logins.wait_before_retry(tries)
+                    await logins.wait_before_retry(attempt_number)
         except TimeoutError:
             raise logins.no_answer(timeout_s) from None
         raise failure
 
-    def _explain(self, said: str, endpoint: Endpoint, name: str) -> FleetError:
-        if "IDENTIFICATION HAS CHANGED" in said or "REVOKED" in said:
-            where = re.search(r"Offending \S+ key in (.*):\d+", said)
+    def _explain(self, output: str, endpoint: Endpoint, name: str) -> FleetError:
+        """Classify a failure by ssh's stderr. ssh exits with 255 for every failure, so its text is the only clue."""
+        if "IDENTIFICATION HAS CHANGED" in output or "REVOKED" in output:
+            where = re.search(r"Offending \S+ key in (.*):\d+", output)
             if where and where[1] != str(self._pins.path):
                 return changed_key(keygen_command(where[1], endpoint.known_as))
             return changed_key(forget_command(name))
-        if "Host key verification failed" in said:
+        if "Host key verification failed" in output:
             return unknown_key()
-        if "Permission denied (" in said or "authentication failures" in said:
+        if "Permission denied (" in output or "authentication failures" in output:
             return logins.refused(endpoint.user, endpoint.key)
-        if "Could not resolve" in said:
+        if "Could not resolve" in output:
             return logins.unresolved()
-        if failed := _NOT_CONNECTED.search(said):
+        if failed := _NOT_CONNECTED.search(output):
             return Unreachable(excerpt(failed[failed.lastindex or 0]).lower())
-        if _DROPPED.search(said) or not said.strip():
+        if _DROPPED.search(output) or not output.strip():
             return logins.Dropped()
-        return FleetError("ssh", f"ssh failed: {excerpt(said)}", "check that `ssh HOST true` works")
+        return FleetError("ssh", f"ssh failed: {excerpt(output)}", "check that `ssh HOST true` works")
 
-    async def _gate(self, chain: str, login: Login) -> list[str]:
+    async def _jump_command(self, chain: str, login: Login) -> list[str]:
         """The ssh command that goes through the jump host's one shared connection."""
         key = logins.jump_key(chain, login)
-        if key not in self._gates:
-            self._gates[key] = asyncio.create_task(self._open_gate(*key))
+        if key not in self._jump_commands:
+            self._jump_commands[key] = asyncio.create_task(self._open_jump(*key))
         try:
-            return await asyncio.shield(self._gates[key])
+            return await asyncio.shield(self._jump_commands[key])
         except FleetError as error:
             raise logins.at_jump_host(chain, error) from None
 
-    async def _open_gate(self, chain: str, login: Login) -> list[str]:
+    async def _open_jump(self, chain: str, login: Login) -> list[str]:
         hop = await logins.jump_endpoint(self._resolver, chain, login, 0)
         argv = await self.arguments(hop, login, None, hops=1)
-        self._folder = self._folder or tempfile.mkdtemp(prefix="fleetctl-", dir="/tmp")  # A socket's path is short.
+        # The length of a socket's path is limited, and TMPDIR may be too long.
+        self._folder = self._folder or tempfile.mkdtemp(prefix="fleetctl-", dir="/tmp")
         socket = self._masters.setdefault((chain, login), f"{self._folder}/{len(self._masters)}")
-        # The user's own master comes first: it may have taken a second factor to open.
+        # Prefer the user's own master connection, which may have needed a second factor to open.
         for shared in ([], ["-S", socket]):
             with contextlib.closing(await spawn(*argv, *shared, "-O", "check", hop.alias)) as check:
                 if await check.exit_status() == 0:
                     return [*argv, *shared, hop.alias]
-        # It goes by itself soon after its last user, even if we are killed.
-        master = ["-S", socket, "-fN", *_options("ControlMaster=yes", "ControlPersist=30", *_FOR_THE_AGENT)]
+        # ControlPersist ends the master soon after its last use, even if fleetctl is killed.
+        master = ["-S", socket, "-fN", *_options("ControlMaster=yes", "ControlPersist=30", *_AGENT_SETTINGS)]
         (await self._log_in([*argv, *master, hop.alias], hop, chain, login.timeout_s)).close()
         return [*argv, "-S", socket, hop.alias]
 
     def close(self) -> None:
-        for task in self._gates.values():
+        for task in self._jump_commands.values():
             task.cancel()
         for socket in filter(os.path.exists, self._masters.values()):
             subprocess.run(["ssh", "-F", os.devnull, "-S", socket, "-O", "exit", "gate"], capture_output=True)

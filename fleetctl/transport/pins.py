@@ -1,4 +1,4 @@
-"""Host keys that fleetctl has accepted, in a file of its own that ssh can read too."""
+"""The host keys that fleetctl has accepted (pinned), kept in its own known_hosts file that ssh can read too."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class Pins:
             self._keys.setdefault(name, []).append(key)
 
     def keys(self, name: str) -> list[str]:
-        """Each as `algorithm base64`."""
+        """The keys pinned for a name, each written as `algorithm base64`."""
         self._refresh()
         return self._keys.get(name, [])
 
@@ -47,20 +47,20 @@ class Pins:
                 if not file.tell():
                     file.write(_HEADER)
                 elif os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-                    file.write("\n")  # An editor left the last line open.
+                    file.write("\n")  # The file was edited by hand, and has no final newline.
                 file.write(text)
         except OSError as error:
             raise files.cannot_write(self.path, error) from None
 
     def create(self) -> None:
-        """For the ssh program, which adds its own lines."""
+        """Create the file with its header, so that the ssh program can append to it."""
         self._refresh()
         if self._read_at is None:
             with files.editing(self.path):
                 self._append("")
 
     def add(self, name: str, key: str) -> bool:
-        """Pin a key. False if another one was pinned for this name meanwhile."""
+        """Pin a key. Returns False if a different key was pinned for this name in the meantime."""
         with files.editing(self.path):
             if not self.keys(name):
                 self._append(f"{name} {key}\n")
@@ -68,6 +68,7 @@ class Pins:
         return key in self._keys[name]
 
     def forget(self, names: Collection[str]) -> bool:
+        """Remove the keys of these names, and say whether there were any."""
         with files.editing(self.path):
             if not any(map(self.keys, names)):
                 return False

@@ -1,4 +1,4 @@
-"""A running command's streams, the same for every way of reaching a host."""
+"""The stdin, stdout and stderr of a running command, in one form for every backend."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from fleetctl import shell
 from fleetctl.errors import FleetError
 from fleetctl.model import Route
 
-_COMPLAINT_BYTES = 4096
+_STDERR_TAIL_BYTES = 4096
 
 
 class Readable(Protocol):
@@ -22,7 +22,7 @@ class Writable(Protocol):
 
 
 class Unreachable(FleetError):
-    """No answer, as opposed to an answer that we cannot use."""
+    """The host did not answer, or the connection to it was lost."""
 
     def __init__(self, message: str, fix: str = "check that the host is up and its address is right") -> None:
         super().__init__("unreachable", message, fix)
@@ -32,12 +32,12 @@ class Pipes:
     def __init__(self, stdin: Writable, stdout: Readable, stderr: Readable, close: Callable[[], None]) -> None:
         self.stdin = stdin
         self.route: Route | None = None
-        """The one that answered."""
+        """The route over which the host was reached."""
         self.process: asyncio.subprocess.Process | None = None
         self._stdout = stdout
         self._peeked = b""
         self._close = close
-        self._complaint = b""
+        self._stderr_tail = b""
         self._listener = asyncio.create_task(self._listen(stderr))
 
     async def read(self) -> bytes:
@@ -45,12 +45,12 @@ class Pipes:
         return data or await self._stdout.read(1 << 18)
 
     async def has_output(self) -> bool:
-        """Wait for the first output, or for its end."""
+        """Wait until stdout has data or is closed, and say whether it has data. The data stays unread."""
         self._peeked = await self.read()
         return bool(self._peeked)
 
     async def exit_status(self) -> int | None:
-        """Of a local process. Its pipes may outlive it, which `wait` would wait for."""
+        """Wait for a local process to exit. This polls, because `wait` also waits for pipes that a child keeps open."""
         while self.process and self.process.returncode is None:
             await asyncio.sleep(0.005)
         return self.process.returncode if self.process else None
@@ -58,12 +58,12 @@ class Pipes:
     async def _listen(self, stderr: Readable) -> None:
         with contextlib.suppress(Exception):  # A broken connection is noticed on stdout.
             while data := await stderr.read(1 << 16):
-                self._complaint = (self._complaint + data)[-_COMPLAINT_BYTES:]
+                self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL_BYTES:]
 
-    async def complaint(self) -> bytes:
-        """The end of stderr."""
+    async def stderr_tail(self) -> bytes:
+        """The last few kilobytes of stderr, after a short wait for it to close."""
         await asyncio.wait([self._listener], timeout=0.5)
-        return self._complaint
+        return self._stderr_tail
 
     def close(self) -> None:
         self._listener.cancel()
@@ -71,7 +71,7 @@ class Pipes:
 
 
 async def spawn(*argv: str, env: Mapping[str, str] | None = None, detach: bool = True) -> Pipes:
-    """A local process. Detached, it is out of reach of Ctrl-C, and of the terminal's prompts."""
+    """Start a local process. With `detach`, it gets no Ctrl-C from the terminal and cannot prompt there."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=detach
@@ -82,7 +82,8 @@ async def spawn(*argv: str, env: Mapping[str, str] | None = None, detach: bool =
     return pipes
 
 
-def local_fault(error: OSError) -> FleetError | None:
+def out_of_descriptors(error: OSError) -> FleetError | None:
+    """The error to show if the controller has run out of file descriptors, and otherwise None."""
     if error.errno not in (errno.EMFILE, errno.ENFILE):
         return None
     return FleetError("controller", "this machine has run out of file descriptors", "raise `ulimit -Hn`")

@@ -1,7 +1,8 @@
-"""What ssh's config says about a host. `ssh -G` is the right reading, and ours must equal it.
+"""Reading what ssh's config says about a host. The result must equal that of `ssh -G`.
 
-asyncssh's own reader rejects files that ssh accepts, and a process for each of 1,000 hosts is slow. So `Host` and
-`Include` are read here, and a file whose `Match` or `CanonicalizeHostname` could matter is left to `ssh -G`.
+asyncssh's reader rejects files that ssh accepts, and running `ssh -G` for each of 1,000 hosts is slow. So this module
+handles `Host` and `Include` itself, and runs `ssh -G` only if `Match` or `CanonicalizeHostname` could affect the
+result.
 """
 
 import asyncio
@@ -42,7 +43,7 @@ Patterns = tuple[str, ...]
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
-    """Everything about one login: the inventory's word, then ssh's config, then the defaults."""
+    """All settings for one login. The inventory overrides ssh's config, which overrides the defaults."""
 
     alias: str
     address: str
@@ -57,7 +58,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     proxy_command: str | None
     known_hosts: tuple[str, ...]
     known_as: str
-    """Its name in known_hosts."""
+    """The host's name in known_hosts files."""
     strict: bool
 
 
@@ -81,7 +82,7 @@ def _included(patterns: list[str], base: str) -> Iterator[str]:
 
 
 class _Config:
-    """The settings that we use, each with the `Host` lines that guard it."""
+    """The settings that fleetctl uses, each with the `Host` patterns under which it applies."""
 
     def __init__(self, path: str | None) -> None:
         self.needs_ssh = False
@@ -127,7 +128,7 @@ class _Config:
             self._by_name.setdefault(name, []).append((self._count, guards, key, words))
 
     def options(self, alias: str) -> Options | None:
-        """None where only ssh can tell."""
+        """The options for a host, or None if only `ssh -G` can work them out."""
         if self.needs_ssh:
             return None
         options: Options = {}
@@ -146,7 +147,7 @@ class _Config:
 def config_file(login: Login) -> str | None:
     """The file to give ssh with -F, if it would not find it by itself."""
     own = os.path.expanduser("~/.ssh/config")
-    # ssh finds the home through the password file, and everything else here follows $HOME.
+    # ssh takes the home folder from the password file, while fleetctl follows $HOME.
     moved = own != os.path.expanduser(f"~{shell.user_name()}/.ssh/config") and os.path.isfile(own)
     return login.config or (own if moved else None)
 
@@ -226,7 +227,7 @@ def to_endpoint(route: Route, login: Login, options: Options) -> Endpoint:
 
 
 class Resolver:
-    """Reads each config file once."""
+    """Turns routes into endpoints. Each config file is read once, and the results are cached."""
 
     def __init__(self) -> None:
         self._configs: dict[str | None, _Config] = {}

@@ -23,7 +23,7 @@ ERRORS = sample("errors")
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(client, "PACE_S", 0.001)
+    monkeypatch.setattr(client, "REQUEST_INTERVAL_S", 0.001)
     monkeypatch.setattr(client, "_LONGEST_RETRY_AFTER_S", 0.001)
 
 

@@ -13,7 +13,7 @@ COMMAND = {"type": "command", "command": "vastai show instances --raw"}
 def vast(provider, monkeypatch):
     require_programs("vastai")
     provider.serve_vast(sample("vast-v1-page1")["instances"], sample("vast-v1-page2")["instances"])
-    monkeypatch.setattr("fleetctl.providers.client.PACE_S", 0.001)
+    monkeypatch.setattr("fleetctl.providers.client.REQUEST_INTERVAL_S", 0.001)
     monkeypatch.setenv("VAST_API_KEY", KEY)
     monkeypatch.setenv("VAST_URL", provider.url)
     monkeypatch.setenv("VASTAI_NO_UPDATE_CHECK", "1")

@@ -151,7 +151,7 @@ class Host:
         (folder / "late.sh").write_text(late)
         shutil.copy(RIG / "worker.py", folder / "srv/app")
         shutil.copy(f"{lab.key}.pub", folder / "authorized_keys")
-        (folder / "lab/gpus").write_text("".join(rig.card_line(*card) for card in gpus))
+        (folder / "lab/gpus").write_text("".join(rig.gpu_line(*card) for card in gpus))
         if container:
             (folder / "lab/container").touch()
         keygen(folder / "host_key")

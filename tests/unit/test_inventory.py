@@ -125,7 +125,7 @@ def test_the_digests_that_hosts_have_stored_stay_the_same():
         (POOL.replace("per_gpu: 1", "per_gpu: yes"), 5, "whole number"),
         (POOL.replace("per_gpu: 1", "per_gpu: -1"), 5, "whole number"),
         (POOL.replace("per_gpu: 1", "per_gpu: auto"), 5, "vram"),
-        (POOL.replace("per_gpu: 1", "per_gpu: {RTX 4090: 1, '4090': 2}"), 5, "same card"),
+        (POOL.replace("per_gpu: 1", "per_gpu: {RTX 4090: 1, '4090': 2}"), 5, "same GPU"),
         (POOL.replace("per_gpu: 1", "per_gpu: {RTX 4090:4}"), 5, "space after the colon"),
         (POOL.replace("per_gpu: 1", "workdir: /"), 3, "how many workers"),
         (POOL.replace("{worker}", "{wroker}"), 4, "did you mean {worker}"),

@@ -1,6 +1,6 @@
 """Simulated GPUs: a stand-in for nvidia-smi, and a worker that takes their memory. Both are copied onto a host.
 
-They share a folder, named by SIMULATED_GPUS. Its file `gpus` has a line for each card:
+They share a folder, named by SIMULATED_GPUS. Its file `gpus` has a line for each GPU:
 
     name|uuid|total MiB (0: not reported)|MiB used by others|utilisation|mode|health
 
@@ -13,7 +13,7 @@ from __future__ import annotations
 import uuid
 
 
-def card_line(
+def gpu_line(
     name: str, total_mib: int, used_mib: int = 0, util: int = 0, mode: str = "default", health: str = "ok"
 ) -> str:
     return f"{name}|GPU-{uuid.uuid4()}|{total_mib}|{used_mib}|{util}|{mode}|{health}\n"

@@ -12,7 +12,7 @@ MODES = {"exclusive": "Exclusive_Process", "prohibited": "Prohibited"}
 
 
 def claims() -> list[list[int]]:
-    """Each as card, MiB and pid."""
+    """The memory that workers hold, each entry as the GPU's index, the MiB and the pid."""
     held = []
     shift = 3_000_000 if os.path.exists(f"{FOLDER}/container") else 0
     for name in os.listdir(f"{FOLDER}/claims"):
@@ -27,19 +27,19 @@ def claims() -> list[list[int]]:
 
 def main() -> int:
     words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
-    options = {word: words[place + 1] for place, word in enumerate(words[:-1])}
+    options = {word: words[position + 1] for position, word in enumerate(words[:-1])}
     with open(f"{FOLDER}/gpus") as file:
-        cards = [line.strip().split("|") for line in file if line.strip()]
-    if cards and cards[0][6] == "mismatch":
+        gpus = [line.strip().split("|") for line in file if line.strip()]
+    if gpus and gpus[0][6] == "mismatch":
         print("Failed to initialize NVML: Driver/library version mismatch")
         return 18
-    chosen = [index for index in range(len(cards)) if options.get("-i", str(index)) == str(index)]
+    chosen = [index for index in range(len(gpus)) if options.get("-i", str(index)) == str(index)]
     if not chosen:
         print("No devices were found")
         return 6
     held, status = claims(), 0
     for index in chosen:
-        name, uuid, total, others, util, mode, health = cards[index]
+        name, uuid, total, others, util, mode, health = gpus[index]
         if health == "hang":
             time.sleep(1e6)
         if health == "lost":
@@ -49,7 +49,7 @@ def main() -> int:
         mine = [claim for claim in held if claim[0] == index]
         used = int(others) + sum(claim[1] for claim in mine)
         memory = {"memory.total": total, "memory.used": used, "memory.free": int(total) - used}
-        card = {
+        gpu = {
             "index": index,
             "name": name,
             "uuid": uuid,
@@ -60,7 +60,7 @@ def main() -> int:
         }
         apps: list[dict[str, object]] = [{"gpu_uuid": uuid, "used_memory": mib, "pid": pid} for _, mib, pid in mine]
         query = options.get("--query-gpu") or options.get("--query-compute-apps") or "index,name,memory.used"
-        for row in apps if "--query-compute-apps" in options else [card]:
+        for row in apps if "--query-compute-apps" in options else [gpu]:
             print(", ".join(str(row.get(field, "[N/A]")) for field in query.split(",")))
     return status
 

@@ -1,4 +1,4 @@
-"""A stand-in GPU worker: it takes simulated memory on its visible cards, and logs its progress."""
+"""A stand-in GPU worker: it takes simulated memory on its visible GPUs, and logs its progress."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import time
 FOLDER = os.environ.get("SIMULATED_GPUS", "/run/lab")
 DEFAULTS = {
     "--worker-id": "?",
-    "--vram": "2800",  # MiB on each card,
-    "--load": "0",  # taken after this many seconds.
-    "--seconds": "inf",  # How long it runs,
-    "--exit": "0",  # and its exit status.
+    "--vram": "2800",  # The MiB to take on each GPU.
+    "--load": "0",  # Seconds before it takes the memory.
+    "--seconds": "inf",  # How long it runs.
+    "--exit": "0",  # Its exit status.
     "--every": "5",  # Seconds between lines of progress.
     "--children": "0",  # Forks that share its command line and hold its memory, as data loaders do.
     "--touch": "",  # A file to write at the end.
@@ -21,18 +21,18 @@ DEFAULTS = {
 }
 
 
-def cards() -> list[list[str]]:
+def gpus() -> list[list[str]]:
     with open(f"{FOLDER}/gpus") as file:
         return [line.strip().split("|") for line in file if line.strip()]
 
 
 def visible() -> list[int]:
-    """As CUDA does: indices or UUID prefixes. A program that is given no list takes the first card."""
+    """The GPUs in CUDA_VISIBLE_DEVICES, by index or UUID prefix. Without that variable, the first GPU."""
     return [
         index
         for name in os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
-        for index, card in enumerate(cards())
-        if name == str(index) or (name.startswith("GPU-") and card[1].startswith(name))
+        for index, gpu in enumerate(gpus())
+        if name == str(index) or (name.startswith("GPU-") and gpu[1].startswith(name))
     ]
 
 
@@ -49,9 +49,9 @@ def held(index: int) -> list[int]:
 
 
 def allocate(index: int, mib: int) -> None:
-    _, _, total, used, _, mode, health = cards()[index]
-    with open(f"{FOLDER}/gpus") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    _, _, total, used, _, mode, health = gpus()[index]
+    with open(f"{FOLDER}/gpus") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         others = held(index)
         if health != "ok" or mode in ("prohibited", "mig") or (mode == "exclusive" and others):
             sys.exit("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")
@@ -63,7 +63,7 @@ def allocate(index: int, mib: int) -> None:
 
 
 def main() -> int:
-    options = {**DEFAULTS, **{word: sys.argv[place + 1] for place, word in enumerate(sys.argv[:-1])}}
+    options = {**DEFAULTS, **{word: sys.argv[position + 1] for position, word in enumerate(sys.argv[:-1])}}
     print(f"worker {options['--worker-id']} starting on GPUs {visible()}")
     if options["--say"]:
         print(f"{options['--say']}={os.environ.get(options['--say'])}")

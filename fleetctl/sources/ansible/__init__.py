@@ -1,4 +1,4 @@
-"""Ansible's inventories, read by Ansible's rules. Only the variables that say how to reach a host are looked at."""
+"""Reading Ansible inventories by Ansible's own rules. Only the variables that say how to reach a host are used."""
 
 import os
 
@@ -27,13 +27,13 @@ def from_json(document: object, origin: str, folder: str) -> list[Host]:
 
 def _hosts(groups: Groups, origin: str, folder: str) -> list[Host]:
     # A command's output has no folder of its own, and so no group_vars.
-    beside = VarsFolders(folder if os.path.isabs(origin) else None)
+    vars_folders = VarsFolders(folder if os.path.isabs(origin) else None)
     hosts = []
-    for name, member, lineage in groups.lineages():
-        layers = [groups.groups[group].variables for group in lineage]
-        layers += [beside.read("group_vars", group) for group in lineage]
-        layers += [member.variables, beside.read("host_vars", name)]
+    for name, member, group_names in groups.hosts_with_groups():
+        layers = [groups.groups[group].variables for group in group_names]
+        layers += [vars_folders.read("group_vars", group) for group in group_names]
+        layers += [member.variables, vars_folders.read("host_vars", name)]
         variables = {key: value for layer in layers for key, value in layer.items()}
-        tags = tuple(sorted(set(lineage) - {"all", "ungrouped"}))
+        tags = tuple(sorted(set(group_names) - {"all", "ungrouped"}))
         hosts.append(to_host(name, member.where, variables, tags, folder))
     return hosts

@@ -1,4 +1,4 @@
-"""From a host's Ansible variables to the way in which we reach it."""
+"""Turning a host's Ansible variables into its address and login settings."""
 
 import re
 import shlex
@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from fleetctl import files
 from fleetctl.inventory.hosts import is_address, is_user, safe_name
 from fleetctl.model import Host, Login, Route
-from fleetctl.sources.entries import hosts_at, port_at, wrong
+from fleetctl.sources.entries import error_at, hosts_at, port_at
 
-# Where both spellings are set, at whatever levels, Ansible's ssh plugin takes the one with `ssh`.
+# If both spellings are set, at any level, Ansible's ssh plugin uses the one that contains `ssh`.
 _ADDRESS = ("ansible_ssh_host", "ansible_host")
 _PORT = ("ansible_ssh_port", "ansible_port")
 _USER = ("ansible_ssh_user", "ansible_user")
@@ -33,17 +33,17 @@ Variables = dict[str, Value]
 
 
 def _setting(variables: Variables, *names: str) -> tuple[str, str]:
-    """The text and the place of the first of these that is set. A value that loses is never refused."""
+    """Return the value and the location of the first of these variables that is set. Later ones are not checked."""
     for name in names:
         text, where = variables.get(name, Value("", ""))
         if text is None:
-            raise wrong(where, f"{name} is a list or a mapping, or a template without quotes", "write its value out")
+            raise error_at(where, f"{name} is a list or a mapping, or a template without quotes", "write its value out")
         if "{{" in text or "{%" in text:
-            raise wrong(where, f"{name} is a template, which only Ansible can fill in", "write its value out")
+            raise error_at(where, f"{name} is a template, which only Ansible can fill in", "write its value out")
         if text.lstrip().startswith("$ANSIBLE_VAULT"):
-            raise wrong(where, f"{name} is encrypted with Ansible Vault", "write its value out")
+            raise error_at(where, f"{name} is encrypted with Ansible Vault", "write its value out")
         if "\0" in text:
-            raise wrong(where, f"{name} holds a NUL character", "remove it")
+            raise error_at(where, f"{name} holds a NUL character", "remove it")
         if text.strip():
             return text.strip(), where
     return "", ""
@@ -51,7 +51,7 @@ def _setting(variables: Variables, *names: str) -> tuple[str, str]:
 
 def to_host(name: str, where: str, variables: Variables, tags: tuple[str, ...], folder: str) -> Host:
     if not safe_name(name) or "{{" in name:
-        raise wrong(where, "this host's name is a template, or has no ASCII letters or digits", "rename the host")
+        raise error_at(where, "this host's name is a template, or has no ASCII letters or digits", "rename the host")
     host = Host(name=safe_name(name), tags=tags)
     connection = _setting(variables, "ansible_connection")[0].rpartition(".")[2]
     if connection == "local":
@@ -61,10 +61,10 @@ def to_host(name: str, where: str, variables: Variables, tags: tuple[str, ...], 
     address, at = _setting(variables, *_ADDRESS)
     if not is_address(address or name):
         fix = "give a name or an IP address alone, with ansible_user and ansible_port for the rest"
-        raise wrong(at or where, f"{'ansible_host' if address else 'this host'} is not an address", fix)
+        raise error_at(at or where, f"{'ansible_host' if address else 'this host'} is not an address", fix)
     user, at = _setting(variables, *_USER)
     if user and not is_user(user):
-        raise wrong(at, "ansible_user is not a user name", "correct it, and put a comment on a line of its own")
+        raise error_at(at, "ansible_user is not a user name", "correct it, and put a comment on a line of its own")
     port, at = _setting(variables, *_PORT)
     number = port_at(port, at) if port else None
     key = _setting(variables, *_KEY)[0]
@@ -81,7 +81,7 @@ def _passed_to_ssh(arguments: str, where: str, folder: str) -> Host:
     try:
         words = shlex.split(arguments)
     except ValueError:
-        raise wrong(where, "a quote in ssh's arguments is not closed", "close it") from None
+        raise error_at(where, "a quote in ssh's arguments is not closed", "close it") from None
     # `ssh -W` is how a jump host was written before ProxyJump, and many inventories still have it.
     words = [_JUMP_BY_COMMAND.sub(r"ProxyJump=\1\2", word) for word in words]
     return hosts_at(shlex.join(["ssh", "host", *words]), where, folder)[0]

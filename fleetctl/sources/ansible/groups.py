@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fleetctl.inventory.hosts import MAX_RANGE
 from fleetctl.sources.ansible.connection import PRIORITY, Value, Variables
 from fleetctl.sources.ansible.patterns import expand
-from fleetctl.sources.entries import check_totals, wrong
+from fleetctl.sources.entries import check_totals, error_at
 
 MAX_DEPTH = 32
 MAX_GROUPS_OF_HOST = 256
@@ -20,7 +20,7 @@ class Member:
         self.where = where
         self.variables: Variables = {}
         self.parents: dict[str, str] = {}
-        """Each group that it is in, and the place that says so."""
+        """The groups that it belongs to, each with the location that says so."""
 
 
 class Groups:
@@ -31,7 +31,7 @@ class Groups:
 
     def group(self, name: str, where: str) -> Member:
         if len(self.groups) > MAX_RANGE:
-            raise wrong(where, f"there are more than {MAX_RANGE:,} groups", "list a part of the inventory")
+            raise error_at(where, f"there are more than {MAX_RANGE:,} groups", "list a part of the inventory")
         return self.groups.setdefault(name, Member(where))
 
     def add_hosts(self, pattern: str, group: str, variables: Variables, where: str) -> None:
@@ -39,7 +39,7 @@ class Groups:
         for name in names:
             if name not in self.hosts:
                 self.hosts[name] = Member(where)
-                # Ansible heeds a :port only where it first meets the host.
+                # Ansible uses a `:port` only from the first mention of a host.
                 if port:
                     self.hosts[name].variables["ansible_port"] = Value(port, where)
             self.hosts[name].variables.update(variables)
@@ -47,18 +47,18 @@ class Groups:
         self._mentions += len(names)
         check_totals(len(self.hosts), self._mentions, where)
 
-    def lineages(self) -> Iterator[tuple[str, Member, list[str]]]:
-        """Each host with all its groups, the weakest first: by depth, then priority, then name."""
+    def hosts_with_groups(self) -> Iterator[tuple[str, Member, list[str]]]:
+        """Yield each host with all its groups. Later groups override earlier ones: by depth, priority and then name."""
         ranks = {name: (depth, self._priority(name), name) for name, depth in self._depths().items()}
         for name, host in self.hosts.items():
             found = {"all"}
-            ahead = list(host.parents.keys() - {"all", "ungrouped"}) or ["ungrouped"]
-            while ahead:
-                if (group := ahead.pop()) not in found:
+            pending = list(host.parents.keys() - {"all", "ungrouped"}) or ["ungrouped"]
+            while pending:
+                if (group := pending.pop()) not in found:
                     found.add(group)
-                    ahead += self.groups[group].parents
+                    pending += self.groups[group].parents
                 if len(found) > MAX_GROUPS_OF_HOST:
-                    raise wrong(host.where, f"this host is in more than {MAX_GROUPS_OF_HOST} groups", "use fewer")
+                    raise error_at(host.where, f"this host is in more than {MAX_GROUPS_OF_HOST} groups", "use fewer")
             yield name, host, sorted(found, key=ranks.__getitem__)
 
     def _depths(self) -> dict[str, int]:
@@ -67,19 +67,19 @@ class Groups:
         try:
             order = list(graphlib.TopologicalSorter(parents).static_order())
         except graphlib.CycleError as error:
-            ring = error.args[1]
-            where = self.groups[ring[-1]].parents.get(ring[-2]) or self.groups[ring[-1]].where
-            cause = f"a group is among its own children: {' > '.join(ring)[:200]}"
-            raise wrong(where, cause, "remove one of these children") from None
+            cycle = error.args[1]
+            where = self.groups[cycle[-1]].parents.get(cycle[-2]) or self.groups[cycle[-1]].where
+            cause = f"a group is among its own children: {' > '.join(cycle)[:200]}"
+            raise error_at(where, cause, "remove one of these children") from None
         depths: dict[str, int] = {}
         for name in order:
             depths[name] = max((depths[parent] + 1 for parent in parents[name]), default=0)
             if depths[name] > MAX_DEPTH:
-                raise wrong(self.groups[name].where, f"groups are nested more than {MAX_DEPTH} deep", "flatten them")
+                raise error_at(self.groups[name].where, f"groups are nested more than {MAX_DEPTH} deep", "flatten them")
         return depths
 
     def _priority(self, name: str) -> int:
         text, where = self.groups[name].variables.get(PRIORITY, Value("1", ""))
         if text is None or not re.fullmatch(r"-?[0-9]{1,9}", text):
-            raise wrong(where, f"{PRIORITY} is not a whole number", "write its value out")
+            raise error_at(where, f"{PRIORITY} is not a whole number", "write its value out")
         return int(text)

@@ -1,4 +1,4 @@
-"""Ansible's INI, which is not configparser's: a host's line is split as a shell would split it."""
+"""Ansible's INI format. configparser cannot read it, because a host's line is split by a shell's rules."""
 
 import ast
 import re
@@ -7,7 +7,7 @@ import warnings
 
 from fleetctl.sources.ansible.connection import NEEDED, Value, Variables
 from fleetctl.sources.ansible.groups import Groups
-from fleetctl.sources.entries import wrong
+from fleetctl.sources.entries import error_at
 
 _SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
 _LONGEST_LITERAL = 4096
@@ -24,12 +24,12 @@ def read_ini(text: str, origin: str) -> Groups:
         if section := _SECTION.fullmatch(line):
             group, kind = section[1], section[2] or "hosts"
             if kind not in ("hosts", "vars", "children"):
-                raise wrong(where, f"`:{kind[:40]}` is no kind of section", "write [g], [g:vars] or [g:children]")
+                raise error_at(where, f"`:{kind[:40]}` is no kind of section", "write [g], [g:vars] or [g:children]")
             groups.group(group, where)
             if kind != "vars":
                 defined.add(group)
         elif line.startswith("[") and line.endswith("]"):
-            raise wrong(where, "this is not a section's name", "write [group], without spaces")
+            raise error_at(where, "this is not a section's name", "write [group], without spaces")
         elif kind == "hosts":
             pattern, variables = _host_line(line, where)
             groups.add_hosts(pattern, group, variables, where)
@@ -38,10 +38,10 @@ def read_ini(text: str, origin: str) -> Groups:
         elif child := re.fullmatch(r"([^:\]\s]+)\s*(?:#.*)?", line):
             groups.group(child[1], where).parents[group] = where
         else:
-            raise wrong(where, "this is not a group's name", "list one group a line under [group:children]")
+            raise error_at(where, "this is not a group's name", "list one group a line under [group:children]")
     for name, member in groups.groups.items():
         if name not in defined:
-            raise wrong(member.where, f"there is no group `{name[:80]}`", "correct the name, or add its section")
+            raise error_at(member.where, f"there is no group `{name[:80]}`", "correct the name, or add its section")
     return groups
 
 
@@ -49,11 +49,13 @@ def _host_line(line: str, where: str) -> tuple[str, Variables]:
     try:
         pattern, *pairs = shlex.split(line, comments=True)
     except ValueError:
-        raise wrong(where, "a quote on this line is not closed", "close it") from None
+        raise error_at(where, "a quote on this line is not closed", "close it") from None
     if "=" in pattern:
-        raise wrong(where, "a variable stands where a host should", "put it after a host, or under [group:vars]")
+        raise error_at(where, "a variable stands where a host should", "put it after a host, or under [group:vars]")
     if any(re.search(r"=\{[{%]$", pair) for pair in pairs):
-        raise wrong(where, "a template with spaces stands without quotes", "put it in quotes, or write its value out")
+        raise error_at(
+            where, "a template with spaces stands without quotes", "put it in quotes, or write its value out"
+        )
     return pattern, _variables(pairs, where)
 
 
@@ -63,16 +65,16 @@ def _variables(pairs: list[str], where: str) -> Variables:
         key, equals, value = map(str.strip, pair.partition("="))
         if not equals or not key or re.match(r"ansible_\w+\s*:", key):
             fix = "write key=value, with quotes around a value that has spaces, and begin a comment with #"
-            raise wrong(where, "expected key=value", fix)
+            raise error_at(where, "expected key=value", fix)
         if key in NEEDED:
             variables[key] = Value(_literal(value), where)
         elif re.sub(r"[^a-z_]", "", key.lower().replace("-", "_")) in NEEDED and not key[-1].isdigit():
-            raise wrong(where, f"Ansible would ignore {key[:60]!r}", "write it in lower case, with underscores")
+            raise error_at(where, f"Ansible would ignore {key[:60]!r}", "write it in lower case, with underscores")
     return variables
 
 
 def _literal(text: str) -> str | None:
-    """Ansible tries each value as a Python literal, which takes off its quotes and a comment after them."""
+    """Evaluate a value as a Python literal if possible, as Ansible does. This removes quotes and a trailing comment."""
     if len(text) > _LONGEST_LITERAL or "{{" in text:
         return text
     try:

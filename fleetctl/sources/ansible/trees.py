@@ -10,7 +10,7 @@ from fleetctl.inventory import document
 from fleetctl.inventory.document import Node
 from fleetctl.sources.ansible.connection import NEEDED, Value, Variables
 from fleetctl.sources.ansible.groups import Groups
-from fleetctl.sources.entries import wrong
+from fleetctl.sources.entries import error_at
 
 _SUFFIXES = ("", ".yml", ".yaml", ".json")
 _ASK_ANSIBLE = "let Ansible read it: {type: command, command: ansible-inventory -i FILE --list}"
@@ -23,19 +23,19 @@ def _where(node: Node) -> str:
 
 def _parse(text: str, origin: str) -> Node:
     if text.lstrip().startswith("$ANSIBLE_VAULT"):
-        raise wrong(f"{origin}:1", "this file is encrypted, and may say how to reach a host", _ASK_ANSIBLE)
+        raise error_at(f"{origin}:1", "this file is encrypted, and may say how to reach a host", _ASK_ANSIBLE)
     try:
-        # A vault's text still shows what it is, and is refused only where it is needed.
+        # Read tagged values as plain text. An encrypted one is still recognisable, and is refused only if it is needed.
         return document.parse(re.sub(r"(?<=\s)!(vault|vault-encrypted|unsafe)(?=\s)", "!!str", text), origin)
     except FleetError as error:
-        # What YAML takes for a tag or an alias is often a password without quotes.
+        # What looks to YAML like a tag or an alias is often an unquoted password, so the error must not repeat it.
         raise FleetError("source", re.sub(r"takes [!*]\S*", "takes this value", error.message), error.fix) from None
 
 
 def _mapping(node: Node, what: str) -> dict[str, Node]:
     if node.value is not None and not isinstance(node.value, dict):
         fix = "write `key: value` lines, as in an Ansible inventory, or list one host a line"
-        raise wrong(_where(node), f"{what} must be a mapping", fix)
+        raise error_at(_where(node), f"{what} must be a mapping", fix)
     return node.mapping()
 
 
@@ -47,41 +47,41 @@ def _variables(node: Node) -> Variables:
     }
 
 
-def _members(node: Node, listed: bool) -> dict[str, Node]:
-    """A group's hosts or children. One name by itself will do, and `ansible-inventory` prints lists of names."""
-    if isinstance(node.value, str) or (listed and isinstance(node.value, list)):
+def _members(node: Node, from_json: bool) -> dict[str, Node]:
+    """A group's hosts or children: a mapping, a single name, or in JSON a list of names."""
+    if isinstance(node.value, str) or (from_json and isinstance(node.value, list)):
         return {item.text(): Node(None, item.file, item.line) for item in node.items()}
     return _mapping(node, f"`{node.key}`")
 
 
-def _add_group(groups: Groups, name: str, node: Node, listed: bool) -> None:
+def _add_group(groups: Groups, name: str, node: Node, from_json: bool) -> None:
     group = groups.group(name, _where(node))
-    bare = listed and isinstance(node.value, list)
+    bare = from_json and isinstance(node.value, list)
     sections = {"hosts": node} if bare else _mapping(node, "a group")
     for key, section in sections.items():
         if key == "vars":
             group.variables.update(_variables(section))
         elif key == "hosts":
-            for pattern, item in _members(section, listed).items():
+            for pattern, item in _members(section, from_json).items():
                 if pattern in NEEDED or pattern in ("vars", "children"):
-                    raise wrong(_where(item), f"`{pattern}` stands where a host should", "check its indentation")
+                    raise error_at(_where(item), f"`{pattern}` stands where a host should", "check its indentation")
                 groups.add_hosts(pattern, name, _variables(item), _where(item))
         elif key == "children":
-            for child, item in _members(section, listed).items():
-                _add_group(groups, child, item, listed)
+            for child, item in _members(section, from_json).items():
+                _add_group(groups, child, item, from_json)
                 groups.groups[child].parents[name] = _where(item)
         else:
             cause = f"an Ansible group has hosts, vars and children, and `{name[:40]}` has `{key[:40]}`"
-            raise wrong(_where(section), cause, "check its spelling and its indentation")
+            raise error_at(_where(section), cause, "check its spelling and its indentation")
 
 
 def read_yaml(text: str, origin: str) -> Groups:
     top = _mapping(_parse(text, origin), "an Ansible inventory")
     if "plugin" in top and isinstance(top["plugin"].value, str):
-        raise wrong(_where(top["plugin"]), "this sets up one of Ansible's inventory plugins", _ASK_ANSIBLE)
+        raise error_at(_where(top["plugin"]), "this sets up one of Ansible's inventory plugins", _ASK_ANSIBLE)
     groups = Groups(origin)
     for name, node in top.items():
-        _add_group(groups, name, node, listed=False)
+        _add_group(groups, name, node, from_json=False)
     return groups
 
 
@@ -100,7 +100,7 @@ def read_json(parsed: object, origin: str) -> Groups:
     meta = _mapping(top.pop("_meta"), "`_meta`") if "_meta" in top else {}
     groups = Groups(origin)
     for name, node in top.items():
-        _add_group(groups, name, node, listed=True)
+        _add_group(groups, name, node, from_json=True)
     hostvars = _mapping(meta["hostvars"], "`hostvars`") if "hostvars" in meta else {}
     for name, node in hostvars.items():
         if name in groups.hosts:
@@ -133,11 +133,11 @@ def _read_vars(path: Path, depth: int) -> Variables:
     if not os.path.isdir(path):
         return _variables(_parse(files.read_text(path), str(path)))
     if depth > _DEEPEST_FOLDER:
-        raise wrong(str(path), f"folders are nested more than {_DEEPEST_FOLDER} deep", "check for a loop of links")
+        raise error_at(str(path), f"folders are nested more than {_DEEPEST_FOLDER} deep", "check for a loop of links")
     try:
         inside = sorted(path.iterdir())
     except OSError as error:
-        raise wrong(str(path), f"cannot read this folder: {error.strerror}", "check its mode") from None
+        raise error_at(str(path), f"cannot read this folder: {error.strerror}", "check its mode") from None
     variables: Variables = {}
     for item in inside:
         wanted = item.suffix in (("",) if os.path.isdir(item) else _SUFFIXES)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fleetctl.inventory.hosts import default_name, is_user
 from fleetctl.model import Host, Route
-from fleetctl.sources.entries import Tally, hosts_at, port_at, wrong
+from fleetctl.sources.entries import UniqueHosts, error_at, hosts_at, port_at
 
 _COUNT_KEY = re.compile(r"(max[-_])?(slots?|cpus?|count)([-_]max)?|boards|sockets(-per-board)?|cores(-per-socket)?")
 _USER_KEYS = ("user", "username", "user-name", "user_name")
@@ -19,22 +19,24 @@ _FORMS = "list one host a line, as `host`, `user@host:port` or `host slots=4`, o
 def read(text: str, origin: str, folder: str) -> list[Host]:
     entries = [(number, re.sub(r"(^|\s)#.*", "", line).strip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(f"{origin}:{number}", _words(entry)) for number, entry in entries if entry]
-    seconds = collections.Counter(words[1] for _, words in lines if len(words) == 2)
-    firsts = {words[0] for _, words in lines}
-    tally = Tally()
-    for place, (where, (entry, *rest)) in enumerate(lines):
+    second_words = collections.Counter(words[1] for _, words in lines if len(words) == 2)
+    first_words = {words[0] for _, words in lines}
+    unique = UniqueHosts()
+    for index, (where, (entry, *rest)) in enumerate(lines):
         user, port = None, None
         if len(rest) == 1 and "=" not in rest[0]:
             user = rest[0]
-            _check_user(entry, user, where, shared=seconds[user] > 1, listed=user in firsts)
-            if place in (0, len(lines) - 1) and seconds.total() == 1 < len(lines) and entry.isalpha():
-                raise wrong(where, "this may be a title, or a host and its user", "begin it with #, or write user@host")
+            _check_user(entry, user, where, shared=second_words[user] > 1, listed=user in first_words)
+            if index in (0, len(lines) - 1) and second_words.total() == 1 < len(lines) and entry.isalpha():
+                raise error_at(
+                    where, "this may be a title, or a host and its user", "begin it with #, or write user@host"
+                )
         else:
             user, port = _options(rest, where)
             _check_not_count(entry, where)
         for host in hosts_at(entry, where, folder):
-            tally.add(with_login(host, user, port, where), where)
-    return tally.hosts()
+            unique.add(with_login(host, user, port, where), where)
+    return unique.hosts()
 
 
 def _words(entry: str) -> list[str]:
@@ -46,55 +48,58 @@ def _words(entry: str) -> list[str]:
 
 
 def _options(words: list[str], where: str) -> tuple[str | None, int | None]:
-    """Open MPI's user and port. Its counts are of processes, and the host's own driver says what there is."""
+    """Read Open MPI's `key=value` options, and return the user and the port. Process counts are ignored."""
     user, port = None, None
     for word in words:
         key, equals, value = word.partition("=")
         if not equals:
-            raise wrong(where, "this line is not a host", _FORMS)
+            raise error_at(where, "this line is not a host", _FORMS)
         if key in _USER_KEYS:
             user = value
         elif key == "port":
             port = port_at(value, where)
         elif not _COUNT_KEY.fullmatch(key.lower()):
             fix = "remove it; if this is an Ansible inventory, put a [group] line above its hosts"
-            raise wrong(where, f"`{key[:40]}=` is no key of an MPI host file", fix)
+            raise error_at(where, f"`{key[:40]}=` is no key of an MPI host file", fix)
         elif not value.isdecimal():
-            raise wrong(where, f"`{key}=` is not followed by a number", _FORMS)
+            raise error_at(where, f"`{key}=` is not followed by a number", _FORMS)
     return user, port
 
 
 def _check_not_count(entry: str, where: str) -> None:
-    """MPICH writes four processes as host:4. No sshd is likely to be on so low a port, bar 22, 222 and 443."""
+    """Refuse `host:4`, which is a process count in MPICH.
+
+    A number such as 22, 222 or 443 is taken as a port.
+    """
     match = re.fullmatch(r"([^\s@/:]+):([0-9]{1,3})", entry)
     if match and (count := int(match[2])) <= _MOST_PROCESSES and count % 100 != 22 and count != 443:
         fix = f"write `{match[1]} slots={count}` for a count, or ssh://{entry} for a port"
-        raise wrong(where, f"the {count} in {entry} may be MPICH's count of processes, or a port", fix)
+        raise error_at(where, f"the {count} in {entry} may be MPICH's count of processes, or a port", fix)
 
 
 def _check_user(entry: str, word: str, where: str, *, shared: bool, listed: bool) -> None:
-    """pssh's `host user` has the shape of many other lines."""
+    """Refuse a line of two words that may be something other than pssh's `host user`."""
     if entry.lower() in _HEADINGS or word.lower() in (*_HEADINGS, "username", "login", "port"):
         fix = "list the aliases of an ssh config one a line; put commas or tabs between a table's columns"
-        raise wrong(where, "this looks like ssh's config or a table's header, and not like a host", fix)
+        raise error_at(where, "this looks like ssh's config or a table's header, and not like a host", fix)
     if re.fullmatch(r"[0-9.:]+", word):
-        raise wrong(where, "a number or an address follows the host, where only a user may", _FORMS)
+        raise error_at(where, "a number or an address follows the host, where only a user may", _FORMS)
     sibling = re.sub(r"[0-9]+", "", word) == re.sub(r"[0-9]+", "", entry) or (listed and not shared)
     etc_hosts = re.fullmatch(r"[0-9.]+|.*::.*", entry) and not shared and re.search(r"[0-9]$|\.|^localhost", word)
     if sibling or etc_hosts:
-        raise wrong(where, "the second word may be a user, or a host's name", "list one host a line, as user@host")
+        raise error_at(where, "the second word may be a user, or a host's name", "list one host a line, as user@host")
 
 
 def with_login(host: Host, user: str | None, port: int | None, where: str) -> Host:
-    """The host with a user and a port that stand beside its entry, and must not contradict it."""
+    """Add a user and a port that were given beside a host's entry. They must not contradict the entry itself."""
     if host.local:
         return host
     (route,) = host.routes
     if user is not None and not is_user(user):
-        raise wrong(where, "the user is not a user name", "correct it, or leave it out")
+        raise error_at(where, "the user is not a user name", "correct it, or leave it out")
     for what, own, beside in (("user", host.login.user, user), ("port", route.port, port)):
         if own and beside and own != beside:
-            raise wrong(where, f"this host is given two different {what}s", "keep one of the two")
+            raise error_at(where, f"this host is given two different {what}s", "keep one of the two")
     route = Route(route.address, port or route.port)
     login = replace(host.login, user=user or host.login.user)
     return replace(host, name=default_name(route.address, route.port), routes=(route,), login=login)

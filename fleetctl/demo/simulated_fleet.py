@@ -1,4 +1,4 @@
-"""Raising the simulated fleet in a temporary folder, and leaving nothing of it behind."""
+"""Starting the simulated fleet in a temporary folder, and ending all of its processes afterwards."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _RENTALS = (
     ("nc-051", "NVIDIA RTX A6000", 49140, 1, 0.45),
 )
 _WORKER = "python3 worker.py --worker-id {worker} --every 1 --say DATABASE_URL"
-STORY = f"""\
+SHOWN_INVENTORY = f"""\
 sources:
   - {{type: vast, label: "*neucodec*", name_from: 'nc-\\d+'}}
 pools:
@@ -39,7 +39,7 @@ pools:
     vram: 3 GiB
     secrets: [DATABASE_URL]
 """
-_PLUMBING = """\
+_REST_OF_INVENTORY = """\
     settle: 1s
     container_env: false
 
@@ -64,15 +64,16 @@ def _script(path: Path, *argv: str) -> None:
     path.chmod(0o755)
 
 
-class World:
+class DemoFleet:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.env: dict[str, str] = {}
-        """For a controller that is to see this fleet and nothing else."""
+        """The environment in which fleetctl sees this fleet and nothing else."""
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        # Keepers detach, but they stay below a subreaper, and so can all be found at the end.
+        # Keepers detach from their parents. As a subreaper, this process inherits them, and can find them all at the
+        # end.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self._stack.push_async_callback(self._end_processes)
         try:
@@ -91,13 +92,13 @@ class World:
         (folder / "id_ed25519").touch(0o600)
         key.write_private_key(folder / "id_ed25519")
         (folder / "ssh_config").write_text("IdentityAgent none\nGlobalKnownHostsFile /dev/null\n")
-        (folder / "inventory.yaml").write_text(STORY + _PLUMBING)
+        (folder / "inventory.yaml").write_text(SHOWN_INVENTORY + _REST_OF_INVENTORY)
         _script(folder / "bin/fleetctl", sys.executable, "-m", "fleetctl")
         _script(folder / "tools/nvidia-smi", sys.executable, "-IS", str(_RIG / "nvidia_smi.py"))
         (folder / "tools/python3").symlink_to(os.path.realpath(sys.executable))
-        # The loader stops at a broken library, so the agent cannot reach this machine's own GPUs through NVML.
+        # An empty file makes loading NVML fail, so that the agent cannot see this machine's real GPUs.
         (folder / "tools/libnvidia-ml.so.1").touch()
-        rows = [await self._raise_host(*rental, key) for rental in _RENTALS]
+        rows = [await self._start_host(*rental, key) for rental in _RENTALS]
         rows.append({"id": 9000052, "label": "neucodec-nc-052", "actual_status": "loading"})
         listing = json.dumps({"instances": rows, "next_token": None}).encode()
 
@@ -118,13 +119,13 @@ class World:
             "VAST_API_KEY": "simulated",
         }
 
-    async def _raise_host(
-        self, name: str, model: str, mib: int, cards: int, price: float, key: asyncssh.SSHKey
+    async def _start_host(
+        self, name: str, model: str, mib: int, gpus: int, price: float, key: asyncssh.SSHKey
     ) -> dict[str, object]:
         home = self.folder / "hosts" / name
         for part in ("app", "gpus/claims"):
             (home / part).mkdir(parents=True)
-        (home / "gpus/gpus").write_text("".join(rig.card_line(model, mib) for _ in range(cards)))
+        (home / "gpus/gpus").write_text("".join(rig.gpu_line(model, mib) for _ in range(gpus)))
         shutil.copy(_RIG / "worker.py", home / "app")
         env = {
             "HOME": str(home),
@@ -132,7 +133,7 @@ class World:
             "LD_LIBRARY_PATH": ":".join(filter(None, [f"{self.folder}/tools", os.environ.get("LD_LIBRARY_PATH")])),
             "SIMULATED_GPUS": str(home / "gpus"),
         }
-        # The worker that the rental was already running, started the old way.
+        # Start a worker by hand, so that the demo has one to adopt.
         by_hand = f"cd app; nohup python3 -u worker.py --worker-id {name} --children 2 >worker.log 2>&1 </dev/null &"
         await shell.run("sh", "-c", by_hand, timeout_s=10, cwd=home, env=env)
         server = await asyncssh.listen(
@@ -151,7 +152,7 @@ class World:
             "label": f"neucodec-{name}",
             "actual_status": "running",
             "gpu_name": model.removeprefix("NVIDIA ").removeprefix("GeForce "),
-            "num_gpus": cards,
+            "num_gpus": gpus,
             "dph_total": price,
             "public_ipaddr": "127.0.0.1",
             "ports": {"22/tcp": [{"HostPort": str(server.get_port())}]},
@@ -165,14 +166,14 @@ class World:
             for process in found:
                 procs.send(process.identity, signal.SIGKILL)
             time.sleep(0.02)
-        await asyncio.sleep(0.1)  # asyncio collects its own children first.
+        await asyncio.sleep(0.1)  # Let asyncio reap its own children first.
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
 
 
 async def _serve(session: "asyncssh.SSHServerProcess[bytes]", home: Path, env: dict[str, str]) -> None:
-    """What sshd does with a command."""
+    """Run a session's command and relay its streams, as sshd would."""
     pipe = asyncio.subprocess.PIPE
     argv = ("sh", "-c", session.command) if session.command else ("sh", "-i")
     process = await asyncio.create_subprocess_exec(
