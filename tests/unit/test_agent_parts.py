@@ -75,18 +75,18 @@ def test_reading_a_pools_command(command, folder, script, arguments):
 
 
 def test_nvidia_smi_rows_survive_text_where_numbers_should_be():
-    cards = smi.parse_gpus(
+    parsed = smi.parse_gpus(
         "WARNING: infoROM is corrupted at gpu 0000:00:04.0\n"
         "0, GPU-a, 11441, [N/A], [Not Supported], [Unknown Error], 40, Exclusive_Process, [N/A], Tesla K80\n"
         "Unable to determine the device handle for GPU0000:41:00.0: Unknown Error\n"
         "2, GPU-c, 81920, 4, 81000, 0, [GPU requires reset], Default, Disabled, NVIDIA A100\n"
     )
-    assert [(card["index"], card.get("fault")) for card in cards] == [
+    assert [(gpu["index"], gpu.get("fault")) for gpu in parsed] == [
         (0, None),
         (1, "Unknown Error"),
         (2, "GPU requires reset"),
     ]
-    assert [cards[0][key] for key in ("total_mib", "used_mib", "util", "mode")] == [11441, None, None, "exclusive"]
+    assert [parsed[0][key] for key in ("total_mib", "used_mib", "util", "mode")] == [11441, None, None, "exclusive"]
 
 
 @pytest.mark.parametrize(
