@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from fleetctl import Fleet, inventory
+from fleetctl.inventory.schema import SOURCE_TYPES, ProviderSource
 from fleetctl.providers import client
+from fleetctl.providers.registry import PROVIDERS
 from fleetctl.secrets import Secrets
 from fleetctl.sources import list_hosts
 from tests.lab.provider import KEY, LISTINGS, sample
@@ -61,6 +63,23 @@ async def test_vast_pages_give_every_route_in_order(vast):
     assert sum(host.usd_per_hour for host in found.hosts if not host.skipped) == pytest.approx(4.80)
     assert [request.query.get("after_token") for request in vast.requests] == [None, "FAKE-SECRET+cursor/1=="]
     assert vast.requests[0].headers["User-Agent"].startswith("fleetctl/")
+
+
+async def test_a_rented_host_keeps_its_provider_and_id(vast):
+    found = await listing({"type": "vast"})
+    host = next(host for host in found.hosts if host.name == "vast-9000051")
+    assert (host.rental.provider, host.rental.id, host.instance) == ("vast", "9000051", "vast-9000051")
+
+
+async def test_failures_are_keyed_by_the_names_that_the_history_stores():
+    commands = [{"type": "command", "command": f"exit {status}"} for status in (3, 4)]
+    found = await listing(*commands, {"type": "file", "path": "rack:1.txt"})
+    assert len(found.problems) == 3
+    assert found.failures == {"source command": found.problems[1], "source file rack": found.problems[2]}
+
+
+def test_the_schema_and_the_registry_name_the_same_providers():
+    assert {name for name, kind in SOURCE_TYPES.items() if kind is ProviderSource} == PROVIDERS.keys()
 
 
 async def test_hosts_says_what_was_left_out_and_why(vast):

@@ -167,7 +167,7 @@ def test_durations(text, seconds):
 
 
 @pytest.mark.parametrize(
-    ("card", "keys", "winner"),
+    ("gpu", "keys", "winner"),
     [
         ("NVIDIA GeForce RTX 4090", ["rtx4090"], "rtx4090"),
         ("NVIDIA GeForce RTX 4090", ["4090"], "4090"),
@@ -197,6 +197,6 @@ def test_durations(text, seconds):
         ("Tesla T4", ["T400", "t4"], "t4"),
     ],
 )  # fmt: skip
-def test_gpu_names_match_whole_and_the_most_specific_wins(card, keys, winner):
-    assert best_key(keys, card) == winner
-    assert best_key(reversed(keys), card) == winner
+def test_gpu_names_match_whole_and_the_most_specific_wins(gpu, keys, winner):
+    assert best_key(keys, gpu) == winner
+    assert best_key(reversed(keys), gpu) == winner
