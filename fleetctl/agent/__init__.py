@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Dict
 
+    from .messages import Problem
+
     Json = Dict[str, Any]
 
 
@@ -18,4 +20,4 @@ class RequestError(Exception):
 
     def __init__(self, code: str, message: str, fix: str) -> None:
         super().__init__(message)
-        self.problem = {"code": code, "message": message, "fix": fix}
+        self.problem: Problem = {"code": code, "message": message, "fix": fix}

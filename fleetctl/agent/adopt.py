@@ -16,6 +16,7 @@ from .programs import program
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
+    from .messages import PoolDescription
 
 WORKER, ANY = "\x01", "\x02"
 
@@ -23,7 +24,7 @@ WORKER, ANY = "\x01", "\x02"
 class AdoptedWorker:
     """A worker that fleetctl did not start: its top-level processes, and the pools that match it best."""
 
-    def __init__(self, process: procs.Process, pools: list[Json], arguments: list[str]) -> None:
+    def __init__(self, process: procs.Process, pools: list[PoolDescription], arguments: list[str]) -> None:
         self.process = process
         self.roots = [process.identity]
         self.environ = process.environ()
@@ -33,7 +34,7 @@ class AdoptedWorker:
         self.name = _name(self.pools[0], arguments, self.environ)
 
 
-def find(table: procs.ProcessTable, taken: set[int], pools: list[Json]) -> list[AdoptedWorker]:
+def find(table: procs.ProcessTable, taken: set[int], pools: list[PoolDescription]) -> list[AdoptedWorker]:
     """Find the workers of these pools among the processes that are not in `taken`, oldest first."""
     pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
     if not pools:
@@ -64,18 +65,19 @@ def find(table: procs.ProcessTable, taken: set[int], pools: list[Json]) -> list[
     return list(launches.values())
 
 
-def _script_of(pool: Json) -> str:
-    script = pool["script"] or pool["module"].replace(".", "/") + ".py"
+def _script_of(pool: PoolDescription) -> str:
+    script = pool["script"] or (pool["module"] or "").replace(".", "/") + ".py"
     return os.path.realpath(host_path(script, host_path(pool["folder"], host_path(pool["workdir"]))))
 
 
 def _fits(
-    pool: Json, script: str, process: procs.Process, argv: list[str], runs: tuple[str, str, list[str]] | None
+    pool: PoolDescription, script: str, process: procs.Process, argv: list[str], runs: tuple[str, str, list[str]] | None
 ) -> bool:
-    if pool.get("pattern"):
+    pattern = pool["pattern"]
+    if pattern:
         # Skip `sh -c` wrappers. Their text matches the pattern, but their children may be several workers or none.
         wrapper = os.path.basename(argv[0]) in ("bash", "sh", "dash", "zsh") and runs is None
-        return not wrapper and re.search(pool["pattern"], " ".join(argv)) is not None
+        return not wrapper and re.search(pattern, " ".join(argv)) is not None
     if runs is None:
         return False
     kind, target, _ = runs
@@ -111,7 +113,7 @@ def _name_in(template: str, value: str) -> str | None:
     return match[1] if match else None
 
 
-def _name(pool: Json, arguments: list[str], environ: dict[str, str]) -> str | None:
+def _name(pool: PoolDescription, arguments: list[str], environ: dict[str, str]) -> str | None:
     """Look for the worker's name in FLEETCTL_WORKER, then in its arguments, then in the pool's variables."""
     wanted, given = _split_options(pool["arguments"]), _split_options(arguments)
     candidates = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]

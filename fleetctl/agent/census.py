@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
     from .link import Link
+    from .messages import JobIdentity, Problem, View
 
 ENDED = ("finished", "failed", "stopped")
 
@@ -88,12 +89,12 @@ def _worker_fields(record: Json) -> Json:
 class Census:
     """The workers, tasks and GPUs of this host at one moment."""
 
-    def __init__(self, link: Link, records: Records, view: Json, with_gpus: bool) -> None:
+    def __init__(self, link: Link, records: Records, view: View, with_gpus: bool) -> None:
         """`view` holds the host's name and the descriptions of its pools."""
         self.view = view
         self.records = records
         self.gpus: list[Json] | None = None
-        self.gpus_problem: Json | None = None
+        self.gpus_problem: Problem | None = None
         self.workers: dict[str, LocalOccupant] = {}
         self.tasks: dict[str, LocalOccupant] = {}
         self.ended_terminal_runs: list[str] = []
@@ -154,9 +155,9 @@ class Census:
             observed["ran_s"] = max(0, record["since"] - record.get("ran_at", record["since"]))
         return observed
 
-    def snapshot(self, job: Json | None) -> Json:
+    def snapshot(self, job: JobIdentity | None) -> Json:
         """Build the reply to the controller. For `job`, it includes who has claimed it and how its tasks ended."""
-        claim = job and Records("jobs").read(job["claim"])
+        claim = Records("jobs").read(job["claim"]) if job else None
         gpus = self.gpus and [
             {**gpu, "pids": None, "processes": None if gpu.get("pids") is None else len(gpu["pids"])}
             for gpu in self.gpus
@@ -194,7 +195,7 @@ class Census:
         pids = set(self.table.tree(found.roots))
         indices, guessed = adopt.gpus_of(found, pids, self.gpus or [])
         decided = len(found.pools) == 1
-        observed = {
+        observed: Json = {
             "name": name,
             "pool": pool["name"] if decided else None,
             "state": "running",

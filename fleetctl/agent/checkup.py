@@ -10,10 +10,10 @@ from .records import remove, write_atomically
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import Json
+    from .messages import HostFacts
 
 
-def examine(state_folder: str) -> Json:
+def examine(state_folder: str) -> HostFacts:
     folder = state_folder
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)

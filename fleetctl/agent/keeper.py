@@ -18,6 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
     from .logfile import LogFile
+    from .messages import LaunchSpec
     from .records import Records
 
 INTENTS = {
@@ -35,6 +36,15 @@ _LEFTOVER_GRACE_S = 5.0
 def backoff_s(failures: int, jitter: float) -> float:
     """Return the delay before a restart after this many failures in a row. `jitter` is from 0 to 1."""
     return min(LONGEST_DELAY_S, FIRST_DELAY_S * 2.0 ** min(failures - 1, 20) * (1 + jitter / 4))
+
+
+class Command:
+    """What a keeper executes, with every path and placeholder resolved for this host."""
+
+    def __init__(self, argv: list[str], env: dict[str, str], workdir: str) -> None:
+        self.argv = argv
+        self.env = env
+        self.workdir = workdir
 
 
 class TreeStopper:
@@ -136,9 +146,10 @@ class TreeStopper:
 class Keeper(TreeStopper):
     """Runs a worker's command, and restarts it according to its policy until told to stop."""
 
-    def __init__(self, records: Records, record: Json, spec: Json, log: LogFile) -> None:
+    def __init__(self, records: Records, record: Json, spec: LaunchSpec, command: Command, log: LogFile) -> None:
         super().__init__(records, record)
         self.spec = spec
+        self.command = command
         self.log = log
         self.child: int | None = None
         self.exit_code: int | None = None
@@ -205,7 +216,7 @@ class Keeper(TreeStopper):
             if not self.copy_output():
                 break
         self.close_output()
-        path = f"; PATH was {self.spec['env'].get('PATH')}" if self.exit_code == 127 else ""
+        path = f"; PATH was {self.command.env.get('PATH')}" if self.exit_code == 127 else ""
         self.log.note(f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
         return self.exit_code == 0 and not cut_short
@@ -232,7 +243,7 @@ class Keeper(TreeStopper):
 
         def run() -> None:
             os.close(opener)
-            become_command(self.spec["argv"], self.spec["env"], self.spec["workdir"], sink, gate)
+            become_command(self.command.argv, self.command.env, self.command.workdir, sink, gate)
 
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:

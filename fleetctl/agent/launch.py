@@ -9,7 +9,7 @@ import time
 from . import RequestError, procs
 from .census import occupant_from_record, record_and_keeper
 from .environment import host_path, inherited, shell_command
-from .keeper import GIVE_WAY, INTENTS, SIGNALS, Keeper, TreeStopper
+from .keeper import GIVE_WAY, INTENTS, SIGNALS, Command, Keeper, TreeStopper
 from .logfile import NOTE, LogFile
 from .records import remove, write_failure
 from .tail import Follower, run_output_tail
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .census import LocalOccupant
     from .link import Link
     from .locks import Locks
+    from .messages import LaunchSpec, Outcome, Problem, StopSpec
     from .records import Records
 
 FREE_PORT = "\0"
@@ -43,7 +44,7 @@ class Launcher:
             (occupant.record.get("turn", 0) for occupant in occupants.values() if occupant.keeper), default=0
         )
 
-    def start(self, spec: Json, unless: Callable[[], bool] = lambda: False) -> Json:
+    def start(self, spec: LaunchSpec, unless: Callable[[], bool] = lambda: False) -> Json:
         """Fork a keeper for the launch spec, and return its record.
 
         `unless` is called once the name's lock is held, and cancels the start by returning true.
@@ -60,12 +61,12 @@ class Launcher:
                 raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
             if previous and previous.keeper:
                 self._check_still_ended(name)
-            record, log = self._prepare(spec)
+            record, command, log = self._prepare(spec)
             prctl = ctypes.CDLL(None).prctl
 
             def keep() -> TreeStopper:
                 prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-                return Keeper(self.records, record, spec, log)
+                return Keeper(self.records, record, spec, command, log)
 
             try:
                 self._fork(record, keep, [lock, log.descriptor], must_record=True)
@@ -74,7 +75,7 @@ class Launcher:
         finally:
             if lock:
                 os.close(lock)
-        if spec["replaces"] not in (None, name):
+        if spec["replaces"] is not None and spec["replaces"] != name:
             remove(self.records.path(spec["replaces"]))
         return record
 
@@ -90,7 +91,7 @@ class Launcher:
         if occupant and (occupant.observed["pid"] or occupant.observed["leftovers"]):
             raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
 
-    def try_start(self, spec: Json) -> tuple[Json | None, Json | None]:
+    def try_start(self, spec: LaunchSpec) -> tuple[Json | None, Problem | None]:
         """Like `start`, but return (record, None) on success and (None, problem) on failure."""
         try:
             return self.start(spec), None
@@ -100,7 +101,7 @@ class Launcher:
             message = f"cannot start a process: {error.strerror}"
             return None, {"code": "start_failed", "message": message, "fix": "check the host's memory and limits"}
 
-    def stop(self, spec: Json) -> list[int] | None:
+    def stop(self, spec: StopSpec) -> list[int] | None:
         """Begin stopping a worker. Return the identity of the process that exits once the worker has stopped."""
         occupant = self.occupants[spec["name"]]
         if occupant.keeper:
@@ -129,18 +130,18 @@ class Launcher:
         except OSError as error:
             raise write_failure(f"{self.locks.folder}/{name}", error) from None
 
-    def _prepare(self, spec: Json) -> tuple[Json, LogFile]:
-        """Add to the launch spec what only the host knows, then build the record and open the log."""
+    def _prepare(self, spec: LaunchSpec) -> tuple[Json, Command, LogFile]:
+        """Resolve the launch spec's port, paths and environment for this host, build its record and open its log."""
         name, launch = spec["name"], os.urandom(8).hex()
         port = spec["port"] or (self._free_port(spec["last_port"]) if spec["wants_port"] else None)
 
         def fill(text: str) -> str:
             return text.replace(FREE_PORT, str(port))
 
-        workdir, secrets = host_path(spec["workdir"]), spec.pop("secrets")
+        workdir, secrets = host_path(spec["workdir"]), spec["secrets"]
         env = {**inherited(spec["container_env"]), **{key: fill(text) for key, text in spec["env"].items()}}
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
-        spec.update(workdir=workdir, env=env, argv=shell_command(fill(spec["script"]), env))
+        command = Command(shell_command(fill(spec["script"]), env), env, workdir)
         path = (
             host_path(fill(spec["log"]), workdir)
             if spec["log"]
@@ -152,10 +153,10 @@ class Launcher:
             raise write_failure(path, error) from None
         self._last_turn = turn = max(time.time(), self._last_turn + spec["stagger_s"] if spec["stagger_s"] else 0)
         copied = ("name", "pool", "gpus", "place", "vram_mib", "recipe", "revision", "stop_timeout_s")
-        record = {key: spec[key] for key in copied}
+        record: Json = {key: value for key, value in spec.items() if key in copied}
         record.update(launch=launch, state="starting", roots=[], restarts=0, port=port, turn=turn)
         record.update(log=path, log_start=log.size, **spec["extra"])
-        return record, log
+        return record, command, log
 
     def _free_port(self, preferred: int | None) -> int:
         """Choose a free port. A replacement keeps the `preferred` port of the old worker, unless it is in use."""
@@ -208,13 +209,13 @@ class Launcher:
 class StartupCheck:
     """Watches a new worker until it has run for `settle`, printed its `ready` line, or ended."""
 
-    def __init__(self, records: Records, launched: Json, spec: Json) -> None:
+    def __init__(self, records: Records, launched: Json, spec: LaunchSpec) -> None:
         self.records = records
         self.launched = launched
         self.settle_s = spec["settle_s"]
         self.follower = Follower(launched["log"], launched["log_start"], spec["ready"]) if spec["ready"] else None
 
-    def outcome(self) -> Json | None:
+    def outcome(self) -> Outcome | None:
         """Return the result of the start, or None if it is too early to tell."""
         record, keeper = record_and_keeper(self.records, self.launched["name"]) or (self.launched, None)
         ours = record["launch"] == self.launched["launch"]
@@ -229,10 +230,10 @@ class StartupCheck:
             return any(not line.startswith(NOTE) for line in self.follower.poll())
         return bool(time.time() - record["ran_at"] >= self.settle_s)
 
-    def give_up(self) -> Json:
+    def give_up(self) -> Outcome:
         return self.close({"ok": False, "not_ready": True} if self.follower else {"ok": True})
 
-    def close(self, result: Json) -> Json:
+    def close(self, result: Outcome) -> Outcome:
         if self.follower:
             self.follower.close()
         return (

@@ -14,12 +14,12 @@ from .tail import run_output_tail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import Json
     from .link import Link
     from .locks import Locks
+    from .messages import LaunchSpec, SetupResult
 
 
-def is_done(spec: Json) -> bool:
+def is_done(spec: LaunchSpec) -> bool:
     record = Records("setups").read(spec["name"])
     return record is not None and record["state"] == "finished" and record["revision"] == spec["revision"]
 
@@ -31,7 +31,7 @@ def make_folder(workdir: str | None) -> None:
         raise write_failure(host_path(workdir), error) from None
 
 
-def ensure(link: Link, locks: Locks, spec: Json, wait_s: float) -> Json:
+def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupResult:
     """Run the setup unless this revision of it has succeeded. `state` is finished, failed or running."""
     records, name, awaited = Records("setups"), spec["name"], None
     for _ in link.polls(wait_s):
@@ -41,9 +41,8 @@ def ensure(link: Link, locks: Locks, spec: Json, wait_s: float) -> Json:
             awaited = record["launch"] if same else None
         elif record and same and (record["state"] == "finished" or record["launch"] == awaited):
             log = run_output_tail(record["log"], record["log_start"])
-            state = "finished" if record["state"] == "finished" else "failed"
             return {
-                "state": state,
+                "state": "finished" if record["state"] == "finished" else "failed",
                 "exit_code": record.get("exit_code"),
                 "log": log,
                 "timed_out": "timed_out" in record,
@@ -56,7 +55,7 @@ def ensure(link: Link, locks: Locks, spec: Json, wait_s: float) -> Json:
                 launcher.stop({"name": name, "intent": "vacate", "stop_timeout_s": 5})
                 continue
             try:
-                awaited = launcher.start(dict(spec), unless=lambda: is_done(spec))["launch"]
+                awaited = launcher.start(spec, unless=lambda: is_done(spec))["launch"]
             except RequestError as error:
                 if error.problem["code"] != "name_taken":
                     raise

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .census import Census
     from .link import Link
     from .locks import Locks
+    from .messages import Intent, LaunchSpec, Problem, Reserve
 
 MAX_ROWS_BYTES = 16 << 20
 
@@ -36,13 +37,13 @@ def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
     return False
 
 
-def start(link: Link, locks: Locks, census: Census, specs: list[Json]) -> dict[str, Json | None]:
+def start(link: Link, locks: Locks, census: Census, specs: list[LaunchSpec]) -> dict[str, Problem | None]:
     """Start the tasks, and return the problem of each by name, with None for those that started."""
     launcher = Launcher(link, Records("tasks"), locks, {**census.workers, **census.tasks})
     return {spec["name"]: launcher.try_start(spec)[1] for spec in specs}
 
 
-def stop(link: Link, locks: Locks, census: Census, intents: dict[str, str]) -> None:
+def stop(link: Link, locks: Locks, census: Census, intents: dict[str, Intent]) -> None:
     launcher = Launcher(link, Records("tasks"), locks, census.tasks)
     for key, intent in intents.items():
         launcher.stop({"name": key, "intent": intent, "stop_timeout_s": 30})
@@ -56,7 +57,7 @@ def forget(locks: Locks, keys: list[str]) -> None:
         remove(f"{locks.folder}/{records.unique(key)}.name")
 
 
-def reserve(census: Census, spec: Json) -> str:
+def reserve(census: Census, spec: Reserve) -> str:
     """Record that GPUs are taken by `run -- CMD`, which runs in the user's terminal and has no keeper."""
     records, process, launch = Records("tasks"), procs.find(spec["pid"]), os.urandom(8).hex()
     if process is None:

@@ -15,8 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from . import Json
     from .link import Link
+    from .messages import Chunk, FileFacts
 
 CHUNK_BYTES = 1 << 18
 MAX_FILES = 100_000
@@ -32,7 +32,7 @@ def file_digest(path: str, between_chunks: Callable[[], object] = lambda: None) 
     return digest.hexdigest()
 
 
-def differs(link: Link, path: str, wanted: Json) -> bool:
+def differs(link: Link, path: str, wanted: FileFacts) -> bool:
     link.pause(0)
     try:
         info = os.stat(path)
@@ -50,20 +50,20 @@ class Receiver:
         self._link = link
         self._draft: str | None = None
 
-    def put(self, path: str, piece: Json) -> None:
+    def put(self, path: str, chunk: Chunk) -> None:
         try:
-            if piece["first"]:
+            if chunk["first"]:
                 self.discard()
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 self._draft = f"{os.path.dirname(path)}/.fleetctl-{os.urandom(6).hex()}"
             assert self._draft
             # The host's umask applies to the mode, and a private file stays private.
-            with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, piece["mode"]), "wb") as file:
-                file.write(binascii.a2b_base64(piece["data"]))
-            if piece["digest"]:
-                if file_digest(self._draft, lambda: self._link.pause(0)) != piece["digest"]:
+            with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, chunk["mode"]), "wb") as file:
+                file.write(binascii.a2b_base64(chunk["data"]))
+            if chunk["digest"]:
+                if file_digest(self._draft, lambda: self._link.pause(0)) != chunk["digest"]:
                     self.discard()
-                    raise RequestError("files", f"{piece['name']} changed while it was being sent", "try again")
+                    raise RequestError("files", f"{chunk['name']} changed while it was being sent", "try again")
                 os.replace(self._draft, path)
                 self._draft = None
         except OSError as error:
