@@ -203,8 +203,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     gpus_problem: Problem | None = None
     workers: Annotated[tuple[ObservedWorker, ...], Meta(max_length=MAX_OCCUPANTS)] = ()
     tasks: Annotated[tuple[ObservedTask, ...], Meta(max_length=MAX_OCCUPANTS)] = ()
-    claim: str | None = None
-    """The controller that has claimed the job named in the request, according to this host."""
+    claims: dict[str, str] = {}
+    """For each claim that the request named and the host has, the owner."""
     locked: bool = False
     drained: bool = False
     no_workdir: tuple[str, ...] = ()

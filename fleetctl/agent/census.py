@@ -139,13 +139,13 @@ class Census:
                 occupant.observed.update(self._locate(occupant.record["gpus"]), name=occupant.record.get("title", name))
         return occupants
 
-    def _task(self, key: str, occupant: LocalOccupant, owner: str | None) -> Json:
+    def _task(self, key: str, occupant: LocalOccupant, owners: set[str]) -> Json:
         record = occupant.record
         observed = {**occupant.observed, "key": key, "owner": record.get("owner"), "claim": record.get("claim")}
         observed.update(
             shares_mib=[gpu["vram_mib"] for gpu in record["gpus"] if "vram_mib" in gpu], log_path=record["log"]
         )
-        if owner and record.get("owner") == owner and observed["state"] not in ("starting", "running", "stopping"):
+        if record.get("owner") in owners and observed["state"] not in ("starting", "running", "stopping"):
             from .tail import run_output_tail
 
             cut_short = next((mark for mark in ("timed_out", "stalled") if mark in record), None)
@@ -155,9 +155,10 @@ class Census:
             observed["ran_s"] = max(0, record["since"] - record.get("ran_at", record["since"]))
         return observed
 
-    def snapshot(self, job: JobIdentity | None) -> Json:
-        """Build the reply to the controller. For `job`, it includes who has claimed it and how its tasks ended."""
-        claim = Records("jobs").read(job["claim"]) if job else None
+    def snapshot(self, jobs: list[JobIdentity]) -> Json:
+        """Build the reply to the controller. For `jobs`, it includes their claims and how their tasks ended."""
+        claims = {job["claim"]: Records("jobs").read(job["claim"]) for job in jobs}
+        owners = {job["owner"] for job in jobs}
         gpus = self.gpus and [
             {**gpu, "pids": None, "processes": None if gpu.get("pids") is None else len(gpu["pids"])}
             for gpu in self.gpus
@@ -167,8 +168,8 @@ class Census:
             "gpus": gpus,
             "gpus_problem": self.gpus_problem,
             "workers": [occupant.observed for occupant in self.workers.values()],
-            "tasks": [self._task(key, occupant, job["owner"] if job else None) for key, occupant in self.tasks.items()],
-            "claim": claim and claim["launch"],
+            "tasks": [self._task(key, occupant, owners) for key, occupant in self.tasks.items()],
+            "claims": {name: record["launch"] for name, record in claims.items() if record},
             "drained": os.path.exists(f"{self.records.folder}/drained"),
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }

@@ -12,13 +12,13 @@ from .keeper import become_command, exit_code_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import Json
     from .link import Link
+    from .messages import CommandResult, CommandSpec
 
 MAX_OUTPUT_BYTES = 1 << 20
 
 
-def run(link: Link, spec: Json) -> Json:
+def run(link: Link, spec: CommandSpec, timeout_s: float) -> CommandResult:
     env = {**inherited(spec["container_env"]), **spec["env"]}
     output, sink = os.pipe()
 
@@ -30,7 +30,7 @@ def run(link: Link, spec: Json) -> Json:
     os.close(sink)
     os.set_blocking(output, False)
     kept, dropped, status, watched = b"", 0, None, [output]
-    deadline = time.monotonic() + spec["timeout_s"]
+    deadline = time.monotonic() + timeout_s
     try:
         # Wait for the command to exit, not for the pipe to close: a background process may keep the pipe open.
         while time.monotonic() < deadline:

@@ -9,6 +9,7 @@ import stat
 from _blake2 import blake2b  # hashlib would load OpenSSL into every keeper that is forked afterwards.
 
 from . import RequestError
+from .environment import host_path
 from .records import remove, write_failure
 
 TYPE_CHECKING = False
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from .link import Link
-    from .messages import Chunk, FileFacts
+    from .messages import Chunk, FileFacts, FoundFile
 
 CHUNK_BYTES = 1 << 18
 MAX_FILES = 100_000
@@ -76,7 +77,21 @@ class Receiver:
         self._draft = None
 
 
-def find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
+def list_files(link: Link, pattern: str) -> list[tuple[str, FoundFile]]:
+    """Each file that `pull` would fetch: its path here, and what the controller is told about it."""
+    found: list[tuple[str, FoundFile]] = []
+    for path, name in _find_files(link, host_path(pattern)):
+        if len(found) == MAX_FILES:
+            raise RequestError("files", f"{pattern} is more than {MAX_FILES:,} files", "pack them with tar first")
+        info = os.stat(path)
+        # The controller removes unprintable characters from replies, which could give two files one name.
+        name = "".join(c if c.isprintable() else "".join(f"%{b:02X}" for b in os.fsencode(c)) for c in name)
+        mtime_s, executable = max(0, int(info.st_mtime)), bool(info.st_mode & 0o100)
+        found.append((path, {"name": name, "size": info.st_size, "mtime_s": mtime_s, "executable": executable}))
+    return found
+
+
+def _find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
     """Yield the regular files at or under a path or glob, each with its name relative to the matches' common parent."""
     tops = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
     if not tops:

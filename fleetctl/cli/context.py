@@ -12,7 +12,7 @@ from fleetctl.cli.progress_bar import ProgressBar
 from fleetctl.inventory.schema import Inventory
 
 if TYPE_CHECKING:
-    from fleetctl.fleet import Fleet
+    from fleetctl.session.controller import Controller
 
 T = TypeVar("T")
 
@@ -32,18 +32,18 @@ def load_inventory_if_any() -> Inventory | None:
     return load_inventory() if inventory.locate(current().inventory) else None
 
 
-def with_fleet(work: Callable[["Fleet"], Awaitable[T]], label: str | None = None) -> T:
+def with_controller(work: Callable[["Controller"], Awaitable[T]], label: str | None = None) -> T:
     """Run `work` in an event loop, and close the connections afterwards. A `label` turns on the progress bar."""
-    from fleetctl.fleet import Fleet
+    from fleetctl.session.controller import Controller
 
     bar = ProgressBar(label)
 
     async def main() -> T:
-        async with Fleet(current().inventory, on_progress=bar.update) as fleet:
+        async with Controller(load_inventory(), bar.update) as controller:
             if sys.stdin and sys.stdin.isatty():
-                fleet._engine.connections.ask_passphrase = bar.ask_passphrase
-            current().loaded_inventory = fleet._engine.inventory.path
+                controller.connections.ask_passphrase = bar.ask_passphrase
+            current().loaded_inventory = controller.inventory.path
             with bar.shown():
-                return await work(fleet)
+                return await work(controller)
 
     return asyncio.run(main())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import click
 
 from fleetctl.cli.render import jobs
-from fleetctl.fleet.jobs.runner import Status
+from fleetctl.jobs.progress import Progress
 
 
 class WaitNotice:
@@ -26,7 +26,7 @@ class WaitNotice:
 
 
 @contextlib.contextmanager
-def progress_display(quiet: bool) -> Iterator[Callable[[Status], None] | None]:
+def progress_display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]:
     """Yield the callback for a job's progress: a live bar on a terminal, or else only notices of waiting."""
     if quiet:
         yield None
@@ -41,7 +41,7 @@ def progress_display(quiet: bool) -> Iterator[Callable[[Status], None] | None]:
 
     live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
 
-    def draw(status: Status) -> None:
+    def draw(status: Progress) -> None:
         live.start()  # Starting any earlier would draw over a prompt for a passphrase.
         live.update(Text("\n").join(Text.assemble(*line) for line in jobs.progress(status)), refresh=True)
 

@@ -1,1 +1,1 @@
-"""One module for each use case. Each returns a typed result and prints nothing."""
+"""One module for each use case. The command line and `Fleet` both call these, and add nothing but presentation."""

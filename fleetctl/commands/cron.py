@@ -15,11 +15,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetctl import journal
 from fleetctl.commands.secrets import ListedSecret
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.schema import CommandSource, Inventory
 from fleetctl.report import Problem, Report
+from fleetctl.store import history
 from fleetctl.text import excerpt
 from fleetctl.timers import scheduler_for
 
@@ -104,7 +104,7 @@ def install(
 
 def show(inventory_path: Path) -> Schedule:
     entry = scheduler_for(inventory_path).installed()
-    with journal.opened(inventory_path) as records:
+    with history.opened(inventory_path) as records:
         last = records.last_pass()
     return Schedule(entry, LastPass(*last) if last else None)
 
@@ -120,7 +120,7 @@ def remove(inventory_path: Path, dry_run: bool) -> str | None:
 
 def record_failed_pass(inventory_path: Path, error: FleetError) -> None:
     """Record a pass that failed outright, so that `cron show` reports it even if nobody reads cron's mail."""
-    with contextlib.suppress(FleetError), journal.opened(inventory_path) as records:
+    with contextlib.suppress(FleetError), history.opened(inventory_path) as records:
         records.note_pass(time.time(), False, error.message)
 
 

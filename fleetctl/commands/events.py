@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fleetctl import journal
-from fleetctl.journal import Event
+from fleetctl.store import history
+from fleetctl.store.history import Event
 
 
 def list_events(inventory_path: Path, patterns: Sequence[str], limit: int, since_s: float | None) -> list[Event]:
@@ -14,7 +14,7 @@ def list_events(inventory_path: Path, patterns: Sequence[str], limit: int, since
 
     `patterns` are globs for the name of a host or a worker. `since_s` leaves out events older than that many seconds.
     """
-    with journal.opened(inventory_path) as records:
+    with history.opened(inventory_path) as records:
         events = [event for event in records.events() if not patterns or _matches(event, patterns)]
     if since_s is not None:
         earliest = time.time() - since_s

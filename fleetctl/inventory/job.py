@@ -14,8 +14,8 @@ from fleetctl.inventory.template import placeholders
 FREE_BELOW_MIB = 2000
 JOB_PLACEHOLDERS = ("job", "task_count")
 TASK_PLACEHOLDERS = ("task", "task_number")
-OF_A_LAUNCH = ("worker", "host", "gpus", "devices", "gpu_count", "port")
-BUILT_IN = (*JOB_PLACEHOLDERS, *TASK_PLACEHOLDERS, *OF_A_LAUNCH)
+LAUNCH_PLACEHOLDERS = ("worker", "host", "gpus", "devices", "gpu_count", "port")
+BUILT_IN = (*JOB_PLACEHOLDERS, *TASK_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS)
 
 
 class Span(Struct, frozen=True):
@@ -183,10 +183,10 @@ def _check_names(job: Job, node: Node) -> None:
     check_placeholders(keys.get("each"), job_wide)
     if job.then:
         check_placeholders(
-            keys["then"].with_text(job.then.command), [*JOB_PLACEHOLDERS, *OF_A_LAUNCH, *job.params, *lists]
+            keys["then"].with_text(job.then.command), [*JOB_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS, *job.params, *lists]
         )
     if job.expect:
-        stable = [name for name in known if name not in (*OF_A_LAUNCH, *lists)] + ["host"]
+        stable = [name for name in known if name not in (*LAUNCH_PLACEHOLDERS, *lists)] + ["host"]
         for text in job.expect.filled_by_task:
             check_placeholders(keys["expect"].with_text(text), stable)
 

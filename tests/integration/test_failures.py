@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from fleetctl import Fleet
-from fleetctl.fleet import changes
+from fleetctl.pools import reconcile
 from tests.driver import acted, codes, pool, states, steps
 from tests.lab import RTX_4090, until
 from tests.lab.provider import KEY, vast_row
@@ -186,12 +186,12 @@ def test_a_record_of_a_newer_format_is_refused(lab, ctl):
 async def test_a_bug_that_one_host_brings_out_costs_only_that_host(lab, ctl, monkeypatch):
     hosts = lab.add_many(["nc-001", "nc-002"])
     ctl.write(*hosts, encode=pool())
-    plan = changes.plan
+    plan = reconcile.plan
 
     def faulty(pools, host, *more):
         return {}["FAKE-SECRET"] if host.name == "nc-001" else plan(pools, host, *more)
 
-    monkeypatch.setattr(changes, "plan", faulty)
+    monkeypatch.setattr(reconcile, "plan", faulty)
     async with Fleet() as fleet:
         report = (await fleet.top_up()).to_dict()
     assert codes(report) == [("nc-001", "internal")] and "FAKE-SECRET" not in str(report)

@@ -66,7 +66,7 @@ def test_a_hosts_text_puts_no_control_sequence_on_the_terminal(lab, ctl):
 def test_no_file_name_escapes_the_folder_of_a_pull(lab, ctl, tmp_path, name):
     name = name.replace("/tmp", str(tmp_path))
     offer = json.dumps([{"name": name, "size": 1, "mtime_s": 0, "executable": 0}]).replace("0}", "False}")
-    pieces = "[send('event', {'place': 0, 'data': data}) for data in ('eA==', None)] and send('ok', None)"
+    pieces = "[send('event', {'index': 0, 'data': data}) for data in ('eA==', None)] and send('ok', None)"
     ctl.write(liar(lab, f"send('ok', {offer}) if op == 'find' else {pieces}", honest_count=True))
     (ctl.folder / "got/liar").mkdir(parents=True)
     (ctl.folder / "got/liar/link").symlink_to(tmp_path)
@@ -77,7 +77,7 @@ def test_no_file_name_escapes_the_folder_of_a_pull(lab, ctl, tmp_path, name):
 @pytest.mark.parametrize(
     ("command", "event"),
     [
-        (["pull", "x", "got"], "{'place': 0, 'data': 'eHh4'}"),
+        (["pull", "x", "got"], "{'index': 0, 'data': 'eHh4'}"),
         (["logs", "liar"], "{'worker': 'liar-a', 'lines': ['x']}"),
     ],
     ids=["pull", "logs"],

@@ -151,13 +151,17 @@ def test_the_host_lock_goes_when_its_controller_falls_silent(lab, ctl):
     host = lab.add()
     ctl.write(host)
     hold = (
-        "import asyncio, os, signal, fleetctl\n"
-        "from fleetctl.fleet.selection import Selection\n"
-        "async def main():\n"
-        "    async with fleetctl.Fleet() as fleet, fleet._engine.begin(Selection()) as run:\n"
-        "        await run.each(lambda visit, agent: run.observe(visit, agent, lock=True))\n"
+        "import asyncio, os, signal\n"
+        "from fleetctl import inventory\n"
+        "from fleetctl.session import controller, fanout, selection, session\n"
+        "async def freeze(visit, agent):\n"
+        "    async with agent.lock():\n"
         "        print(flush=True)\n"
         "        os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "async def main():\n"
+        "    ours = controller.Controller(inventory.load(None))\n"
+        "    async with session.open_session(ours, selection.Selection()) as s:\n"
+        "        await fanout.on_each_host(s, freeze)\n"
         "asyncio.run(main())"
     )
     with subprocess.Popen([sys.executable, "-c", hold], stdout=subprocess.PIPE) as frozen:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from fleetctl import FleetError, files
-from fleetctl.fleet import manifest
 from fleetctl.model import Store
+from fleetctl.remote import manifest
 from fleetctl.secrets import Secrets
 from tests.driver import require_programs
 

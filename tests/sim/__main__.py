@@ -99,9 +99,6 @@ def main():
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     options = parser.parse_args()
     seeds = [seed for span in options.seeds for seed in span]
-    for name, module in list(sys.modules.items()):
-        if name.startswith("fleetctl.fleet") and hasattr(module, "time"):
-            module.time = Time
     gc.freeze()
     gc.set_threshold(50_000)
     for seed in seeds if options.trace else ():

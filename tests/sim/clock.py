@@ -26,7 +26,7 @@ class Loop(asyncio.BaseEventLoop):
 
 
 class Time:
-    """Stands in for the module `time`, on the controllers and on the hosts."""
+    """The controllers' clock, and the hosts' stand-in for the module `time`."""
 
     CLOCK_BOOTTIME = 7
     loop = None

@@ -4,8 +4,10 @@ import asyncio
 from typing import NamedTuple
 
 from fleetctl import Fleet, FleetError
+from fleetctl.session import controller
 from fleetctl.transport.connections import Connections
 from fleetctl.transport.pipes import Unreachable
+from tests.sim.clock import Time
 from tests.sim.wire import Wire
 
 
@@ -51,8 +53,10 @@ class Controller:
         """Called with a wire, before that takes a message in either direction."""
         self.done_at = []
         """When each host of the last pass was done."""
-        self.fleet = Fleet(inventory, on_progress=self._progress)
-        self.fleet._engine.connections = _Network(self)
+        self.fleet = Fleet(inventory)
+        self.fleet._controller = controller.Controller(
+            self.fleet._controller.inventory, self._progress, clock=Time, connections=_Network(self)
+        )
 
     def _progress(self, done, _):
         self.done_at[done:] = [self.world.loop.now]
@@ -64,7 +68,7 @@ class Controller:
     def start(self, command, *arguments, stay=False, **options):
         """With `stay` it keeps its connections for another command, as `rebalance --every` does."""
         if self.order:
-            self.fleet._engine.reload()
+            self.fleet._controller.reload()
         self.order = Order(command, arguments, options, self.world.pools)
         self.task = asyncio.create_task(self._run(self.order, stay))
         return self.task

@@ -11,7 +11,7 @@ from fleetctl.agent import RequestError, gpus, keeper, procs, smi, tail
 from fleetctl.agent.adopt import WORKER
 from fleetctl.agent.mask import Masker
 from fleetctl.agent.programs import program
-from fleetctl.fleet.adoption import read_command
+from fleetctl.remote.command_line import read_command
 from tests.driver import ROOT
 
 

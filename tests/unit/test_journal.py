@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from fleetctl import FleetError, files, journal
-from fleetctl.fleet import notifying
-from fleetctl.fleet.throughput import rate_per_hour
-from fleetctl.journal import Event
+from fleetctl import FleetError, files
+from fleetctl.events import notifications
 from fleetctl.model import ObservedWorker
+from fleetctl.store import history
+from fleetctl.store.history import Event
+from fleetctl.telemetry.rates import rate_per_hour
 
 
 def event(message):
@@ -18,29 +19,29 @@ def event(message):
 
 
 def test_the_journal_is_bounded_and_keeps_inventories_apart():
-    with journal.opened(Path("a.yaml")) as book:
-        book.add(event(f"{number} {'x' * 1000}") for number in range(journal.MAX_EVENTS + 5))
-        kept = book.events()
-    assert (len(kept), kept[0].message[:2], len(kept[0].message)) == (journal.MAX_EVENTS, "5 ", 500)
-    with journal.opened(Path("b.yaml")) as book:
-        assert book.events() == []
+    with history.opened(Path("a.yaml")) as journal:
+        journal.add(event(f"{number} {'x' * 1000}") for number in range(history.MAX_EVENTS + 5))
+        kept = journal.events()
+    assert (len(kept), kept[0].message[:2], len(kept[0].message)) == (history.MAX_EVENTS, "5 ", 500)
+    with history.opened(Path("b.yaml")) as journal:
+        assert journal.events() == []
 
 
 def test_a_newer_or_damaged_journal_is_refused_and_left_alone():
-    with journal.opened():
+    with history.opened():
         path = files.state_folder() / "journal.sqlite"
     with contextlib.closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 2")
     for content, words in ((path.read_bytes(), "format 2"), (b"not a database" * 99, "move it away")):
         path.write_bytes(content)
-        with pytest.raises(FleetError, match=words), journal.opened():
+        with pytest.raises(FleetError, match=words), history.opened():
             pass
         assert path.read_bytes() == content
 
 
 def test_samples_give_the_oldest_count_of_the_last_hour():
-    with journal.opened() as book:
-        found = [book.sample({"run": count}, 10_000 + at) for at, count in ((0, 1), (30, 2), (100, 3), (3650, 4))]
+    with history.opened() as journal:
+        found = [journal.sample({"run": count}, 10_000 + at) for at, count in ((0, 1), (30, 2), (100, 3), (3650, 4))]
     assert found == [{}, {"run": (30, 1)}, {"run": (100, 1)}, {"run": (3550, 3)}]
 
 
@@ -69,8 +70,8 @@ def test_rates(facts, earlier, rate):
     ],
 )
 def test_each_service_gets_its_own_shape_within_its_limit(url, style):
-    assert notifying.format_of(url) == style
-    request = notifying.request_for(style, [event(f"<@U{number}> is unreachable") for number in range(500)])
+    assert notifications.format_of(url) == style
+    request = notifications.request_for(style, [event(f"<@U{number}> is unreachable") for number in range(500)])
     text = (
         request["content"].decode() if style == "ntfy" else request["json"]["content" if style == "discord" else "text"]
     )

@@ -4,16 +4,19 @@ from collections.abc import Awaitable, Callable
 
 import click
 
-from fleetctl.cli.context import with_fleet
+from fleetctl.cli.context import with_controller
 from fleetctl.cli.detach import Detached, report_begun, start_in_background, take_parent_pipe
 from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.job_progress import progress_display
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render.jobs import job_tables
-from fleetctl.fleet import Fleet
-from fleetctl.fleet.jobs import commands
-from fleetctl.fleet.jobs.commands import Hooks
+from fleetctl.commands import cancel as cancel_command
+from fleetctl.commands import jobs as jobs_command
+from fleetctl.commands import retry as retry_command
+from fleetctl.commands import run as run_command
+from fleetctl.jobs.progress import Hooks
 from fleetctl.report import JobsReport
+from fleetctl.session.controller import Controller
 from fleetctl.text import encodable
 
 _DETACHED_PATIENCE_S = 86400.0
@@ -24,7 +27,7 @@ def run_job(job: str, words: Names, fresh: bool, detach: bool, dry_run: bool, qu
     if rest:
         raise click.UsageError(f"Expected NAME=VALUE, and found {rest[0]!r}. A command goes after --.")
     return _follow(
-        lambda fleet, hooks: commands.run_job(fleet._engine, job, params, fresh, dry_run, hooks),
+        lambda controller, hooks: run_command.run(controller, job, params, fresh, dry_run, hooks),
         detach and not dry_run,
         quiet,
     )
@@ -33,7 +36,7 @@ def run_job(job: str, words: Names, fresh: bool, detach: bool, dry_run: bool, qu
 def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet: bool) -> int:
     params, tasks = _split_params(words)
     return _follow(
-        lambda fleet, hooks: commands.retry(fleet._engine, job, params, tasks, lost, dry_run, hooks),
+        lambda controller, hooks: retry_command.retry(controller, job, params, tasks, lost, dry_run, hooks),
         detach and not dry_run,
         quiet,
     )
@@ -41,12 +44,18 @@ def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, q
 
 def cancel_job(job: str, words: Names, dry_run: bool, quiet: bool) -> int:
     params = _only_params(words)
-    return _print(with_fleet(lambda fleet: fleet.cancel(job, params, dry_run=dry_run), "Cancelling"), quiet)
+    return _print(
+        with_controller(lambda controller: cancel_command.cancel(controller, job, params, dry_run), "Cancelling"), quiet
+    )
 
 
 def list_jobs(job: str | None, words: Names) -> int:
     params = _only_params(words)
-    return _print(with_fleet(lambda fleet: fleet.jobs(job, params)), quiet=False, with_tasks=job is not None)
+    return _print(
+        with_controller(lambda controller: jobs_command.list_jobs(controller, job, params)),
+        quiet=False,
+        with_tasks=job is not None,
+    )
 
 
 def _split_params(words: Names) -> tuple[dict[str, str], list[str]]:
@@ -71,7 +80,7 @@ def _print(report: JobsReport, quiet: bool, with_tasks: bool = False) -> int:
     return print_report(report, lambda _, width: [] if quiet else job_tables(report, width, with_tasks))
 
 
-def _follow(work: Callable[[Fleet, Hooks], Awaitable[JobsReport]], detach: bool, quiet: bool) -> int:
+def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: bool, quiet: bool) -> int:
     """Run a job to its end while showing its progress, or hand it to a background process."""
     parent_pipe = take_parent_pipe()
     if detach and parent_pipe is None:
@@ -81,7 +90,7 @@ def _follow(work: Callable[[Fleet, Hooks], Awaitable[JobsReport]], detach: bool,
         if parent_pipe is not None:
             hooks.on_begun = lambda label: report_begun(parent_pipe, label)
             hooks.patience_s = _DETACHED_PATIENCE_S
-        report = with_fleet(lambda fleet: work(fleet, hooks))
+        report = with_controller(lambda controller: work(controller, hooks))
     return _print(report, quiet)
 
 
@@ -92,7 +101,7 @@ def _detach(quiet: bool) -> int:
         return started
     label = started.label
     if as_json:
-        return _print(with_fleet(lambda fleet: fleet.jobs(label)), quiet)
+        return _print(with_controller(lambda controller: jobs_command.list_jobs(controller, label, {})), quiet)
     if not quiet:
         click.echo(f"{label} runs in the background, and you can log out.")
         click.echo(f"  fleetctl jobs {label}\n  fleetctl cancel {label}")

@@ -8,13 +8,15 @@ from collections.abc import AsyncGenerator
 
 import click
 
-from fleetctl.cli.context import with_fleet
+from fleetctl.cli.context import with_controller
 from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.output import print_listing
 from fleetctl.cli.render import problems
 from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
+from fleetctl.commands import logs as logs_command
 from fleetctl.report import LogLine, Problem
+from fleetctl.session.selection import Selection
 
 
 def print_logs(selectors: Names, pool: Names, gpu: Names, follow: bool, lines: int, grep: str | None) -> int:
@@ -23,9 +25,9 @@ def print_logs(selectors: Names, pool: Names, gpu: Names, follow: bool, lines: i
         raise click.UsageError("Say whose logs: a worker, a host, or a glob such as '*'.")
     if follow and as_json:
         raise click.UsageError("--json prints one document, so it cannot --follow.")
-    return with_fleet(
-        lambda fleet: _print_stream(
-            fleet.logs(*selectors, pool=pool, gpu=gpu, lines=lines, follow=follow, grep=grep), selectors, as_json
+    return with_controller(
+        lambda controller: _print_stream(
+            logs_command.logs(controller, Selection(selectors, pool, gpu), lines, follow, grep), selectors, as_json
         )
     )
 

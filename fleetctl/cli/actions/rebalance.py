@@ -4,15 +4,17 @@ import asyncio
 import time
 
 from fleetctl import files
-from fleetctl.cli.context import inventory_path, with_fleet
+from fleetctl.cli.context import inventory_path, with_controller
 from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.output import print_json_line, print_report
 from fleetctl.cli.render import steps
 from fleetctl.cli.render.lines import Line
+from fleetctl.commands import fill
 from fleetctl.commands.cron import record_failed_pass
 from fleetctl.errors import FleetError, UsageError
-from fleetctl.fleet import Fleet
 from fleetctl.report import Report
+from fleetctl.session.controller import Controller
+from fleetctl.session.selection import Selection
 
 
 def run_rebalance(selectors: Names, pool: Names, gpu: Names, every_s: float | None, dry_run: bool, quiet: bool) -> int:
@@ -24,12 +26,12 @@ def run_rebalance(selectors: Names, pool: Names, gpu: Names, every_s: float | No
             lines.insert(0, [(time.strftime("%Y-%m-%d %H:%M:%S"), "dim")])
         return lines
 
-    async def one_pass(fleet: Fleet) -> Report:
-        return await fleet.rebalance(*selectors, pool=pool, gpu=gpu, dry_run=dry_run)
+    async def one_pass(controller: Controller) -> Report:
+        return await fill.rebalance(controller, Selection(selectors, pool, gpu), dry_run)
 
-    async def repeat(fleet: Fleet, every_s: float) -> int:
+    async def repeat(controller: Controller, every_s: float) -> int:
         # A selector that matches nothing ends the command only in the first pass. Later, its hosts may come back.
-        began, report = time.monotonic(), await one_pass(fleet)
+        began, report = time.monotonic(), await one_pass(controller)
         while True:
             if as_json:
                 print_json_line(report)
@@ -37,15 +39,15 @@ def run_rebalance(selectors: Names, pool: Names, gpu: Names, every_s: float | No
                 print_report(report, render)
             await asyncio.sleep(every_s - (time.monotonic() - began))
             began = time.monotonic()
-            fleet._engine.reload()
+            controller.reload()
             try:
-                report = await one_pass(fleet)
+                report = await one_pass(controller)
             except UsageError as error:
                 report = Report(ok=False, dry_run=dry_run, errors=(error.problem(),))
 
     def run_once() -> int:
         try:
-            report = with_fleet(one_pass, None if quiet else "Rebalancing")
+            report = with_controller(one_pass, None if quiet else "Rebalancing")
         except FleetError as error:
             if not dry_run:
                 record_failed_pass(path, error)
@@ -53,7 +55,7 @@ def run_rebalance(selectors: Names, pool: Names, gpu: Names, every_s: float | No
         return print_report(report, render, whole_fleet=not (selectors or pool or gpu))
 
     if every_s:
-        return with_fleet(lambda fleet: repeat(fleet, every_s))
+        return with_controller(lambda controller: repeat(controller, every_s))
     if not quiet or dry_run or as_json:
         return run_once()
     # Timers run `rebalance --quiet`. Skip this pass if an earlier one with the same selection is still running.

@@ -6,21 +6,24 @@ import sys
 
 import click
 
-from fleetctl.cli.context import with_fleet
+from fleetctl.cli.context import with_controller
 from fleetctl.cli.invocation import Names
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render.remote import copies, outputs
+from fleetctl.commands import copy
+from fleetctl.commands import execute as execute_command
+from fleetctl.commands.ssh import ssh_command
 from fleetctl.errors import FleetError
-from fleetctl.fleet import reaching
-from fleetctl.fleet.selection import Selection
+from fleetctl.session.selection import Selection
 
 
 def execute(selectors: Names, pool: str | None, command: Names, timeout_s: float, dry_run: bool) -> int:
     if not command:
         raise click.UsageError("Give the command after --, as in: fleetctl exec -- df -h")
     script = command[0] if len(command) == 1 else shlex.join(command)
-    report, results = with_fleet(
-        lambda fleet: reaching.execute(fleet._engine, Selection(selectors, pool), script, timeout_s, dry_run), "Running"
+    report, results = with_controller(
+        lambda controller: execute_command.execute(controller, Selection(selectors, pool), script, timeout_s, dry_run),
+        "Running",
     )
     return print_report(report, lambda _, width: outputs(results, report.dry_run, width), results=results)
 
@@ -29,7 +32,7 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
     """Replace this process with ssh."""
     words = command[1:] if command[:1] == ("--",) else command
     terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    argv = with_fleet(lambda fleet: reaching.ssh_command(fleet._engine, host, words, terminal), "Connecting")
+    argv = with_controller(lambda controller: ssh_command(controller, host, words, terminal), "Connecting")
     if dry_run:
         click.echo(shlex.join(argv))
         return
@@ -40,14 +43,14 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
 
 
 def push_files(local: str, remote: str, selectors: Names, dry_run: bool) -> int:
-    report, results = with_fleet(
-        lambda fleet: reaching.push(fleet._engine, Selection(selectors), local, remote, dry_run), "Sending"
+    report, results = with_controller(
+        lambda controller: copy.push(controller, Selection(selectors), local, remote, dry_run), "Sending"
     )
     return print_report(report, lambda _, width: copies(results, "to", report.dry_run, width), results=results)
 
 
 def pull_files(remote: str, local: str, selectors: Names, dry_run: bool) -> int:
-    report, results = with_fleet(
-        lambda fleet: reaching.pull(fleet._engine, Selection(selectors), remote, local, dry_run), "Fetching"
+    report, results = with_controller(
+        lambda controller: copy.pull(controller, Selection(selectors), remote, local, dry_run), "Fetching"
     )
     return print_report(report, lambda _, width: copies(results, "from", report.dry_run, width), results=results)

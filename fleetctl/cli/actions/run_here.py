@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from fleetctl.cli.job_progress import WaitNotice
-from fleetctl.fleet.jobs.here import take_cards
+from fleetctl.commands.run_here import take_gpus
 from fleetctl.inventory.job import Job
 from fleetctl.inventory.values import parse_size_mib
 
@@ -55,7 +55,7 @@ def run_here(command: Sequence[str], gpu_options: Mapping[str, Any], dry_run: bo
         exists = "/" in command[0] and os.path.exists(command[0])
         click.echo(f"fleetctl: {command[0]}: {'cannot be run' if exists else 'command not found'}", err=True)
         return 126 if exists else 127
-    variables = asyncio.run(take_cards(job, dry_run, (lambda _: None) if quiet else WaitNotice()))
+    variables = asyncio.run(take_gpus(job, dry_run, (lambda _: None) if quiet else WaitNotice()))
     if dry_run:
         step = f"use GPU {variables['CUDA_VISIBLE_DEVICES']}" if variables else "wait"
         click.echo(f"Dry run: would {step}.")

@@ -11,8 +11,10 @@ from fleetctl.cli.output import print_json_line
 from fleetctl.cli.render import problems, summary, workers
 from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
-from fleetctl.fleet import Fleet
+from fleetctl.commands import ps as ps_command
 from fleetctl.report import Report
+from fleetctl.session.controller import Controller
+from fleetctl.session.selection import Selection
 
 LISTING_TTL_S = 60.0
 """How long a list of hosts is reused before the sources are asked again."""
@@ -46,8 +48,10 @@ def _frame(report: Report, screen: Screen, long: bool | None, history: workers.U
     return [title, *rows, [], *footer]
 
 
-async def watch_ps(fleet: Fleet, selectors: Names, pool: Names, gpu: Names, long: bool | None, every_s: float) -> int:
-    fleet._engine.listing_ttl_s = LISTING_TTL_S
+async def watch_ps(
+    controller: Controller, selectors: Names, pool: Names, gpu: Names, long: bool | None, every_s: float
+) -> int:
+    controller.listing_ttl_s = LISTING_TTL_S
     history = collections.defaultdict[str, collections.deque[int | None]](
         lambda: collections.deque(maxlen=HISTORY_LENGTH)
     )
@@ -55,7 +59,7 @@ async def watch_ps(fleet: Fleet, selectors: Names, pool: Names, gpu: Names, long
     with contextlib.nullcontext(print) if as_json else _display(screen) as show:
         while True:
             began = time.monotonic()
-            report = await fleet.ps(*selectors, pool=pool, gpu=gpu)
+            report = await ps_command.ps(controller, Selection(selectors, pool, gpu))
             for host in report.hosts:
                 history[host.name].append(workers.mean_util(host))
             if as_json:

@@ -1,20 +1,27 @@
 """`top-up`, `stop`, `restart`, `drain` and `undrain`."""
 
-from fleetctl.cli.context import with_fleet
+from fleetctl.cli.context import with_controller
 from fleetctl.cli.invocation import Names
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render import steps
+from fleetctl.commands import drain as drain_command
+from fleetctl.commands import fill
+from fleetctl.commands import restart as restart_command
+from fleetctl.commands import stop as stop_command
+from fleetctl.session.selection import Selection
 
 
 def top_up(selectors: Names, pool: Names, gpu: Names, dry_run: bool, quiet: bool) -> int:
-    report = with_fleet(lambda fleet: fleet.top_up(*selectors, pool=pool, gpu=gpu, dry_run=dry_run), "Topping up")
+    report = with_controller(
+        lambda controller: fill.top_up(controller, Selection(selectors, pool, gpu), dry_run), "Topping up"
+    )
     whole_fleet = not (selectors or pool or gpu)
     return print_report(report, lambda _, width: steps.changes(report, width, quiet), whole_fleet)
 
 
 def stop(selectors: Names, pool: Names, gpu: Names, everything: bool, adopted: bool, dry_run: bool, quiet: bool) -> int:
-    report = with_fleet(
-        lambda fleet: fleet.stop(*selectors, pool=pool, gpu=gpu, all=everything, adopted=adopted, dry_run=dry_run),
+    report = with_controller(
+        lambda controller: stop_command.stop(controller, Selection(selectors, pool, gpu), everything, adopted, dry_run),
         "Stopping",
     )
     return print_report(report, lambda _, width: steps.changes(report, width, quiet, with_summary=False))
@@ -31,12 +38,11 @@ def restart(
     dry_run: bool,
     quiet: bool,
 ) -> int:
-    report = with_fleet(
-        lambda fleet: fleet.restart(
-            *selectors,
-            pool=pool,
-            gpu=gpu,
-            all=everything,
+    report = with_controller(
+        lambda controller: restart_command.restart(
+            controller,
+            Selection(selectors, pool, gpu),
+            everything=everything,
             outdated=outdated,
             adopted=adopted,
             batch=batch,
@@ -50,7 +56,7 @@ def restart(
 
 
 def set_drained(hosts: Names, drained: bool, dry_run: bool, quiet: bool) -> int:
-    report = with_fleet(
-        lambda fleet: (fleet.drain if drained else fleet.undrain)(*hosts, dry_run=dry_run), "Connecting"
+    report = with_controller(
+        lambda controller: drain_command.set_drained(controller, Selection(hosts), drained, dry_run), "Connecting"
     )
     return print_report(report, lambda _, width: steps.changes(report, width, quiet, with_summary=False))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fleetctl.cli.render.lines import Cell, Line, hanging
 from fleetctl.cli.render.tables import table
-from fleetctl.fleet.doctor import Check
+from fleetctl.commands.doctor import Check
 
 
 def checklist(results: Sequence[Check], notes: Sequence[str], width: int | None) -> list[Line]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fleetctl.cli.render.lines import Cell, Line
 from fleetctl.cli.render.tables import table
-from fleetctl.journal import Event
+from fleetctl.store.history import Event
 from fleetctl.text import plain
 
 _STYLES = {"start": "green", "back": "green", "stop": "yellow", "idle": "yellow", "job_done": "green"}

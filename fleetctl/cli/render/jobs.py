@@ -10,7 +10,7 @@ from fleetctl.report import JobReport, JobsReport, Task
 from fleetctl.text import count, duration, plain
 
 if TYPE_CHECKING:
-    from fleetctl.fleet.jobs.runner import Status
+    from fleetctl.jobs.progress import Progress
 
 MOST_TASK_ROWS = 60
 _MOST_MISSING = 20
@@ -22,7 +22,7 @@ def _counts(counts: Mapping[str, int]) -> Line:
     return joined((f"{number:,} {state}", _STYLES.get(state, "red")) for state, number in others.items())
 
 
-def progress(status: "Status") -> list[Line]:
+def progress(status: "Progress") -> list[Line]:
     total, done = sum(status.counts.values()), status.counts.get("done", 0)
     line: Line = [(f"{status.label} ", "bold"), *bar(done / max(1, total), 24, "green"), (f" {done:,}/{total:,}  ", "")]
     if done < total:

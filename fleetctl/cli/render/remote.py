@@ -4,7 +4,8 @@ import collections
 from collections.abc import Sequence
 
 from fleetctl.cli.render.lines import Line, hanging, stacked
-from fleetctl.fleet.reaching import Copied, Output
+from fleetctl.commands.copy import Copied
+from fleetctl.commands.execute import Output
 from fleetctl.text import count, plain, some
 
 

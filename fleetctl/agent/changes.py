@@ -1,0 +1,69 @@
+"""One batch of starts and stops of workers: made under the host lock, and awaited outside it."""
+
+from __future__ import annotations
+
+from . import procs
+from .launch import Launcher, StartupCheck
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import RequestError
+    from .census import Census
+    from .link import Link
+    from .locks import Locks
+    from .messages import Apply, Outcome
+
+_KILL_WAIT_S = 10
+
+
+class Changes:
+    def __init__(self, link: Link, locks: Locks, census: Census, request: Apply, error: RequestError | None) -> None:
+        """Signal the workers to stop, and fork the keepers of the new ones. With an `error`, nothing starts."""
+        self._link = link
+        self._before = census
+        self._request = request
+        self._outcomes: dict[str, Outcome] = {}
+        self._starting: dict[str, StartupCheck] = {}
+        launcher = Launcher(link, census.records, locks, {**census.tasks, **census.workers})
+        self._stopping = {spec["name"]: launcher.stop(spec) for spec in request["stops"]}
+        for spec in request["starts"]:
+            record, problem = (None, error.problem) if error else launcher.try_start(spec)
+            if record:
+                self._starting[spec["name"]] = StartupCheck(census.records, record, spec)
+            else:
+                self._outcomes[spec["name"]] = {"ok": False, "problem": problem}
+
+    def wait(self) -> None:
+        wait_s, records = self._request["wait_s"], self._before.records
+        self._await_starts(wait_s)
+        self._await_stops(wait_s)
+        for _ in self._link.polls(min(wait_s, 60)):
+            if not any((records.read(name) or {}).get("state") == "stopping" for name in self._request["awaited"]):
+                break
+
+    def _await_starts(self, wait_s: float) -> None:
+        for _ in self._link.polls(wait_s):
+            for name, check in list(self._starting.items()):
+                outcome = check.outcome()
+                if outcome:
+                    self._outcomes[name] = outcome
+                    del self._starting[name]
+            if not self._starting:
+                break
+        self._outcomes.update({name: check.give_up() for name, check in self._starting.items()})
+
+    def _await_stops(self, wait_s: float) -> None:
+        recorded = [self._before.workers[name].record.get("stop_timeout_s", 0) for name in self._stopping]
+        longest_s = max([0, *recorded, *(spec["stop_timeout_s"] for spec in self._request["stops"])])
+        for _ in self._link.polls(min(wait_s, longest_s + _KILL_WAIT_S)):
+            if not any(map(procs.alive, self._stopping.values())):
+                break
+        self._outcomes.update({name: {"ok": not procs.alive(keeper)} for name, keeper in self._stopping.items()})
+
+    def outcomes(self, after: Census) -> dict[str, Outcome]:
+        """A keeper that was killed is gone without having stopped its worker, so the new count has the last word."""
+        for name in self._stopping:
+            now, launch = after.workers.get(name), self._before.workers[name].record["launch"]
+            if now and now.record["launch"] == launch and now.pids and not now.keeper:
+                self._outcomes[name] = {"ok": False}
+        return self._outcomes

@@ -1,0 +1,131 @@
+"""The requests that need no count of the host: files, setups, commands and checks.
+
+Each method `do_NAME` answers the request NAME. It imports what it needs, so that a plain count pays for none of it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from .environment import host_path
+from .records import Records
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import messages
+    from .link import Link
+    from .locks import Locks
+    from .transfer import Receiver
+
+
+class Requests:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.records = Records()
+        self.receiver: Receiver | None = None
+        self._locks: Locks | None = None
+        self._found: list[tuple[str, int]] = []
+        """The path and size of each file in the reply to the last `find`."""
+
+    @property
+    def locks(self) -> Locks:
+        from .locks import Locks
+
+        self._locks = self._locks or Locks(self.records.folder)
+        return self._locks
+
+    def do_nothing(self, _: messages.Empty) -> None:
+        """Its arrival ends a watch, and its answer shows that the connection works."""
+
+    def do_checkup(self, _: messages.Empty) -> messages.HostFacts:
+        from .checkup import examine
+
+        return examine(self.records.folder)
+
+    def do_run(self, request: messages.Run) -> messages.CommandResult:
+        from .command import run
+
+        return run(self.link, request["command"], request["timeout_s"])
+
+    # Files.
+
+    def do_is_folder(self, request: messages.Folder) -> bool:
+        return os.path.isdir(host_path(request["path"]))
+
+    def do_make_folder(self, request: messages.Folder) -> None:
+        from .setups import make_folder
+
+        make_folder(request["path"])
+
+    def do_compare(self, request: messages.Compare) -> list[int]:
+        from .transfer import differs
+
+        base = host_path(request["folder"])
+        return [i for i, file in enumerate(request["files"]) if differs(self.link, f"{base}/{file['name']}", file)]
+
+    def do_put(self, request: messages.Put) -> None:
+        from .transfer import Receiver
+
+        self.receiver = self.receiver or Receiver(self.link)
+        for chunk in request["chunks"]:
+            self.receiver.put(f"{host_path(request['folder'])}/{chunk['name']}", chunk)
+            self.link.pause(0)
+
+    def do_find(self, request: messages.Find) -> list[messages.FoundFile]:
+        from .transfer import list_files
+
+        found = list_files(self.link, request["pattern"])
+        self._found = [(path, file["size"]) for path, file in found]
+        return [file for _, file in found]
+
+    def do_get(self, request: messages.Get) -> None:
+        from .transfer import read_chunks
+
+        for index in request["indices"]:
+            for data in filter(None, read_chunks(*self._found[index])):
+                self._send_chunk({"index": index, "data": data})
+            self._send_chunk({"index": index, "data": None})
+
+    def _send_chunk(self, chunk: messages.FileChunk) -> None:
+        self.link.send("event", chunk)
+        self.link.pause(0)
+
+    # Setups.
+
+    def do_is_set_up(self, request: messages.SetUp) -> bool:
+        from .setups import is_done
+
+        return is_done(request["spec"])
+
+    def do_set_up(self, request: messages.SetUp) -> messages.SetupResult:
+        from .setups import ensure, make_folder
+
+        make_folder(request["spec"]["workdir"])
+        return ensure(self.link, self.locks, request["spec"], request["wait_s"])
+
+    # Jobs.
+
+    def do_forget_tasks(self, request: messages.ForgetTasks) -> None:
+        from .tasks import forget
+
+        forget(self.locks, request["keys"])
+
+    def do_claim(self, request: messages.Claim) -> None:
+        from .tasks import set_claim
+
+        set_claim(request["name"], request["owner"])
+
+    def do_missing(self, request: messages.FindMissing) -> list[int]:
+        from .tasks import missing
+
+        return missing(self.link, request["workdir"], request["paths"])
+
+    def do_read_rows(self, request: messages.ReadRows) -> messages.FileContent:
+        from .tasks import read_rows
+
+        return {"data": read_rows(request["workdir"], request["path"])}
+
+    def do_mark(self, request: messages.Mark) -> None:
+        from .tasks import mark
+
+        mark(request["workdir"], request["stem"], request["ending"], request["text"])

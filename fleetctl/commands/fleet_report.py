@@ -1,0 +1,137 @@
+"""The Report that the commands on hosts and workers return."""
+
+import collections
+
+from msgspec.structs import replace
+
+from fleetctl.inventory.gpu_names import short_name
+from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant
+from fleetctl.plan.names import name_order
+from fleetctl.plan.pools import is_outdated, on_model, plan
+from fleetctl.plan.room import Room, unusable
+from fleetctl.plan.slots import Slot
+from fleetctl.report import Gpu, HostReport, Report, Worker
+from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
+from fleetctl.telemetry.idle import gpu_is_idle
+from fleetctl.telemetry.rates import Rates
+from fleetctl.telemetry.summary import summarise
+
+Slots = dict[str, list[Slot]]
+"""By pool."""
+
+
+def report_of(session: Session, rates: Rates | None = None) -> Report:
+    """Describe a finished pass. This changes nothing, here or on a host."""
+    hosts, problems = [], list(session.problems)
+    by_model: dict[tuple[str, str | None], list[tuple[Visit, Slot]]] = collections.defaultdict(list)
+    for visit in session.visits:
+        snapshot, slots = visit.snapshot, Slots()
+        if snapshot and not session.selection.shows(visit.host, snapshot) and not visit.steps:
+            continue
+        if snapshot:
+            slots = plan(session.inventory.pools, visit.host, snapshot, session.goal(visit.host)).slots
+        for pool, slot in ((pool, slot) for pool, found in slots.items() for slot in found):
+            if slot.model or slot.wanted or slot.present:
+                by_model[pool, slot.model].append((visit, slot))
+        hosts.append(_host(session, visit, slots, rates or {}))
+        problems += session.problems_of(visit)
+    pools = list(session.pools)
+    keys = sorted(by_model, key=lambda key: (pools.index(key[0]), key[1] or ""))
+    return Report(
+        ok=not problems,
+        dry_run=session.dry_run,
+        errors=tuple(problems),
+        hosts=tuple(hosts),
+        notes=_notes(session),
+        summary=tuple(summarise(*key, by_model[key], rates or {}) for key in keys),
+    )
+
+
+def _notes(session: Session) -> tuple[str, ...]:
+    listing = session.listing
+    return tuple(
+        f"The pool {pool.name} is for {', '.join(pool.hosts or ['no hosts'])}, which matches no host."
+        for pool in session.inventory.pools
+        if pool.hosts is not None and not listing.problems and not any(map(pool.runs_on, listing.hosts))
+    )
+
+
+def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
+    host, snapshot = visit.host, visit.snapshot
+    gpus = workers = tasks = None
+    reason = visit.reason
+    if snapshot:
+        chosen = sorted(session.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
+        workers = tuple(_worker(session, worker, rates.get((host.name, worker.name))) for worker in chosen)
+        listed = sorted(session.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
+        tasks = tuple(_task(task) for task in listed)
+        reason = snapshot.gpus_problem.message if snapshot.gpus_problem else None
+    if snapshot and snapshot.gpus is not None:
+        room = Room(snapshot, {pool.name: pool.vram_mib for pool in session.inventory.pools})
+        shown = (gpu for gpu in snapshot.gpus if on_model([gpu.index], snapshot, session.selection.models))
+        gpus = tuple(_gpu(gpu, room, slots) for gpu in shown)
+    address, port, user = visit.endpoint
+    return HostReport(
+        name=host.name,
+        address=address,
+        port=port,
+        user=user,
+        tags=host.tags,
+        usd_per_hour=host.usd_per_hour,
+        state=visit.state,
+        reason=reason,
+        drained=snapshot.drained if snapshot else None,
+        gpus=gpus,
+        workers=workers,
+        tasks=tasks,
+        steps=tuple(visit.steps),
+        gpu_count=len(snapshot.gpus) if snapshot and snapshot.gpus is not None else None,
+        source=host.source,
+        listed_gpus=host.listed_gpus,
+    )
+
+
+def _gpu(gpu: ObservedGpu, room: Room, slots: Slots) -> Gpu:
+    wanted = [slot.wanted for found in slots.values() for slot in found if gpu.index in slot.gpus]
+    return Gpu(
+        idle=gpu_is_idle(gpu, room.running(gpu.index)),
+        index=gpu.index,
+        shared_memory=gpu.shared,
+        running=room.running(gpu.index),
+        uuid=gpu.uuid,
+        model=gpu.name and short_name(gpu.name),
+        total_mib=gpu.total_mib,
+        used_mib=gpu.used_mib,
+        util=gpu.util,
+        problem=str(why) if (why := unusable(gpu)) else None,
+        others_mib=room.others_mib(gpu.index),
+        target=None if None in wanted else sum(filter(None, wanted)),
+    )
+
+
+def _occupant(occupant: Occupant) -> Worker:
+    return Worker(
+        name=occupant.name,
+        pool=occupant.pool,
+        gpus=occupant.gpus,
+        state=occupant.state,
+        pid=occupant.pid,
+        port=occupant.port,
+        adopted=False,
+        outdated=False,
+        restarts=occupant.restarts,
+        exit_code=occupant.exit_code,
+        age_s=occupant.age_s and round(occupant.age_s, 1),
+        used_mib=occupant.used_mib,
+    )
+
+
+def _worker(session: Session, worker: ObservedWorker, rate: float | None) -> Worker:
+    outdated = is_outdated(worker, session.pool_files.revisions)
+    return replace(_occupant(worker), adopted=worker.adopted, outdated=outdated, per_hour=rate and round(rate, 2))
+
+
+def _task(task: ObservedTask) -> Worker:
+    state = "running" if task.present else {"finished": "done", "stopped": "cancelled"}.get(task.state, task.state)
+    return replace(_occupant(task), state=state)

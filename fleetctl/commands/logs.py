@@ -1,0 +1,117 @@
+"""`logs`: the logs of workers and tasks on many hosts, as one stream."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator
+
+from fleetctl.agent.messages import Logs
+from fleetctl.errors import UsageError
+from fleetctl.jobs.task_logs import TaskLogs, find_logs
+from fleetctl.plan.names import name_order
+from fleetctl.remote.client import AgentClient
+from fleetctl.report import LogLine, Problem
+from fleetctl.session import fanout
+from fleetctl.session.controller import Controller
+from fleetctl.session.selection import Selection
+from fleetctl.session.session import Session, open_session
+from fleetctl.session.visit import Visit
+from fleetctl.transport.frames import garbled
+
+
+async def logs(
+    controller: Controller, selection: Selection, lines: int, follow: bool, grep: str | None
+) -> AsyncGenerator[LogLine | Problem]:
+    _check_pattern(grep)
+    task_logs, selectors = find_logs(controller.inventory.path, selection.selectors)
+    others = bool(selectors) or not task_logs
+    async with (
+        open_session(controller, Selection(selectors, selection.pools, selection.models)) as session,
+        contextlib.aclosing(_stream(session, lines, follow, grep, task_logs, others)) as stream,
+    ):
+        async for item in stream:
+            yield item
+
+
+def _check_pattern(grep: str | None) -> None:
+    try:
+        re.compile(grep or "")
+    except re.error as error:
+        raise UsageError("usage", f"{grep!r} is not a regular expression: {error}", "correct it") from None
+
+
+async def _stream(
+    session: Session, lines: int, follow: bool, grep: str | None, task_logs: TaskLogs, others: bool
+) -> AsyncGenerator[LogLine | Problem]:
+    """Read `task_logs`, and with `others` also the logs of what the session has selected."""
+    chosen = {visit.host.name for visit in session.visits} if others else set()
+    session.visits = [visit for visit in session.visits if visit.host.name in chosen]
+    session.visits += [
+        Visit(host) for host in session.listing.hosts if host.name in task_logs.keys() - chosen and not host.skipped
+    ]
+    for name in task_logs.keys() - {visit.host.name for visit in session.visits}:
+        session.problems.append(
+            Problem("no_log", "the host of that task is no longer listed", name, "see `fleetctl hosts`")
+        )
+    # The queue is bounded, so that a slow reader slows the hosts instead of filling our memory.
+    queue: asyncio.Queue[list[LogLine] | list[Problem] | None] = asyncio.Queue(16)
+    found = 0
+
+    async def read(visit: Visit, agent: AgentClient) -> None:
+        nonlocal found
+        snapshot = await agent.observe(gpus=bool(session.selection.models))
+        host, paths = visit.host.name, task_logs.get(visit.host.name, {})
+        live = [*session.selection.workers(visit.host, snapshot), *session.selection.tasks(visit.host, snapshot)]
+        names = sorted({*paths, *(worker.name for worker in live if host in chosen)}, key=name_order)
+        found += len(names)
+        request = Logs(names=names, paths=paths, lines=lines, pattern=grep, follow=follow)
+        allowed = (lines + 1) * len(names)
+        async for batch in agent.logs(request):
+            allowed -= len(batch.lines or ()) or 1
+            if batch.worker not in names or (allowed < 0 and not follow):
+                raise garbled("is more than the logs that were asked for")
+            if batch.lines is not None:
+                await queue.put([LogLine(host, batch.worker, text) for text in batch.lines])
+                continue
+            message = "an adopted worker's log can be read only while it runs, and only if its output is a file"
+            fix = f"have fleetctl run it and keep its log: `fleetctl restart {batch.worker}`"
+            await queue.put([Problem("no_log", message, host, fix, batch.worker)])
+
+    async def one(visit: Visit) -> None:
+        await fanout.on_host(session, visit, read)
+        if visit.host.skipped and session.selection.selectors and visit.host.name not in usable:
+            visit.add_problem(Problem("skipped", visit.host.skipped, fix="see `fleetctl hosts`"))
+        await queue.put(visit.problems)
+
+    usable = {visit.host.name for visit in session.visits if not visit.host.skipped}
+    if any(re.search(r"[*?\[:]", selector) for selector in session.selection.selectors):
+        session.visits = [visit for visit in session.visits if not visit.host.skipped]
+    for problem in session.problems:
+        yield problem
+    told = len(session.problems)
+
+    async def read_all() -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for visit in session.visits:
+                    group.create_task(one(visit))
+        finally:
+            if not readers.cancelling():
+                await queue.put(None)
+
+    readers = asyncio.create_task(read_all())
+    try:
+        while (batch := await queue.get()) is not None:
+            for item in batch:
+                yield item
+        await readers
+    finally:
+        readers.cancel()
+        await asyncio.wait([readers])
+    failed = any(visit.problems for visit in session.visits)
+    if not failed:
+        fanout.check_selectors(session)
+    for problem in session.problems[told:]:
+        yield problem
+    if not found and not failed and not session.problems:
+        yield Problem("no_log", "there are no workers there", fix="start some with `fleetctl top-up`")

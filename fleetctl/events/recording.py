@@ -1,0 +1,96 @@
+"""Writing a pass or a job into the journal, and sending the notifications that follow from it.
+
+A failure here is reported as a problem of the pass. It undoes nothing that was done on the hosts.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from fleetctl.errors import FleetError
+from fleetctl.events import conditions, notifications
+from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
+from fleetctl.store import history
+from fleetctl.store.history import Event, Journal
+from fleetctl.text import count
+
+
+@contextlib.contextmanager
+def _reporting_errors(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except FleetError as error:
+        session.problems.append(error.problem())
+
+
+def _step_events(session: Session, now: float) -> list[Event]:
+    return [
+        Event(now, step.action if step.ok else f"{step.action}_failed", visit.host.name, step.worker, step.reason)
+        for visit in session.visits
+        for step in visit.steps
+        if step.action != "hold"
+    ]
+
+
+def _announce(session: Session, journal: Journal, events: list[Event]) -> None:
+    journal.add(events)
+    journal.post(events if session.inventory.notify else [])
+
+
+def _outcome(session: Session) -> tuple[bool, str]:
+    """Whether the pass went well, and one line about it for `cron show`."""
+    problems = [*session.problems, *(problem for visit in session.visits for problem in session.problems_of(visit))]
+    actions = [step.action for visit in session.visits for step in visit.steps if step.ok]
+    up = count(sum(visit.state == "up" for visit in session.visits), "host")
+    text = f"{up} up, {actions.count('start')} started, {actions.count('stop')} stopped"
+    if problems:
+        text += f", {count(len(problems), 'problem')}, such as: {problems[0].message}"
+    return not problems, text
+
+
+def record_steps(session: Session) -> None:
+    if not session.dry_run and (events := _step_events(session, session.clock.time())):
+        with _reporting_errors(session), history.opened(session.inventory.path) as journal:
+            journal.add(events)
+
+
+async def record_rebalance(session: Session) -> None:
+    """Record the steps, follow the conditions, and notify about those that have begun."""
+    if session.dry_run:
+        return
+    now, by_host = session.clock.time(), {conditions.WHOLE_FLEET: conditions.fleet_conditions(session)}
+    for visit in session.visits:
+        if visit.state in ("up", "unreachable", "error"):
+            by_host[visit.host.name] = conditions.host_conditions(visit, session.problems_of(visit))
+    with _reporting_errors(session):
+        with history.opened(session.inventory.path) as journal:
+            journal.add(_step_events(session, now))
+            if not session.listing.problems:
+                conditions.forget_unlisted(journal, {host.name for host in session.listing.hosts})
+            _announce(session, journal, conditions.update(journal, by_host, now))
+            journal.note_pass(now, *_outcome(session))
+        if problem := await notifications.deliver(session.inventory, session.secrets):
+            session.problems.append(problem)
+            with history.opened(session.inventory.path) as journal:
+                journal.note_pass(now, *_outcome(session))
+
+
+def record_health(session: Session, visit: Visit) -> None:
+    """For a job, which follows only whether a host answers and whether its GPUs are faulty."""
+    by_host = {visit.host.name: conditions.host_conditions(visit, ())}
+    with contextlib.suppress(FleetError), history.opened(session.inventory.path) as journal:
+        events = conditions.update(journal, by_host, session.clock.time(), ("unreachable", "sick_card"))
+        _announce(session, journal, events)
+
+
+async def deliver_quietly(session: Session) -> None:
+    """Send the unsent notifications. One that fails is tried again, and reported, when the job ends."""
+    with contextlib.suppress(FleetError):
+        await notifications.deliver(session.inventory, session.secrets)
+
+
+async def record_job_end(session: Session, state: str, message: str) -> None:
+    with _reporting_errors(session):
+        with history.opened(session.inventory.path) as journal:
+            _announce(session, journal, [Event(session.clock.time(), f"job_{state}", None, None, message)])
+        session.problems += filter(None, [await notifications.deliver(session.inventory, session.secrets)])

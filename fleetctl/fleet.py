@@ -1,0 +1,151 @@
+"""`Fleet`, the public API. Each method only calls the command of the same name."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Self
+
+from fleetctl import inventory as inventories
+from fleetctl.commands.cancel import cancel
+from fleetctl.commands.drain import set_drained
+from fleetctl.commands.fill import rebalance, top_up
+from fleetctl.commands.hosts import list_hosts
+from fleetctl.commands.jobs import list_jobs
+from fleetctl.commands.logs import logs
+from fleetctl.commands.ps import ps
+from fleetctl.commands.restart import restart
+from fleetctl.commands.retry import retry
+from fleetctl.commands.run import run
+from fleetctl.commands.stop import stop
+from fleetctl.jobs.progress import Hooks
+from fleetctl.report import JobsReport, LogLine, Problem, Report
+from fleetctl.session.controller import Controller
+from fleetctl.session.selection import OneOrMore, Selection
+
+
+class Fleet:
+    """The hosts of one inventory. Use it with `async with`: connections stay open from one call to the next.
+
+    Selectors are names or globs of hosts and workers, or `tag:NAME`; `pool` and `gpu` narrow them. A host that fails
+    is an entry in the report's `errors`, not an exception. A wrong inventory or selector raises UsageError.
+    """
+
+    def __init__(
+        self, inventory: str | os.PathLike[str] | None = None, *, on_progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        """`on_progress` is called with the number of hosts done and the number in all."""
+        self._controller = Controller(inventories.load(inventory), on_progress)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the connections. Workers go on running."""
+        await self._controller.close()
+
+    async def hosts(self, *selectors: str) -> Report:
+        """What the inventory and its sources list, and what they leave out. It connects to no host."""
+        return await list_hosts(self._controller, Selection(selectors))
+
+    async def ps(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> Report:
+        """GPUs and workers as they are now."""
+        return await ps(self._controller, Selection(selectors, pool, gpu))
+
+    async def top_up(
+        self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, dry_run: bool = False
+    ) -> Report:
+        """Start workers until every target is met. It never stops a running worker."""
+        return await top_up(self._controller, Selection(selectors, pool, gpu), dry_run)
+
+    async def rebalance(
+        self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, dry_run: bool = False
+    ) -> Report:
+        """Start and stop workers until every target is met, without undoing what a person did. It notifies too."""
+        return await rebalance(self._controller, Selection(selectors, pool, gpu), dry_run)
+
+    async def stop(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        all: bool = False,
+        adopted: bool = False,
+        dry_run: bool = False,
+    ) -> Report:
+        """End workers and all that they started. An adopted one needs its exact name, or `adopted`."""
+        return await stop(self._controller, Selection(selectors, pool, gpu), all, adopted, dry_run)
+
+    async def restart(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        all: bool = False,
+        outdated: bool = False,
+        adopted: bool = False,
+        batch: int | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Replace one worker, then one on each host (or `batch` in all) at a time. It halts at the first failure."""
+        return await restart(
+            self._controller,
+            Selection(selectors, pool, gpu),
+            everything=all,
+            outdated=outdated,
+            adopted=adopted,
+            batch=batch,
+            dry_run=dry_run,
+        )
+
+    async def drain(self, *hosts: str, dry_run: bool = False) -> Report:
+        """Start nothing new on these hosts, from any controller. What runs there goes on."""
+        return await set_drained(self._controller, Selection(hosts), True, dry_run)
+
+    async def undrain(self, *hosts: str, dry_run: bool = False) -> Report:
+        """Let workers and tasks start on these hosts again."""
+        return await set_drained(self._controller, Selection(hosts), False, dry_run)
+
+    async def logs(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        lines: int = 20,
+        follow: bool = False,
+        grep: str | None = None,
+    ) -> AsyncGenerator[LogLine | Problem]:
+        """The last lines of each log, and with `follow` those still to come. What cannot be read is a Problem."""
+        async with contextlib.aclosing(
+            logs(self._controller, Selection(selectors, pool, gpu), lines, follow, grep)
+        ) as stream:
+            async for item in stream:
+                yield item
+
+    async def run(
+        self, job: str, params: Mapping[str, str] | None = None, *, fresh: bool = False, dry_run: bool = False
+    ) -> JobsReport:
+        """Run or resume a job, to its end. If this is cancelled, the tasks that have started go on."""
+        return await run(self._controller, job, params or {}, fresh, dry_run, Hooks())
+
+    async def retry(
+        self,
+        job: str,
+        params: Mapping[str, str] | None = None,
+        *,
+        tasks: Sequence[str] = (),
+        lost: bool = False,
+        dry_run: bool = False,
+    ) -> JobsReport:
+        """Run the failed tasks again, or the named ones, with the command as it now stands."""
+        return await retry(self._controller, job, params or {}, tasks, lost, dry_run, Hooks())
+
+    async def cancel(self, job: str, params: Mapping[str, str] | None = None, *, dry_run: bool = False) -> JobsReport:
+        """Stop a job's tasks and its controller. `run` resumes it."""
+        return await cancel(self._controller, job, params or {}, dry_run)
+
+    async def jobs(self, job: str | None = None, params: Mapping[str, str] | None = None) -> JobsReport:
+        """The jobs that were run from this machine."""
+        return await list_jobs(self._controller, job, params or {})

@@ -1,0 +1,51 @@
+"""The scheduler's background tasks: the host loops, the listing and the notifications."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Hashable
+from typing import Any
+
+from fleetctl.errors import FleetError
+
+
+class Halt(BaseException):
+    """Carries an error that ends the scheduler. An Exception would be taken for the failure of one host."""
+
+    def __init__(self, error: FleetError) -> None:
+        self.error = error
+
+
+class Background:
+    def __init__(self) -> None:
+        self.changed = asyncio.Event()
+        self._tasks: dict[Hashable, asyncio.Task[None]] = {}
+
+    def start(self, key: Hashable, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks[key] = asyncio.create_task(work)
+        self._tasks[key].add_done_callback(lambda _: self.changed.set())
+
+    def is_running(self, key: Hashable) -> bool:
+        return key in self._tasks and not self._tasks[key].done()
+
+    async def finished(self, key: Hashable) -> None:
+        if self.is_running(key):
+            await asyncio.wait([self._tasks[key]])
+
+    def cancel(self, key: Hashable) -> None:
+        if task := self._tasks.pop(key, None):
+            task.cancel()
+
+    async def pause(self, seconds: float) -> None:
+        """Wait until something has changed, or for this long. Raises the error of any task that has failed."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.changed.wait(), seconds)
+        self.changed.clear()
+        for task in self._tasks.values():
+            if task.done() and not task.cancelled():
+                task.result()
+
+    async def close(self) -> None:
+        tasks, self._tasks = list(self._tasks.values()), {}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,235 @@
+"""A job's tasks, and every change of their states.
+
+The board does no I/O. Code that changes it must save `take_changes()` to the job store before it acts on a host.
+"""
+
+import collections
+import heapq
+import json
+import os
+from collections.abc import Iterable, Sequence
+
+from fleetctl.inventory.rows import Row
+from fleetctl.model import Host
+from fleetctl.report import Outputs
+from fleetctl.store.jobs import THEN, Attempt, Request, TaskEntry
+
+MAX_LOSSES = 5
+"""A task fails once its host has gone down under it this many times, since it may be the cause."""
+UNDER_WAY = ("waiting", "running", "lost")
+RETRIABLE = ("failed", "incomplete", "cancelled")
+
+
+def _identities(rows: Iterable[Row]) -> Iterable[tuple[str, int]]:
+    """Tasks are known by their values. Equal rows are told apart by their order."""
+    seen = collections.Counter[str]()
+    for row in rows:
+        text = json.dumps(row, sort_keys=True)
+        seen[text] += 1
+        yield text, seen[text]
+
+
+class Board:
+    def __init__(self, tasks: Iterable[TaskEntry], retries: int = 0) -> None:
+        self.tasks = {task.number: task for task in tasks}
+        self.retries = retries
+        self.counts = collections.Counter[str]()
+        """The number of tasks in each state. `then` is not counted."""
+        self.open: dict[str, tuple[TaskEntry, Attempt]] = {}
+        """The attempts whose end has not been seen, by key."""
+        self._by_host: dict[str, set[str]] = collections.defaultdict(set)
+        self._queue: list[int] = []
+        self._changed: set[int] = set()
+        self._index()
+
+    def _index(self) -> None:
+        listed = self.listed()
+        self.counts = collections.Counter(task.state for task in listed)
+        self._queue = sorted(task.number for task in listed if task.state == "waiting")
+        for task in self.tasks.values():
+            for attempt in task.open:
+                self.open[attempt.key] = task, attempt
+                self._by_host[attempt.host].add(attempt.key)
+
+    def listed(self) -> list[TaskEntry]:
+        """The tasks of the job's present rows."""
+        return [task for task in self.tasks.values() if not task.dropped and task.number != THEN]
+
+    @property
+    def then(self) -> TaskEntry | None:
+        task = self.tasks.get(THEN)
+        return task if task and not task.dropped else None
+
+    def take_changes(self) -> list[TaskEntry]:
+        changed, self._changed = [self.tasks[number] for number in self._changed], set()
+        return changed
+
+    def _set(self, task: TaskEntry, state: str) -> None:
+        self._changed.add(task.number)
+        if task.stale and state not in ("running", "lost"):
+            task.stale, state = False, state if state == "cancelled" else "waiting"
+        if task.number != THEN and not task.dropped and state != task.state:
+            self.counts[task.state] -= 1
+            self.counts[state] += 1
+            if state == "waiting":
+                heapq.heappush(self._queue, task.number)
+        task.state = state
+        if state == "waiting" and task.number != THEN:
+            self._outdate_then()
+
+    def _outdate_then(self) -> None:
+        """A task is waiting again, so `then` must run again after it."""
+        if then := self.then:
+            then.stale = any(not attempt.given_up for attempt in then.open)
+            self._set(then, then.state if then.stale else "waiting")
+
+    def update_rows(self, rows: Sequence[Row], has_then: bool) -> None:
+        """Tasks keep their numbers, and new rows get the next ones."""
+        old = [task for task in self.tasks.values() if task.number != THEN]
+        known = dict(zip(_identities(task.values for task in old), old, strict=True))
+        added = False
+        for identity, row in zip(_identities(rows) if old else [("", 0)] * len(rows), rows, strict=True):
+            task = known.pop(identity, None)
+            if task is None or task.dropped:
+                number = task.number if task else len(self.tasks) - (THEN in self.tasks)
+                self.tasks.setdefault(number, TaskEntry(number=number, values=row)).dropped = False
+                self._changed.add(number)
+                added = True
+        for task in known.values():
+            if not task.dropped:
+                self._changed.add(task.number)
+            task.dropped = True
+        if has_then or THEN in self.tasks:
+            then = self.tasks.setdefault(THEN, TaskEntry(number=THEN))
+            then.dropped = not has_then
+            self._changed.add(THEN)
+        if added:
+            self._outdate_then()
+        self._index()
+
+    def on_host(self, name: str) -> list[tuple[TaskEntry, Attempt]]:
+        return [self.open[key] for key in self._by_host[name]]
+
+    @property
+    def then_is_due(self) -> bool:
+        return self.then is not None and self.then.state == "waiting" and self.counts["done"] == self.counts.total()
+
+    def first(self) -> TaskEntry | None:
+        return next((task for task in self.tasks.values() if not task.dropped and task.number != THEN), None)
+
+    def take(self) -> TaskEntry:
+        """The waiting task with the lowest number. There must be one."""
+        while (task := self.tasks[heapq.heappop(self._queue)]).state != "waiting":
+            pass
+        return task
+
+    def begin(self, task: TaskEntry, host: Host, gpus: tuple[int, ...]) -> Attempt:
+        attempt = Attempt(key=os.urandom(8).hex(), host=host.name, instance=host.instance, gpus=gpus)
+        task.open.append(attempt)
+        task.attempts += 1
+        task.host, task.gpus, task.exit_code, task.reason, task.log = host.name, gpus, None, None, ()
+        self.open[attempt.key] = task, attempt
+        self._by_host[host.name].add(attempt.key)
+        self._set(task, "running")
+        return attempt
+
+    def confirm(self, key: str, host: Host, log_path: str | None = None) -> None:
+        """The host reports this attempt. It may have another name than when the attempt began."""
+        task, attempt = self.open[key]
+        if (attempt.confirmed, attempt.silent_since, attempt.host, task.log_path) == (True, None, host.name, log_path):
+            return
+        self._by_host[attempt.host].discard(key)
+        self._by_host[host.name].add(key)
+        attempt.confirmed, attempt.silent_since, attempt.host, attempt.given_up = True, None, host.name, False
+        attempt.instance = host.instance
+        if task.state != "done":
+            task.host, task.gpus, task.log_path = host.name, attempt.gpus, log_path
+        self._set(task, "running" if task.state in ("lost", "waiting") else task.state)
+
+    def _close(self, key: str) -> tuple[TaskEntry, Attempt]:
+        task, attempt = self.open.pop(key)
+        self._by_host[attempt.host].discard(key)
+        task.open.remove(attempt)
+        self._changed.add(task.number)
+        return task, attempt
+
+    def _fall_back(self, task: TaskEntry, state: str) -> None:
+        """An attempt has ended without success. The task takes `state` unless another attempt runs or has succeeded."""
+        live = [attempt for attempt in task.open if not attempt.given_up]
+        if task.state in ("running", "lost"):
+            self._set(task, state if not live else "running" if any(a.silent_since is None for a in live) else "lost")
+
+    def vanished(self, key: str, started: bool) -> None:
+        """It never started, or it went down with its host. Neither is the task's failure."""
+        task, _ = self._close(key)
+        task.attempts -= not started
+        task.vanished += started
+        if task.vanished >= MAX_LOSSES and task.state != "done":
+            task.reason = f"it was lost {MAX_LOSSES} times, with its host or its keeper"
+        self._fall_back(task, "failed" if task.vanished >= MAX_LOSSES else "waiting")
+
+    def cancelled(self, key: str) -> None:
+        self._fall_back(self._close(key)[0], "cancelled")
+
+    def failed(
+        self, key: str, state: str, reason: str, exit_code: int | None, log: tuple[str, ...], outputs: Outputs | None
+    ) -> None:
+        task, _ = self._close(key)
+        if task.state != "done":
+            task.failures += 1
+            task.reason, task.exit_code, task.log, task.outputs = reason, exit_code, log, outputs
+        self._fall_back(task, "waiting" if task.failures <= self.retries and task.number != THEN else state)
+
+    def succeeded(self, key: str, outputs: Outputs | None, columns: dict[str, list[str]]) -> None:
+        """The first copy to finish wins."""
+        task, attempt = self._close(key)
+        if task.state != "done":
+            task.gpus, task.exit_code = attempt.gpus, 0
+            self.mark_done(task, attempt.host, outputs, columns)
+
+    def mark_done(self, task: TaskEntry, host: str, outputs: Outputs | None, columns: dict[str, list[str]]) -> None:
+        task.host, task.outputs, task.columns, task.reason, task.log = host, outputs, columns, None, ()
+        self._set(task, "done")
+
+    def silence(self, host: str, now: float, only: str | None = None) -> None:
+        """The host does not answer, so its attempts, or `only` this one, are lost until it does."""
+        for task, attempt in [self.open[only]] if only else self.on_host(host):
+            if attempt.silent_since is None:
+                attempt.silent_since = now
+                self._changed.add(task.number)
+                self._fall_back(task, "lost")
+
+    def give_up(self, key: str, state: str = "waiting") -> None:
+        """Let the task run elsewhere, although this attempt may still be running."""
+        task, attempt = self.open[key]
+        attempt.given_up = True
+        self._changed.add(task.number)
+        self._fall_back(task, state)
+
+    def requeue(self, tasks: Iterable[TaskEntry]) -> None:
+        for task in tasks:
+            task.failures, task.vanished, task.forced = 0, 0, task.state == "done"
+            for attempt in task.open:
+                attempt.given_up = True
+            self._set(task, "waiting")
+
+    def to_retry(self, request: Request) -> list[TaskEntry]:
+        """The tasks that did not succeed. If the request names tasks, those, even if they are done."""
+        states = [*RETRIABLE, *(["lost"] if request.lost else []), *(["done"] if request.numbers else [])]
+        chosen = [self.tasks[number] for number in request.numbers or self.tasks if number in self.tasks]
+        return [task for task in chosen if task.state in states and not task.dropped]
+
+    def cancel_waiting(self) -> None:
+        if not self.counts["waiting"] and not (self.then and self.then.state == "waiting"):
+            return
+        for task in self.tasks.values():
+            if task.state == "waiting":
+                self._set(task, "cancelled")
+
+    def state(self) -> str:
+        """The state of the job as a whole."""
+        states = {state for state, number in self.counts.items() if number}
+        if self.then and states <= {"done"}:
+            states.add(self.then.state)
+        order = ("running", "lost", "waiting", "cancelled", "failed", "incomplete")
+        return next((state for state in order if state in states), "done")

@@ -1,0 +1,193 @@
+"""One host's loop: learn how its tasks ended, start those that the scheduler gives it, and wait for the next change.
+
+A task starts exactly once because of three rules. Its start is in the job store before it is sent. It is sent under
+the host lock. And it is taken not to have happened only when a count under that lock finds no record of it.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Protocol
+
+from fleetctl.agent.messages import JobIdentity, LaunchSpec, Watch
+from fleetctl.jobs import results
+from fleetctl.jobs.active import JobOnHost
+from fleetctl.jobs.board import UNDER_WAY
+from fleetctl.jobs.claims import foreign_claim
+from fleetctl.jobs.preparing import prepare_host
+from fleetctl.model import Snapshot
+from fleetctl.plan.placement import Placement
+from fleetctl.remote.client import AgentClient, HostLock
+from fleetctl.session import fanout
+from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
+
+POLL_S = 2.0
+"""How often the GPUs are read while tasks wait for them."""
+_IDLE_POLL_S = 30.0
+_LONGEST_RETRY_S = 15.0
+_RETRY_AFTER_A_REFUSAL_S = 300.0
+Choices = dict[JobOnHost, list[Placement]]
+
+
+class Dispatcher(Protocol):
+    """What a host loop needs from the scheduler."""
+
+    def jobs_on(self, visit: Visit) -> list[JobOnHost]:
+        """The jobs that are being served on this host, in order."""
+
+    def choose(self, jobs: Sequence[JobOnHost], snapshot: Snapshot) -> Choices:
+        """Where tasks should start on this host now. It changes no board."""
+
+    def begin(self, here: JobOnHost, placement: Placement, snapshot: Snapshot) -> LaunchSpec:
+        """Take the job's next task for a placement, and open an attempt for it on the board."""
+
+    def save(self) -> None:
+        """Store the changes on the boards."""
+
+    def note_health(self, visit: Visit) -> None:
+        """The host has been counted, or has failed."""
+
+
+class HostLoop:
+    def __init__(self, session: Session, visit: Visit, dispatcher: Dispatcher) -> None:
+        self.visit = visit
+        self._session = session
+        self._dispatcher = dispatcher
+        self._woken = asyncio.Event()
+        self._watching: AgentClient | None = None
+
+    def wake(self) -> None:
+        """Have the loop count its host now, because there is new work or something to stop."""
+        if self._watching and not self._woken.is_set():
+            self._watching.end_watch()
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Serve the host until this is cancelled. A host that fails is tried again."""
+        visit, delay_s = self.visit, 0.5
+        while True:
+            if visit.state in ("up", "listed"):
+                delay_s = 0.5 if visit.state == "up" else delay_s
+                await self._wait_for_work()
+                await fanout.on_host(self._session, visit, self._step)
+                continue
+            for here in self._jobs():
+                here.offers, here.claimed = [], False
+                if visit.state != "busy":
+                    here.job.board.silence(visit.host.name, self._session.clock.time())
+            self._dispatcher.save()
+            self._dispatcher.note_health(visit)
+            # A login that was refused is not tried again soon, because that gets an address banned.
+            delay_s = min(2 * delay_s, _LONGEST_RETRY_S) if visit.state != "error" else _RETRY_AFTER_A_REFUSAL_S
+            await asyncio.sleep(delay_s)
+            visit.state = "listed"
+
+    def _jobs(self) -> list[JobOnHost]:
+        return self._dispatcher.jobs_on(self.visit)
+
+    async def _wait_for_work(self) -> None:
+        if all(here.claimed and not (here.attempts() or here.live_tasks() or here.wanted()) for here in self._jobs()):
+            for here in self._jobs():
+                here.offer(None)
+            self._dispatcher.save()
+            await self._woken.wait()
+
+    async def _step(self, visit: Visit, agent: AgentClient) -> None:
+        for here in self._jobs():
+            if not here.claimed:
+                await self._claim(here, agent)
+        jobs = [here for here in self._jobs() if here.claimed]
+        snapshot, unprepared = await self._count_and_start(jobs, agent)
+        for here in unprepared:
+            here.blocked = await prepare_host(self._session, here, agent)
+            here.prepared = True
+            self._woken.set()
+        for here in jobs:
+            await results.settle_ended(here, agent, snapshot)
+        self._dispatcher.save()
+        # Only now that the results are stored may the host delete their records.
+        if spent := [key for here in jobs if not here.job.error for key in results.spent_records(here, snapshot)]:
+            agent.forget_tasks(spent)
+        self._dispatcher.note_health(visit)
+
+    async def _claim(self, here: JobOnHost, agent: AgentClient) -> None:
+        job = here.job
+        async with agent.lock(jobs=[here.identity]) as lock:
+            if error := foreign_claim(here, lock.snapshot):
+                job.error = error
+                return
+            self.visit.problems.clear()
+            if not job.cancelling and job.board.state() != "done":
+                await agent.set_claim(here.identity["claim"], job.entry.owner)
+        if job.definition.markers and job.board.state() in UNDER_WAY:
+            await agent.set_marker(here.workdir, job.marker(), None)
+        await results.search_for_outputs(here, agent)
+        self._dispatcher.save()
+        here.searched = True
+        # With `skip_existing`, a task's outputs may be on a host that has not been searched yet.
+        while job.definition.skip_existing and any(
+            h.visit.state == "up" and not h.searched for h in job.hosts.values()
+        ):
+            await asyncio.sleep(0.02)
+        here.claimed = True
+        self._woken.set()
+
+    async def _count_and_start(self, jobs: list[JobOnHost], agent: AgentClient) -> tuple[Snapshot, list[JobOnHost]]:
+        """Wait for a change, and fill the free GPUs. Returns the count, and the jobs that the host is not ready for."""
+        identities: list[JobIdentity] = [here.identity for here in jobs]
+        attempts = [attempt for here in jobs for attempt in here.attempts()]
+        # A start that the host has not confirmed is looked for under the lock.
+        unconfirmed = any(not attempt.confirmed for attempt in attempts)
+        urgent, wanted = self._woken.is_set() or unconfirmed, any(here.wanted() for here in jobs)
+        self._woken.clear()
+        keys = {*(attempt.key for attempt in attempts), *(task.key for here in jobs for task in here.live_tasks())}
+        wait_s = 0 if urgent else POLL_S if wanted else _IDLE_POLL_S
+        watch = Watch(keys=list(keys), wait_s=wait_s, lock_at_an_end=wanted)
+        self._watching = agent
+        try:
+            async with agent.lock(unconfirmed or (urgent and wanted), jobs=identities, watch=watch) as lock:
+                self._watching = None
+                jobs = self._take_in(jobs, agent, lock.snapshot)
+                if lock.held:
+                    return lock.snapshot, await self._start(jobs, agent, lock)
+        finally:
+            self._watching = None
+        if not self._dispatcher.choose(jobs, lock.snapshot):
+            return lock.snapshot, []
+        async with agent.lock(jobs=identities) as lock:
+            return lock.snapshot, await self._start(self._take_in(jobs, agent, lock.snapshot), agent, lock)
+
+    def _take_in(self, jobs: list[JobOnHost], agent: AgentClient, snapshot: Snapshot) -> list[JobOnHost]:
+        """Note which attempts are there, and stop the tasks that should not be. Returns the jobs that go on."""
+        for here in jobs:
+            here.job.error = here.job.error or foreign_claim(here, snapshot)
+        jobs = [here for here in jobs if here in self._jobs()]
+        for here in jobs:
+            results.confirm_attempts(here, snapshot)
+            results.drop_missing_attempts(here, snapshot)
+            if intents := results.tasks_to_stop(here, snapshot):
+                agent.stop_tasks(intents)
+        return jobs
+
+    async def _start(self, jobs: list[JobOnHost], agent: AgentClient, lock: HostLock) -> list[JobOnHost]:
+        for here in jobs:
+            # Checking outputs takes a request, and the free GPUs need not wait for that.
+            if not here.job.definition.expect:
+                await results.settle_ended(here, agent, lock.snapshot)
+        choices = self._dispatcher.choose(jobs, lock.snapshot)
+        if unprepared := [here for here in choices if not here.prepared]:
+            return unprepared
+        started: list[tuple[JobOnHost, LaunchSpec]] = []
+        for here, placements in choices.items():
+            started += [(here, self._dispatcher.begin(here, placement, lock.snapshot)) for placement in placements]
+            here.offers = here.offers[len(placements) :]
+        if started:
+            self._dispatcher.save()
+            problems = await lock.start_tasks([spec for _, spec in started])
+            for here, key in ((here, spec["name"]) for here, spec in started if spec["name"] in problems):
+                if problem := problems[key]:
+                    here.blocked = problem
+                    here.job.board.vanished(key, started=False)
+                else:
+                    here.job.board.open[key][1].confirmed = True
+        return []

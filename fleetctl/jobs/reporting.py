@@ -1,0 +1,128 @@
+"""Turning a job's state into its report."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.board import UNDER_WAY, Board
+from fleetctl.jobs.outputs import MAX_MISSING_KEPT
+from fleetctl.jobs.resolved import task_name
+from fleetctl.plan.placement import Placement, describe_obstacles, placements_if_empty
+from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
+from fleetctl.session.session import Session
+from fleetctl.store.jobs import JobEntry, TaskEntry
+from fleetctl.text import count, some
+
+Planned = Mapping[int, tuple[str, Placement]]
+"""In a dry run, the host and the GPUs that each task would get."""
+
+
+def _task(label: str, task: TaskEntry, planned: Planned) -> Task:
+    host, gpus = task.host, task.gpus
+    if task.number in planned:
+        host, placement = planned[task.number]
+        gpus = placement.gpus
+    return Task(
+        name=task_name(label, task.number),
+        params=task.values,
+        state=task.state,
+        host=host,
+        gpus=gpus,
+        attempts=task.attempts,
+        exit_code=task.exit_code,
+        reason=task.reason,
+    )
+
+
+def job_report(entry: JobEntry, board: Board, controlled: bool, planned: Planned | None = None) -> JobReport:
+    listed = board.listed()
+    checked = [task.outputs for task in listed if task.outputs and task.state in ("done", "incomplete")]
+    outputs = None
+    if checked or entry.outputs_each:
+        outputs = Outputs(
+            expected=sum(found.expected for found in checked)
+            + (entry.outputs_each or 0) * (len(listed) - len(checked)),
+            found=sum(found.found for found in checked),
+            missing=tuple(path for found in checked for path in found.missing)[:MAX_MISSING_KEPT],
+        )
+    state = board.state()
+    return JobReport(
+        name=entry.label,
+        job=entry.name,
+        params=entry.params,
+        state=state,
+        controlled=controlled,
+        waiting_for=tuple(entry.waiting_for) if state in UNDER_WAY else (),
+        outputs=outputs,
+        tasks=tuple(_task(entry.label, task, planned or {}) for task in [*listed, *filter(None, [board.then])]),
+    )
+
+
+def result(
+    session: Session,
+    job: ActiveJob,
+    problems: Sequence[Problem] = (),
+    planned: Planned | None = None,
+    notes: tuple[str, ...] = (),
+) -> JobsReport:
+    errors = (*session.problems, *_host_problems(job), *problems)
+    report = job_report(job.entry, job.board, False, planned)
+    return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
+
+
+def failures(label: str, board: Board) -> list[Problem]:
+    """A problem for each task that needs attention. Equal causes have equal messages, so they are shown together."""
+    problems = []
+    for task in [*board.listed(), *filter(None, [board.then])]:
+        name = task_name(label, task.number)
+        if task.state in ("failed", "incomplete"):
+            fix = f"read `fleetctl logs {name}`, then run `fleetctl retry {label}`"
+            message = f"a task {'failed' if task.state == 'failed' else 'is incomplete'}: {task.reason}"
+            problems.append(Problem(f"task_{task.state}", message, task.host, fix, name, task.log))
+        elif task.state == "lost":
+            fix = f"run the job again once the host is back, or run it elsewhere with `fleetctl retry {label} --lost`"
+            problems.append(
+                Problem("task_lost", "a task is lost: its host fell silent, and it may still run", task.host, fix, name)
+            )
+    return problems
+
+
+def _host_problems(job: ActiveJob) -> list[Problem]:
+    """The problems that still stand. A host that was away and came back is no failure."""
+    problems: list[Problem] = []
+    for name, here in job.hosts.items():
+        snapshot = here.visit.snapshot
+        standing = filter(None, [here.blocked, snapshot.gpus_problem if snapshot else None])
+        problems += dict.fromkeys([*here.visit.problems, *(replace(problem, host=name) for problem in standing)])
+    return problems
+
+
+def nowhere_to_run(active: ActiveJob) -> Problem:
+    """Why no host can take the waiting tasks."""
+    job, board = active.definition, active.board
+    reasons = collections.defaultdict[str, list[str]](list)
+    drained = []
+    for name, here in active.hosts.items():
+        snapshot = here.visit.snapshot
+        if snapshot and snapshot.drained:
+            drained.append(name)
+        elif snapshot and snapshot.gpus is not None and not here.blocked:
+            for line in describe_obstacles(placements_if_empty(job, here.host, snapshot).obstacles):
+                reasons[line].append(name)
+    if board.then_is_due:
+        first = board.first()
+        message = f"`then` cannot run: it belongs on {first and first.host}, the host of the first task"
+        return Problem("no_place", message, fix="run the job again once that host can take it")
+    if not active.hosts:
+        return Problem(
+            "no_place", f"no usable host is for the job {job.name}", fix="compare its `hosts` with `fleetctl hosts`"
+        )
+    if not reasons:
+        message = f"{count(board.counts['waiting'], 'task')} could not start: no host can take them now"
+        cure = f"`fleetctl undrain {drained[0]}`" if drained else "mend the hosts"
+        return Problem("no_place", message, fix=f"{cure}, and run the job again")
+    lines = tuple(f"{some(names, 3)}: even when empty, {line}" for line, names in list(reasons.items())[:8])
+    fix = "lower `vram` or `gpu_count`, set `group_gpus: true`, or add a larger host"
+    return Problem("no_place", f"no GPU could ever hold a task of {job.name}", fix=fix, log=lines)

@@ -1,0 +1,127 @@
+"""Bringing a job's board up to date with what a host reports about its tasks."""
+
+import contextlib
+
+from fleetctl.agent.messages import Intent
+from fleetctl.jobs.active import JobOnHost
+from fleetctl.jobs.outputs import BadRows, Columns, OutputChecker
+from fleetctl.model import ObservedTask, Snapshot
+from fleetctl.remote.client import AgentClient
+from fleetctl.report import Outputs, Problem
+from fleetctl.store.jobs import THEN, TaskEntry
+from fleetctl.text import count
+
+_FAILURES_OF_A_BAD_HOST = 10
+_LIMITS = {"timed_out": "it ran into its timeout", "stalled": "it printed nothing for longer than stall_after"}
+
+
+def output_checker(here: JobOnHost, agent: AgentClient) -> OutputChecker:
+    return OutputChecker(here.job.resolved, here.job.board.counts.total(), here.host, agent)
+
+
+def confirm_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
+    for task in snapshot.tasks:
+        if task.key in here.job.board.open:
+            here.job.board.confirm(task.key, here.host, task.log_path)
+
+
+def drop_missing_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
+    """A start that the host never confirmed is taken not to have happened only if it is missing under the lock."""
+    keys = {task.key for task in snapshot.tasks}
+    for attempt in here.attempts():
+        if attempt.key not in keys and (attempt.confirmed or snapshot.locked):
+            here.job.board.vanished(attempt.key, started=attempt.confirmed)
+
+
+def tasks_to_stop(here: JobOnHost, snapshot: Snapshot) -> dict[str, Intent]:
+    """Cancelled tasks, copies of a task that is done, and the leftover processes of tasks that have died."""
+    job, board, intents = here.job, here.job.board, dict[str, Intent]()
+    cancelled = here.live_tasks() if job.cancelling else []
+    for task in snapshot.tasks:
+        ours = task.owner == job.entry.owner
+        unwanted = ours and (task.key not in board.open or board.open[task.key][0].state in ("done", "cancelled"))
+        if task.running and (unwanted or task in cancelled):
+            intents[task.key] = "stop"
+        elif task.leftovers and ours:
+            intents[task.key] = "stop" if task.state == "stopped" else "vacate"
+    return intents
+
+
+def spent_records(here: JobOnHost, snapshot: Snapshot) -> list[str]:
+    """The keys of the records that the host may delete, once the board has been saved."""
+    identity, ended = here.identity, (task for task in snapshot.tasks if not task.holds_gpus)
+    return [t.key for t in ended if t.owner == identity["owner"] or (here.job.fresh and t.claim == identity["claim"])]
+
+
+async def settle_ended(here: JobOnHost, agent: AgentClient, snapshot: Snapshot) -> None:
+    """Put the result of each task that has ended on the board."""
+    for task in snapshot.tasks:
+        # The key is looked up each time, so that a host that lists a task twice cannot have it settled twice.
+        if task.key in here.job.board.open and not task.holds_gpus:
+            await _settle(here, agent, task)
+
+
+async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> None:
+    board = here.job.board
+    task = board.open[ended.key][0]
+    if ended.state == "lost":
+        board.vanished(ended.key, started=ended.began)
+    elif ended.state == "stopped":
+        board.cancelled(ended.key)
+    elif ended.state == "failed":
+        reason = _LIMITS.get(ended.cut_short or "", f"it exited with status {ended.exit_code}")
+        board.failed(ended.key, "failed", reason, ended.exit_code, ended.log[-8:], None)
+        _count_failure(here)
+    elif task.number == THEN or not here.job.definition.expect:
+        _succeed(here, ended, None, {})
+    else:
+        await _settle_by_outputs(here, agent, ended, task)
+
+
+async def _settle_by_outputs(here: JobOnHost, agent: AgentClient, ended: ObservedTask, task: TaskEntry) -> None:
+    board = here.job.board
+    try:
+        (result,) = await output_checker(here, agent).check([task])
+    except BadRows as error:
+        board.failed(ended.key, "failed", error.message, 0, (), None)
+        return
+    assert result
+    outputs, columns = result
+    if outputs.found == outputs.expected:
+        _succeed(here, ended, outputs, columns)
+    else:
+        reason = "it exited with status 0, but outputs are missing"
+        board.failed(ended.key, "incomplete", reason, 0, ended.log[-8:], outputs)
+
+
+def _succeed(here: JobOnHost, ended: ObservedTask, outputs: Outputs | None, columns: Columns) -> None:
+    here.job.board.succeeded(ended.key, outputs, columns)
+    here.job.durations_s.append(ended.ran_s or 0)
+    here.successes += 1
+
+
+def _count_failure(here: JobOnHost) -> None:
+    """A broken host fails its tasks fastest, so it would get most of the queue if it were not left out."""
+    here.failures += 1
+    others_succeed = any(other.successes for other in here.job.hosts.values())
+    if here.failures >= _FAILURES_OF_A_BAD_HOST and not here.successes and others_succeed:
+        message = f"{count(_FAILURES_OF_A_BAD_HOST, 'task')} failed here and none succeeded, so it got no more"
+        here.blocked = Problem("bad_host", message, fix="see the tasks' logs; other hosts did better")
+
+
+async def search_for_outputs(here: JobOnHost, agent: AgentClient) -> None:
+    """Mark tasks as done whose outputs are here already: for `skip_existing`, or because someone has supplied them."""
+    board, job = here.job.board, here.job.definition
+    if not job.expect or not (job.skip_existing or board.counts["incomplete"]):
+        return
+
+    def eligible(task: TaskEntry) -> bool:
+        # The files that a failed attempt has left behind prove nothing.
+        untried = job.skip_existing and task.state == "waiting" and not task.attempts and not task.forced
+        return untried or (task.state == "incomplete" and task.host == here.host.name)
+
+    tasks = list(filter(eligible, board.listed()))
+    with contextlib.suppress(BadRows):
+        for task, result in zip(tasks, await output_checker(here, agent).check(tasks, required=False), strict=True):
+            if result and result[0].found == result[0].expected and eligible(task):
+                board.mark_done(task, here.host.name, *result)

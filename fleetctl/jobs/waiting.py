@@ -1,0 +1,83 @@
+"""What a job is waiting for, and whether it is worth waiting."""
+
+from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.board import UNDER_WAY
+from fleetctl.jobs.progress import Progress
+from fleetctl.plan import reasons
+from fleetctl.plan.placement import describe_obstacles
+from fleetctl.sources import Listing
+
+_MAX_LINES = 20
+
+
+def has_ended(job: ActiveJob) -> bool:
+    return job.board.state() not in UNDER_WAY and _hosts_are_quiet(job)
+
+
+def _hosts_are_quiet(job: ActiveJob) -> bool:
+    """No host that answers has a task left, or still has to be searched for outputs."""
+    for here in job.hosts.values():
+        if here.visit.state == "up" and (not here.claimed or here.attempts()):
+            return False
+        if job.cancelling and (not here.visit.tried or here.live_tasks()):
+            return False
+    return True
+
+
+def patience_s(job: ActiveJob) -> float | None:
+    """None while the job can make progress. Otherwise, how long it is worth waiting for a silent host to come back."""
+    hosts = job.hosts.values()
+    if not _hosts_are_quiet(job) or any(not here.visit.tried or here.visit.state == "busy" for here in hosts):
+        return None
+    if job.cancelling:
+        return 0
+    silent = any(not attempt.given_up for _, attempt in job.board.open.values())
+    if any(here.could_take_a_task() for here in hosts) or (silent and job.definition.lost_after_s is not None):
+        return None
+    expected_back = [
+        here.host
+        for here in hosts
+        if here.visit.snapshot is None and (here.visit.was_up or job.board.on_host(here.host.name))
+    ]
+    if not expected_back:
+        return 0
+    return job.hooks.patience_s or 2 * max(host.login.timeout_s for host in expected_back)
+
+
+def give_up_on_lost_attempts(job: ActiveJob, listing: Listing, now: float) -> None:
+    """Let a silent host's tasks run elsewhere, after `lost_after` or once the provider no longer lists the host."""
+    board, after_s = job.board, job.definition.lost_after_s
+    listed = {host.instance for host in (*listing.hosts, *listing.excluded)}
+    for key, (_, attempt) in list(board.open.items()):
+        here = job.hosts.get(attempt.host)
+        if here is None or here.host.instance != attempt.instance:
+            board.silence(attempt.host, now, key)
+        if attempt.silent_since is None or attempt.given_up:
+            continue
+        if attempt.instance is not None and attempt.instance not in listed and not listing.problems:
+            board.vanished(key, started=True)
+        elif after_s is not None and now - attempt.silent_since >= after_s:
+            board.give_up(key)
+
+
+def obstacles(job: ActiveJob) -> list[str]:
+    """What keeps tasks from starting, as a line for each cause on each host. The job's own tasks are no cause."""
+    lines = []
+    for name, here in job.hosts.items():
+        found = {i: why for i, why in here.placements.obstacles.items() if not isinstance(why, reasons.RunsThisJob)}
+        if on_the_host := found.pop(None, None):
+            lines.append(f"{name}: {on_the_host}")
+        lines += [f"{name} {line}" for line in describe_obstacles(found)]
+        if here.visit.snapshot is None and here.visit.reason:
+            lines.append(f"{name}: {here.visit.reason}")
+    return lines
+
+
+def progress(job: ActiveJob) -> Progress:
+    hopeful = any(here.visit.snapshot is None or here.could_take_a_task() for here in job.hosts.values())
+    counts, then, remaining_s = job.board.counts, job.board.then, None
+    if job.durations_s and counts["running"]:
+        mean_s = sum(job.durations_s) / len(job.durations_s)
+        remaining_s = mean_s * (counts["waiting"] / counts["running"] + 0.5)
+    waiting_for = obstacles(job)[:_MAX_LINES] if hopeful else []
+    return Progress(job.label, +counts, then.state if then else None, remaining_s, waiting_for)

@@ -1,0 +1,178 @@
+"""A method for each request to a host's agent. No other code names a request.
+
+The requests that need the host lock are methods of `HostLock`, which exists only inside `async with agent.lock()`.
+"""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from fleetctl.agent import messages
+from fleetctl.model import Snapshot
+from fleetctl.remote import replies
+from fleetctl.report import Problem
+from fleetctl.transport.channel import Channel
+
+_SLOWEST_BYTES_PER_S = 10_000
+_HASHED_BYTES_PER_S = 5_000_000
+_NO_REPLY = type(None)
+
+
+class HostLock:
+    """A count of the host, and the right to act on it. Each action releases the lock, so there is at most one."""
+
+    def __init__(self, channel: Channel, snapshot: Snapshot, on_snapshot: Callable[[Snapshot], None]) -> None:
+        self.snapshot = snapshot
+        self.held = snapshot.locked
+        self._channel = channel
+        self._on_snapshot = on_snapshot
+
+    async def apply(self, request: messages.Apply) -> dict[str, replies.Outcome]:
+        """Stop and start workers, and wait to see how that went. The host is counted again afterwards."""
+        self.held = False
+        applied = await self._channel.call("apply", replies.Applied, 3 * request["wait_s"], **request)
+        self._on_snapshot(applied.snapshot)
+        return applied.results
+
+    async def start_tasks(self, specs: list[messages.LaunchSpec]) -> dict[str, Problem | None]:
+        """By each task's key, why it did not start, or None if it did."""
+        self.held = False
+        request = messages.StartTasks(specs=specs)
+        return await self._channel.call("start_tasks", dict[str, Problem | None], len(specs), **request)
+
+    async def reserve(self, request: messages.Reserve) -> str:
+        """Record GPUs as taken by a process on the host. Returns the launch id that marks that process."""
+        self.held = False
+        return await self._channel.call("reserve", str, **request)
+
+    async def set_drained(self, drained: bool) -> None:
+        self.held = False
+        await self._channel.do("drain", **messages.Drain(drained=drained))
+
+
+class AgentClient:
+    def __init__(
+        self, channel: Channel, view: messages.View, on_snapshot: Callable[[Snapshot], None] = lambda _: None
+    ) -> None:
+        """`on_snapshot` is called with every count that the host sends."""
+        self._channel = channel
+        self._view = view
+        self._on_snapshot = on_snapshot
+
+    # Counting.
+
+    async def observe(self, *, gpus: bool = True, jobs: Sequence[messages.JobIdentity] = ()) -> Snapshot:
+        """Count the host's workers and tasks, without the lock. For `jobs`, it also tells how their tasks ended."""
+        snapshot = await self._observe(False, gpus, jobs, None)
+        self._on_snapshot(snapshot)
+        return snapshot
+
+    @contextlib.asynccontextmanager
+    async def lock(
+        self, take: bool = True, *, jobs: Sequence[messages.JobIdentity] = (), watch: messages.Watch | None = None
+    ) -> AsyncIterator[HostLock]:
+        """Take the host lock and count, in one round trip. The lock is released at the end of the block at the latest.
+
+        With `take` false, as in a dry run, the host is only counted. A `watch` may still take the lock if a task ends.
+        """
+        lock = HostLock(self._channel, await self._observe(take, True, jobs, watch), self._on_snapshot)
+        try:
+            self._on_snapshot(lock.snapshot)
+            yield lock
+        finally:
+            if lock.held:
+                lock.held = False
+                self._channel.tell("unlock")
+
+    async def _observe(
+        self, lock: bool, gpus: bool, jobs: Sequence[messages.JobIdentity], watch: messages.Watch | None
+    ) -> Snapshot:
+        request = messages.Observe(view=self._view, lock=lock, gpus=gpus, jobs=list(jobs), watch=watch)
+        return await self._channel.call("observe", Snapshot, watch["wait_s"] if watch else 0, **request)
+
+    def end_watch(self) -> None:
+        """Have a `watch` that is under way answer now."""
+        self._channel.tell("nothing")
+
+    async def ping(self) -> None:
+        """A request that only reads. As the first of a visit, it reopens a connection that has died while idle."""
+        await self._channel.do("nothing")
+
+    # Setups.
+
+    async def is_set_up(self, spec: messages.LaunchSpec) -> bool:
+        return await self._channel.call("is_set_up", bool, **messages.SetUp(spec=spec, wait_s=0))
+
+    async def set_up(self, spec: messages.LaunchSpec, wait_s: float) -> replies.SetupResult:
+        request = messages.SetUp(spec=spec, wait_s=wait_s)
+        return await self._channel.call("set_up", replies.SetupResult, wait_s, **request)
+
+    # Jobs.
+
+    def stop_tasks(self, intents: dict[str, messages.Intent]) -> None:
+        """Signal tasks of the last count. The next count shows whether they have ended."""
+        self._channel.tell("stop_tasks", **messages.StopTasks(intents=intents))
+
+    def forget_tasks(self, keys: list[str]) -> None:
+        self._channel.tell("forget_tasks", **messages.ForgetTasks(keys=keys))
+
+    async def set_claim(self, name: str, owner: str | None) -> None:
+        await self._channel.do("claim", **messages.Claim(name=name, owner=owner))
+
+    async def set_marker(self, workdir: str | None, stem: str, ending: str | None, text: str = "") -> None:
+        """Leave the marker file `STEM.ENDING`. With no ending, remove both markers."""
+        await self._channel.do("mark", **messages.Mark(workdir=workdir, stem=stem, ending=ending, text=text))
+
+    async def find_missing(self, workdir: str | None, paths: list[str]) -> set[str]:
+        """The paths that do not exist, or are empty."""
+        request = messages.FindMissing(workdir=workdir, paths=paths)
+        indices = set(await self._channel.call("missing", list[int], 300, **request))
+        return {path for index, path in enumerate(paths) if index in indices}
+
+    async def read_rows(self, workdir: str | None, path: str) -> bytes | None:
+        request = messages.ReadRows(workdir=workdir, path=path)
+        return (await self._channel.call("read_rows", replies.FileContent, 60, **request)).data
+
+    # Files.
+
+    async def is_folder(self, path: str | None) -> bool:
+        return await self._channel.call("is_folder", bool, **messages.Folder(path=path))
+
+    def make_folder(self, path: str | None) -> None:
+        self._channel.tell("make_folder", **messages.Folder(path=path))
+
+    async def compare(self, folder: str | None, files: list[messages.FileFacts]) -> set[int]:
+        """The positions of the files that the host lacks, or has with other content."""
+        takes_s = sum(file["size"] for file in files) / _HASHED_BYTES_PER_S + len(files) / 100
+        request = messages.Compare(folder=folder, files=files)
+        return set(await self._channel.call("compare", list[int], takes_s, **request))
+
+    async def put(self, folder: str | None, chunks: list[messages.Chunk], largest_bytes: int) -> None:
+        """`largest_bytes` is the size of the largest file that these chunks may complete. The host hashes it."""
+        takes_s = sum(len(chunk["data"]) for chunk in chunks) / _SLOWEST_BYTES_PER_S
+        takes_s += len(chunks) / 50 + largest_bytes / _HASHED_BYTES_PER_S
+        await self._channel.call("put", _NO_REPLY, takes_s, **messages.Put(folder=folder, chunks=chunks))
+
+    async def find(self, pattern: str, limit: int) -> list[replies.FoundFile]:
+        kind: Any = Annotated[list[replies.FoundFile], Meta(max_length=limit)]
+        found: list[replies.FoundFile] = await self._channel.call("find", kind, 600, **messages.Find(pattern=pattern))
+        return found
+
+    def get(self, indices: list[int]) -> AsyncGenerator[replies.FileChunk]:
+        """The content of files from the last `find`."""
+        return self._channel.events("get", replies.FileChunk, **messages.Get(indices=indices))
+
+    # Logs, commands and checks.
+
+    def logs(self, request: messages.Logs) -> AsyncGenerator[replies.LogLines]:
+        """The logs of workers and tasks from the last count."""
+        return self._channel.events("logs", replies.LogLines, None if request["follow"] else 60, **request)
+
+    async def run(self, command: messages.CommandSpec, timeout_s: float) -> replies.CommandResult:
+        request = messages.Run(command=command, timeout_s=timeout_s)
+        return await self._channel.call("run", replies.CommandResult, timeout_s, **request)
+
+    async def checkup(self) -> replies.HostFacts:
+        return await self._channel.call("checkup", replies.HostFacts)

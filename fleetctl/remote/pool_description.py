@@ -1,0 +1,47 @@
+"""Describing a host's pools to its agent, so that it can recognise the workers that others started."""
+
+import collections
+from collections.abc import Iterable
+
+from fleetctl.agent.adopt import ANY, WORKER
+from fleetctl.agent.messages import PoolDescription, View
+from fleetctl.inventory.pool import Pool
+from fleetctl.inventory.program import Program
+from fleetctl.inventory.template import fill
+from fleetctl.model import Host
+from fleetctl.remote.command_line import Invocation, read_command
+from fleetctl.remote.launch_spec import workdir_of
+
+
+def view_of(host: Host, pools: Iterable[Pool]) -> View:
+    return {"host": host.name, "pools": [_describe(pool, host) for pool in pools]}
+
+
+def invocation_of(program: Program, host: Host) -> Invocation:
+    """What the command runs, with WORKER in place of the worker's name and ANY for the values that vary."""
+    return read_command(fill(program.command, _wildcards(program, host)))
+
+
+def _wildcards(program: Program, host: Host) -> dict[str, str]:
+    values = collections.defaultdict(lambda: ANY, {**program.constants, "worker": WORKER, "pool": program.name})
+    if "{host}" in program.command:
+        values["host"] = host.name
+    return values
+
+
+def _describe(pool: Pool, host: Host) -> PoolDescription:
+    invocation, wildcards = invocation_of(pool, host), _wildcards(pool, host)
+    variables = {name: fill(value, wildcards) for name, value in pool.env.items()} | dict(invocation.variables)
+    return {
+        "name": pool.name,
+        "workdir": workdir_of(pool, host),
+        "folder": invocation.folder,
+        "script": invocation.script if pool.adopt is True else None,
+        "module": invocation.module if pool.adopt is True else None,
+        "pattern": pool.adopt if isinstance(pool.adopt, str) else None,
+        "arguments": list(invocation.arguments),
+        "name_env": {name: value for name, value in variables.items() if WORKER in value},
+        "gpu_count": 0 if pool.per_host is not None else pool.gpu_count,
+        "secrets": list(pool.secrets),
+        "progress": pool.progress,
+    }

@@ -1,0 +1,64 @@
+"""The agent's replies, once they are validated. A host is someone else's machine, so amounts have limits."""
+
+from msgspec import Struct
+
+from fleetctl.model import Amount, Short, Snapshot
+from fleetctl.report import Problem
+
+
+class Outcome(Struct, frozen=True):
+    """How one start or stop went."""
+
+    ok: bool
+    exit_code: int | None = None
+    not_ready: bool = False
+    log: tuple[str, ...] = ()
+    problem: Problem | None = None
+
+
+class Applied(Struct, frozen=True):
+    results: dict[str, Outcome]
+    snapshot: Snapshot
+
+
+class SetupResult(Struct, frozen=True):
+    state: str
+    exit_code: int | None = None
+    timed_out: bool = False
+    log: tuple[str, ...] = ()
+
+
+class FileContent(Struct, frozen=True):
+    data: bytes | None
+
+
+class FoundFile(Struct, frozen=True):
+    name: str
+    size: Amount
+    mtime_s: Amount
+    executable: bool
+
+
+class FileChunk(Struct, frozen=True):
+    index: int
+    data: bytes | None
+
+
+class LogLines(Struct, frozen=True):
+    worker: str
+    lines: tuple[str, ...] | None
+
+
+class CommandResult(Struct, frozen=True):
+    exit_code: int | None = None
+    lines: tuple[str, ...] = ()
+    dropped_bytes: Amount = 0
+
+
+class HostFacts(Struct, frozen=True):
+    python: Short
+    folder: str
+    write_error: str | None
+    free_mib: Amount
+    killed_at_logout: bool
+    loses_shared_memory: bool

@@ -1,0 +1,1 @@
+"""A pass over the fleet: list the hosts, select some, and visit them all at once."""

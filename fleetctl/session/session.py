@@ -1,0 +1,113 @@
+"""One pass over the fleet: the listed hosts, the selected ones, and what happened on each."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from fleetctl.errors import FleetError
+from fleetctl.inventory.program import Program
+from fleetctl.model import Host, Snapshot
+from fleetctl.plan.pools import Goal
+from fleetctl.remote import manifest
+from fleetctl.remote.client import AgentClient
+from fleetctl.remote.prepare import Preparer
+from fleetctl.report import Problem
+from fleetctl.secrets import Secrets
+from fleetctl.session.controller import Controller
+from fleetctl.session.pool_files import PoolFiles
+from fleetctl.session.selection import Selection
+from fleetctl.session.visit import Visit
+from fleetctl.sources import Listing
+
+
+class Session:
+    def __init__(
+        self, controller: Controller, listing: Listing, secrets: Secrets, selection: Selection, dry_run: bool
+    ) -> None:
+        self.controller = controller
+        self.clock = controller.clock
+        self.inventory = controller.inventory
+        self.pools = {pool.name: pool for pool in self.inventory.pools}
+        self.listing = listing
+        self.secrets = secrets
+        self.selection = selection
+        self.dry_run = dry_run
+        self.problems = [*filter(None, [controller.bad_edit]), *listing.problems]
+        """The problems that belong to no one host."""
+        self.visits: list[Visit] = []
+        self._accounts: dict[str, Host] = {}
+
+    def select_hosts(self, workers: bool) -> None:
+        self.visits = [Visit(host) for host in self.selection.choose(self.listing.hosts, self.pools, workers)]
+        for visit in self.visits:
+            if visit.host.name in self.listing.clashes and not visit.host.skipped:
+                fix = "give each its own name or label; nothing is done on either until then"
+                visit.fail(FleetError("duplicate_name", f"more than one host is called {visit.host.name}", fix))
+
+    async def list_again(self) -> None:
+        self.listing = await self.controller.list_hosts(self.secrets)
+        self.problems = list(self.listing.problems)
+
+    def note_count(self, visit: Visit, snapshot: Snapshot) -> None:
+        """Take in a count from a host. Two entries that reach one account would do everything twice, so one fails."""
+        first = self._accounts.setdefault(snapshot.account, visit.host)
+        if first is not visit.host:
+            message = f"this is the same account on the same machine as {first.name}"
+            raise FleetError("duplicate_host", message, "take one of the two out of the inventory")
+        self.selection.note(snapshot)
+        visit.counted(snapshot)
+
+    def forget_host(self, visit: Visit) -> None:
+        """The host has left the listing, or will come back under another address."""
+        self._accounts = {account: host for account, host in self._accounts.items() if host is not visit.host}
+
+    def problems_of(self, visit: Visit) -> list[Problem]:
+        """A host's problems, with those of its GPUs if the selection shows it."""
+        shown = visit.snapshot and self.selection.shows(visit.host, visit.snapshot)
+        return list(dict.fromkeys([*visit.problems, *(visit.gpu_problems() if shown else ())]))
+
+    def read_files(self, program: Program) -> list[manifest.LocalFile]:
+        """List and hash a program's `files`. The inventory, the secret files and the SSH keys are left out."""
+        if not program.files:
+            return []
+        stores = (store.argument for store in self.inventory.secret_stores if store.kind == "file")
+        keys = {self.inventory.ssh.key, *(host.login.key for host in self.listing.hosts)}
+        private = {self.inventory.path, *map(Path, filter(None, (*stores, *keys)))}
+        try:
+            return manifest.collect(program.files, self.inventory.path.parent, private)
+        except FleetError as error:
+            raise FleetError(error.code, f"the files of {program.name}: {error.message}", error.fix) from None
+
+    @functools.cached_property
+    def pool_files(self) -> PoolFiles:
+        """The pools' files are read when they are first needed, and once in a pass."""
+        return PoolFiles(self.inventory.pools, self.read_files)
+
+    def goal(self, host: Host, rebalance: bool = False) -> Goal:
+        return Goal(
+            rebalance=rebalance,
+            may_stop=not self.listing.problems,
+            pools=self.selection.pools,
+            models=self.selection.models,
+            only=None if self.selection.whole(host) else self.selection.names,
+            revisions=self.pool_files.revisions,
+            blocked=self.pool_files.unreadable,
+        )
+
+    def preparer(self, visit: Visit, agent: AgentClient) -> Preparer:
+        return Preparer(agent, visit.host, self.secrets, self.dry_run, visit.steps.append)
+
+
+@contextlib.asynccontextmanager
+async def open_session(
+    controller: Controller, selection: Selection, dry_run: bool = False, workers: bool = True
+) -> AsyncIterator[Session]:
+    """List the hosts and select among them. `workers` says whether selectors may name workers as well as hosts."""
+    inventory = controller.inventory
+    with contextlib.closing(Secrets(inventory.secret_stores, inventory.path.parent)) as secrets:
+        listing = await controller.list_hosts(secrets)
+        controller.connections.begin_pass(listing.hosts, forget=not listing.problems)
+        session = Session(controller, listing, secrets, selection, dry_run)
+        session.select_hosts(workers)
+        yield session

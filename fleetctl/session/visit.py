@@ -1,0 +1,50 @@
+"""What a pass has found and done on one host."""
+
+from msgspec.structs import replace
+
+from fleetctl.errors import FleetError
+from fleetctl.model import Host, Snapshot
+from fleetctl.report import Problem, Step
+
+
+class Visit:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.state = "skipped" if host.skipped else "listed"
+        self.reason = host.skipped
+        self.snapshot: Snapshot | None = None
+        self.steps: list[Step] = []
+        self.problems: list[Problem] = []
+        self.prepared: dict[str, Problem | None] = {}
+        """The pools whose files and setup have been seen to, each with the problem that this met."""
+        self.endpoint: tuple[str | None, int | None, str | None] = (None, None, None)
+        """The address, port and user that were dialled, or would be."""
+        self.tried = False
+        """The host has answered or failed at least once."""
+        self.was_up = False
+
+    def add_problem(self, problem: Problem) -> None:
+        problem = replace(problem, host=self.host.name)
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def counted(self, snapshot: Snapshot) -> None:
+        self.state, self.reason, self.snapshot = "up", None, snapshot
+        self.tried = self.was_up = True
+
+    def fail(self, error: FleetError) -> None:
+        """The last count may be out of date by now, so it is dropped."""
+        self.state = error.code if error.code in ("unreachable", "busy") else "error"
+        self.reason, self.snapshot, self.tried = error.message, None, True
+        self.add_problem(error.problem())
+
+    def gpu_problems(self) -> list[Problem]:
+        """A problem for a driver that cannot be read, or for each faulty GPU that we may use."""
+        host, snapshot = self.host, self.snapshot
+        if snapshot is None:
+            return []
+        if snapshot.gpus is None:
+            return [replace(snapshot.gpus_problem or Problem("gpu_driver", "the GPUs cannot be read"), host=host.name)]
+        fix = "reset the GPU or reboot the host; `fleetctl gpus` shows which GPU it is"
+        faults = (gpu.fault for gpu in snapshot.gpus if gpu.fault and (host.gpus is None or gpu.index in host.gpus))
+        return [Problem("gpu_fault", f"a GPU is faulty: {fault}", host.name, fix) for fault in faults]

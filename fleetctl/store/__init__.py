@@ -1,0 +1,1 @@
+"""What the controller keeps in its state folder: the journal and the job store."""

@@ -1,0 +1,122 @@
+"""The journal, `journal.sqlite`: events, the last pass, conditions, unsent notifications and samples of progress.
+
+The hosts hold the truth about workers. Deleting the journal loses their history, and nothing else.
+"""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from fleetctl import files
+from fleetctl.store import sqlite
+
+MAX_EVENTS = 20_000
+MAX_MESSAGE_CHARACTERS = 500
+MAX_UNSENT = 500
+SAMPLE_EVERY_S = 60.0
+SAMPLES_KEPT_S = 3600.0
+
+_VERSION_1 = """
+CREATE TABLE events (id INTEGER PRIMARY KEY, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
+CREATE TABLE passes (inventory TEXT PRIMARY KEY, at REAL, ok INTEGER, message TEXT);
+CREATE TABLE conditions (inventory TEXT, host TEXT, name TEXT, PRIMARY KEY (inventory, host, name));
+CREATE TABLE unsent (id INTEGER PRIMARY KEY AUTOINCREMENT, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT,
+                     message TEXT);
+CREATE TABLE samples (run TEXT, at REAL, count REAL, PRIMARY KEY (run, at)) WITHOUT ROWID
+"""
+MIGRATIONS = (_VERSION_1,)
+
+
+class Event(Struct, frozen=True):
+    at: float
+    kind: str
+    host: str | None
+    worker: str | None
+    message: str
+
+
+def _text(value: object) -> str:
+    """SQLite refuses the surrogates that Python uses for the bytes of a path that are not UTF-8."""
+    return str(value).encode(errors="replace").decode()
+
+
+class Journal:
+    def __init__(self, database: sqlite3.Connection, inventory: Path | None) -> None:
+        self._database = database
+        self._inventory = _text(inventory and inventory.resolve())
+
+    def _insert(self, table: str, events: Iterable[Event], limit: int) -> None:
+        rows = [
+            (self._inventory, e.at, e.kind, e.host, e.worker, _text(e.message)[:MAX_MESSAGE_CHARACTERS]) for e in events
+        ]
+        self._database.executemany(f"INSERT INTO {table} VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+        self._database.execute(f"DELETE FROM {table} WHERE id <= (SELECT max(id) FROM {table}) - ?", (limit,))
+
+    def _select(self, table: str) -> dict[int, Event]:
+        query = f"SELECT id, at, kind, host, worker, message FROM {table} WHERE inventory = ? ORDER BY id"
+        return {row[0]: Event(*row[1:]) for row in self._database.execute(query, (self._inventory,))}
+
+    def add(self, events: Iterable[Event]) -> None:
+        self._insert("events", events, MAX_EVENTS)
+
+    def events(self) -> list[Event]:
+        return list(self._select("events").values())
+
+    def note_pass(self, at: float, ok: bool, message: str) -> None:
+        row = (self._inventory, at, ok, _text(message)[:MAX_MESSAGE_CHARACTERS])
+        self._database.execute("REPLACE INTO passes VALUES (?, ?, ?, ?)", row)
+
+    def last_pass(self) -> tuple[float, bool, str] | None:
+        query = "SELECT at, ok, message FROM passes WHERE inventory = ?"
+        row = self._database.execute(query, (self._inventory,)).fetchone()
+        return (row[0], bool(row[1]), row[2]) if row else None
+
+    def conditions(self) -> set[tuple[str, str]]:
+        """The conditions that held in the last pass, as host and name. The host is empty for the fleet as a whole."""
+        query = "SELECT host, name FROM conditions WHERE inventory = ?"
+        return set(self._database.execute(query, (self._inventory,)))
+
+    def change_conditions(self, begun: Iterable[tuple[str, str]], ended: Iterable[tuple[str, str]]) -> None:
+        delete = "DELETE FROM conditions WHERE inventory = ? AND host = ? AND name = ?"
+        self._database.executemany(delete, [(self._inventory, *key) for key in ended])
+        self._database.executemany(
+            "REPLACE INTO conditions VALUES (?, ?, ?)", [(self._inventory, *key) for key in begun]
+        )
+
+    def post(self, events: Iterable[Event]) -> None:
+        """Queue notifications."""
+        self._insert("unsent", events, MAX_UNSENT)
+
+    def unsent(self) -> dict[int, Event]:
+        return self._select("unsent")
+
+    def sent(self, numbers: Iterable[int]) -> None:
+        self._database.executemany("DELETE FROM unsent WHERE id = ?", [(number,) for number in numbers])
+
+    def sample(self, counts: Mapping[str, float], now: float) -> dict[str, tuple[float, float]]:
+        """Store these counts, and return the age in seconds and the count of each run's oldest sample."""
+        database = self._database
+        database.execute("DELETE FROM samples WHERE at < ? OR at > ?", (now - SAMPLES_KEPT_S, now))
+        oldest = {
+            run: (now - at, n)
+            for run, at, n in database.execute("SELECT run, min(at), count FROM samples GROUP BY run")
+        }
+        newest = dict(database.execute("SELECT run, max(at) FROM samples GROUP BY run").fetchall())
+        due = [(run, now, count) for run, count in counts.items() if now - newest.get(run, 0) >= SAMPLE_EVERY_S]
+        database.executemany("REPLACE INTO samples VALUES (?, ?, ?)", due)
+        return oldest
+
+
+@contextlib.contextmanager
+def opened(inventory: Path | None = None) -> Iterator[Journal]:
+    """One transaction on one inventory's part of the journal."""
+    path = files.state_folder() / "journal.sqlite"
+    with (
+        sqlite.explained(path),
+        contextlib.closing(sqlite.connect(path, MIGRATIONS)) as database,
+        sqlite.transaction(database),
+    ):
+        yield Journal(database, inventory)

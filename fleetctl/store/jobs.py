@@ -1,0 +1,159 @@
+"""The job store, `jobs.sqlite`: jobs, their tasks, and each start, which is stored before it is made.
+
+Nothing else knows which tasks are done. The names of these structs' fields are part of the stored format.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from fleetctl import files
+from fleetctl.report import Outputs, Problem
+from fleetctl.store import sqlite
+
+THEN = -1
+"""The number of the task that runs after all the others."""
+
+_VERSION_1 = """
+CREATE TABLE jobs (owner TEXT PRIMARY KEY, inventory BLOB, body BLOB);
+CREATE TABLE tasks (owner TEXT, number INTEGER, body BLOB, PRIMARY KEY (owner, number)) WITHOUT ROWID;
+CREATE TABLE requests (id INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT, body BLOB)
+"""
+MIGRATIONS = (_VERSION_1,)
+
+
+class Attempt(Struct, kw_only=True, omit_defaults=True):
+    """A start whose end we have not seen."""
+
+    key: str
+    host: str
+    instance: str | None = None
+    gpus: tuple[int, ...] = ()
+    confirmed: bool = False
+    """The host has said that it started."""
+    silent_since: float | None = None
+    given_up: bool = False
+    """The task may run elsewhere. If this copy finishes first, it still wins."""
+
+
+class TaskEntry(Struct, kw_only=True, omit_defaults=True):
+    number: int
+    values: dict[str, str] = {}
+    state: str = "waiting"
+    dropped: bool = False
+    """Its row is no longer in the job. It keeps its number, in case the row comes back."""
+    forced: bool = False
+    """A person asked for it again, so it runs even if its outputs exist."""
+    stale: bool = False
+    """For `then`: a task has begun to wait since it started, so it must run again."""
+    open: list[Attempt] = []
+    attempts: int = 0
+    failures: int = 0
+    vanished: int = 0
+    host: str | None = None
+    gpus: tuple[int, ...] = ()
+    exit_code: int | None = None
+    reason: str | None = None
+    log_path: str | None = None
+    log: tuple[str, ...] = ()
+    outputs: Outputs | None = None
+    columns: dict[str, list[str]] = {}
+    """The distinct values in its `expect.rows` file, for {rows.COLUMN}."""
+
+
+class JobEntry(Struct, kw_only=True):
+    owner: str
+    """Random. It marks this job's tasks on the hosts, and changes with --fresh."""
+    name: str
+    label: str
+    params: dict[str, str]
+    command: str
+    split: int | None
+    shards: int | None
+    outputs_each: int | None = None
+    """How many outputs each task has, if that is known without reading a file."""
+    announced: str | None = None
+    """The final state that was last notified."""
+    waiting_for: list[str] = []
+    refusal: Problem | None = None
+    """Why its controller could not take up the last `retry`."""
+
+
+class Request(Struct, frozen=True):
+    """From `retry` or `cancel`, for whichever process controls the job."""
+
+    cancel: bool = False
+    numbers: tuple[int, ...] = ()
+    lost: bool = False
+
+
+class JobStore:
+    def __init__(self, inventory: Path) -> None:
+        self._path = files.state_folder() / "jobs.sqlite"
+        self._inventory = os.fsencode(inventory.resolve())
+        with sqlite.explained(self._path):
+            self._database = sqlite.connect(self._path, MIGRATIONS)
+            # WAL would be faster, but it fails on the NFS homes of lab servers. This saves creating a file each time.
+            self._database.execute("PRAGMA journal_mode = TRUNCATE")
+
+    def close(self) -> None:
+        self._database.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with sqlite.explained(self._path), sqlite.transaction(self._database):
+            yield
+
+    def _rows(self, query: str, *arguments: object) -> list[tuple[bytes, int]]:
+        with sqlite.explained(self._path):
+            return self._database.execute(query, arguments).fetchall()
+
+    def jobs(self) -> list[JobEntry]:
+        rows = self._rows("SELECT body, 0 FROM jobs WHERE inventory = ? ORDER BY rowid", self._inventory)
+        return [msgspec.json.decode(body, type=JobEntry) for body, _ in rows]
+
+    def tasks(self, job: JobEntry, number: int | None = None) -> list[TaskEntry]:
+        which = "" if number is None else f"AND number = {number:d}"
+        rows = self._rows(f"SELECT body, 0 FROM tasks WHERE owner = ? {which} ORDER BY number", job.owner)
+        decoder = msgspec.json.Decoder(TaskEntry)
+        return [decoder.decode(body) for body, _ in rows]
+
+    def save(
+        self, job: JobEntry, tasks: Iterable[TaskEntry], replacing: JobEntry | None = None, answered: int = 0
+    ) -> None:
+        """`answered` is the id of the last request that these changes carry out."""
+        encode, database = msgspec.json.encode, self._database
+        with self._writing():
+            if replacing:
+                for table in ("jobs", "tasks", "requests"):
+                    database.execute(f"DELETE FROM {table} WHERE owner = ?", (replacing.owner,))
+            row = (job.owner, self._inventory, encode(job))
+            database.execute(
+                "INSERT INTO jobs VALUES (?, ?, ?) ON CONFLICT (owner) DO UPDATE SET body = excluded.body", row
+            )
+            database.executemany(
+                "REPLACE INTO tasks VALUES (?, ?, ?)", ((job.owner, t.number, encode(t)) for t in tasks)
+            )
+            database.execute("DELETE FROM requests WHERE owner = ? AND id <= ?", (job.owner, answered))
+
+    def add_request(self, job: JobEntry, request: Request) -> None:
+        with self._writing():
+            self._database.execute(
+                "INSERT INTO requests VALUES (NULL, ?, ?)", (job.owner, msgspec.json.encode(request))
+            )
+
+    def drop_requests(self, job: JobEntry) -> None:
+        with self._writing():
+            self._database.execute("DELETE FROM requests WHERE owner = ?", (job.owner,))
+
+    def requests(self, job: JobEntry) -> dict[int, Request]:
+        rows = self._rows("SELECT body, id FROM requests WHERE owner = ? ORDER BY id", job.owner)
+        return {number: msgspec.json.decode(body, type=Request) for body, number in rows}
+
+
+def exists() -> bool:
+    return (files.state_folder() / "jobs.sqlite").exists()

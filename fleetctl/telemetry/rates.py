@@ -1,0 +1,41 @@
+"""Workers' rates, from the counters in their logs and the samples in the journal."""
+
+import contextlib
+
+from fleetctl.errors import FleetError
+from fleetctl.model import ObservedWorker
+from fleetctl.session.session import Session
+from fleetctl.store import history
+
+Rates = dict[tuple[str, str], float | None]
+"""Units an hour, by host and worker."""
+_SHORTEST_WINDOW_S = 1.0
+
+
+def rate_per_hour(worker: ObservedWorker, earlier: tuple[float, float] | None) -> float | None:
+    """`earlier` is the age in seconds and the count of an earlier sample. The longer window gives the steadier rate."""
+    if worker.count is None:
+        return None
+    seconds, before = earlier if earlier and earlier[1] <= worker.count else (0.0, 0.0)
+    age_s = worker.age_s or 0
+    if worker.first_count is not None and (age_s < history.SAMPLES_KEPT_S or seconds < history.SAMPLE_EVERY_S):
+        seconds, before = age_s, worker.first_count
+    return max(0, worker.count - before) / seconds * 3600 if seconds >= _SHORTEST_WINDOW_S else None
+
+
+def sample_rates(session: Session) -> Rates:
+    """Store the running workers' counters in the journal, and compare them with the earlier samples."""
+    counting = {
+        f"{visit.snapshot.account} {worker.name} {worker.pid}": (visit.host.name, worker)
+        for visit in session.visits
+        if visit.snapshot
+        for worker in visit.snapshot.workers
+        if worker.count is not None and worker.running
+    }
+    earlier: dict[str, tuple[float, float]] = {}
+    if counting:
+        counts = {key: worker.count or 0 for key, (_, worker) in counting.items()}
+        # Without a journal there is still the average since each start.
+        with contextlib.suppress(FleetError), history.opened() as journal:
+            earlier = journal.sample(counts, session.clock.time())
+    return {(host, worker.name): rate_per_hour(worker, earlier.get(key)) for key, (host, worker) in counting.items()}
