@@ -34,7 +34,7 @@ def load_inventory_if_any() -> Inventory | None:
 
 def with_controller(work: Callable[["Controller"], Awaitable[T]], label: str | None = None) -> T:
     """Run `work` in an event loop, and close the connections afterwards. A `label` turns on the progress bar."""
-    from fleetctl.session.controller import Controller
+    from fleetctl.session.controller import Controller  # Slow to import, and `secret` and `events` need none.
 
     bar = ProgressBar(label)
 

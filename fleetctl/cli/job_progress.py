@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from fleetctl.cli.render import jobs
+from fleetctl.cli.render.jobs import progress_lines
 from fleetctl.jobs.progress import Progress
 
 
@@ -33,7 +33,7 @@ def progress_display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]
         return
     if not sys.stderr.isatty():
         notice = WaitNotice()
-        yield lambda status: notice([] if status.counts.get("running") else status.waiting_for)
+        yield lambda progress: notice([] if progress.counts.get("running") else progress.waiting_for)
         return
     from rich.console import Console
     from rich.live import Live
@@ -41,9 +41,9 @@ def progress_display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]
 
     live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
 
-    def draw(status: Progress) -> None:
+    def draw(progress: Progress) -> None:
         live.start()  # Starting any earlier would draw over a prompt for a passphrase.
-        live.update(Text("\n").join(Text.assemble(*line) for line in jobs.progress(status)), refresh=True)
+        live.update(Text("\n").join(Text.assemble(*line) for line in progress_lines(progress)), refresh=True)
 
     try:
         yield draw

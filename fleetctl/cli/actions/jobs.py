@@ -10,10 +10,10 @@ from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.job_progress import progress_display
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render.jobs import job_tables
-from fleetctl.commands import cancel as cancel_command
-from fleetctl.commands import jobs as jobs_command
-from fleetctl.commands import retry as retry_command
-from fleetctl.commands import run as run_command
+from fleetctl.commands.cancel import cancel
+from fleetctl.commands.jobs import list_jobs
+from fleetctl.commands.retry import retry
+from fleetctl.commands.run import run
 from fleetctl.jobs.progress import Hooks
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
@@ -27,7 +27,7 @@ def run_job(job: str, words: Names, fresh: bool, detach: bool, dry_run: bool, qu
     if rest:
         raise click.UsageError(f"Expected NAME=VALUE, and found {rest[0]!r}. A command goes after --.")
     return _follow(
-        lambda controller, hooks: run_command.run(controller, job, params, fresh, dry_run, hooks),
+        lambda controller, hooks: run(controller, job, params, fresh, dry_run, hooks),
         detach and not dry_run,
         quiet,
     )
@@ -36,7 +36,7 @@ def run_job(job: str, words: Names, fresh: bool, detach: bool, dry_run: bool, qu
 def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet: bool) -> int:
     params, tasks = _split_params(words)
     return _follow(
-        lambda controller, hooks: retry_command.retry(controller, job, params, tasks, lost, dry_run, hooks),
+        lambda controller, hooks: retry(controller, job, params, tasks, lost, dry_run, hooks),
         detach and not dry_run,
         quiet,
     )
@@ -44,15 +44,13 @@ def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, q
 
 def cancel_job(job: str, words: Names, dry_run: bool, quiet: bool) -> int:
     params = _only_params(words)
-    return _print(
-        with_controller(lambda controller: cancel_command.cancel(controller, job, params, dry_run), "Cancelling"), quiet
-    )
+    return _print(with_controller(lambda controller: cancel(controller, job, params, dry_run), "Cancelling"), quiet)
 
 
-def list_jobs(job: str | None, words: Names) -> int:
+def print_jobs(job: str | None, words: Names) -> int:
     params = _only_params(words)
     return _print(
-        with_controller(lambda controller: jobs_command.list_jobs(controller, job, params)),
+        with_controller(lambda controller: list_jobs(controller, job, params)),
         quiet=False,
         with_tasks=job is not None,
     )
@@ -101,7 +99,7 @@ def _detach(quiet: bool) -> int:
         return started
     label = started.label
     if as_json:
-        return _print(with_controller(lambda controller: jobs_command.list_jobs(controller, label, {})), quiet)
+        return _print(with_controller(lambda controller: list_jobs(controller, label, {})), quiet)
     if not quiet:
         click.echo(f"{label} runs in the background, and you can log out.")
         click.echo(f"  fleetctl jobs {label}\n  fleetctl cancel {label}")

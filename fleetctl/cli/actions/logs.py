@@ -14,7 +14,7 @@ from fleetctl.cli.output import print_listing
 from fleetctl.cli.render import problems
 from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
-from fleetctl.commands import logs as logs_command
+from fleetctl.commands.logs import logs
 from fleetctl.report import LogLine, Problem
 from fleetctl.session.selection import Selection
 
@@ -27,7 +27,7 @@ def print_logs(selectors: Names, pool: Names, gpu: Names, follow: bool, lines: i
         raise click.UsageError("--json prints one document, so it cannot --follow.")
     return with_controller(
         lambda controller: _print_stream(
-            logs_command.logs(controller, Selection(selectors, pool, gpu), lines, follow, grep), selectors, as_json
+            logs(controller, Selection(selectors, pool, gpu), lines, follow, grep), selectors, as_json
         )
     )
 

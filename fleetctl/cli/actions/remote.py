@@ -11,18 +11,18 @@ from fleetctl.cli.invocation import Names
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render.remote import copies, outputs
 from fleetctl.commands import copy
-from fleetctl.commands import execute as execute_command
+from fleetctl.commands.execute import execute
 from fleetctl.commands.ssh import ssh_command
 from fleetctl.errors import FleetError
 from fleetctl.session.selection import Selection
 
 
-def execute(selectors: Names, pool: str | None, command: Names, timeout_s: float, dry_run: bool) -> int:
+def exec_on_hosts(selectors: Names, pool: str | None, command: Names, timeout_s: float, dry_run: bool) -> int:
     if not command:
         raise click.UsageError("Give the command after --, as in: fleetctl exec -- df -h")
     script = command[0] if len(command) == 1 else shlex.join(command)
     report, results = with_controller(
-        lambda controller: execute_command.execute(controller, Selection(selectors, pool), script, timeout_s, dry_run),
+        lambda controller: execute(controller, Selection(selectors, pool), script, timeout_s, dry_run),
         "Running",
     )
     return print_report(report, lambda _, width: outputs(results, report.dry_run, width), results=results)

@@ -7,35 +7,34 @@ from fleetctl.cli.output import print_report
 from fleetctl.cli.render import workers
 from fleetctl.cli.render.gpus import gpu_table
 from fleetctl.cli.render.hosts import host_table
-from fleetctl.commands import hosts as hosts_command
-from fleetctl.commands import ps as ps_command
-from fleetctl.commands.hosts import list_hosts
+from fleetctl.commands.hosts import forget_key, list_hosts
+from fleetctl.commands.ps import ps
 from fleetctl.report import Report
 from fleetctl.session.selection import Selection
 
 
-def ps(selectors: Names, pool: Names, gpu: Names, long: bool | None, watch_every_s: float | None, quiet: bool) -> int:
+def print_ps(
+    selectors: Names, pool: Names, gpu: Names, long: bool | None, watch_every_s: float | None, quiet: bool
+) -> int:
     if watch_every_s is not None:
         return with_controller(lambda controller: watch_ps(controller, selectors, pool, gpu, long, watch_every_s))
-    report = with_controller(lambda controller: ps_command.ps(controller, Selection(selectors, pool, gpu)), "Counting")
+    report = with_controller(lambda controller: ps(controller, Selection(selectors, pool, gpu)), "Counting")
     whole_fleet = not (selectors or pool or gpu)
     return print_report(report, lambda _, width: [] if quiet else workers.ps(report, width, long), whole_fleet)
 
 
-def gpus(selectors: Names, pool: Names, gpu: Names) -> int:
-    report = with_controller(
-        lambda controller: ps_command.ps(controller, Selection(selectors, pool, gpu)), "Reading GPUs"
-    )
+def print_gpus(selectors: Names, pool: Names, gpu: Names) -> int:
+    report = with_controller(lambda controller: ps(controller, Selection(selectors, pool, gpu)), "Reading GPUs")
     return print_report(report, gpu_table, whole_fleet=not (selectors or pool or gpu))
 
 
-def hosts(selectors: Names) -> int:
+def print_hosts(selectors: Names) -> int:
     return print_report(
         with_controller(lambda controller: list_hosts(controller, Selection(selectors)), "Listing hosts"), host_table
     )
 
 
-def forget_key(host: str, dry_run: bool) -> int:
-    with_controller(lambda controller: hosts_command.forget_key(controller, host, dry_run), "Listing hosts")
+def forget_host_key(host: str, dry_run: bool) -> int:
+    with_controller(lambda controller: forget_key(controller, host, dry_run), "Listing hosts")
     message = f"{'Would forget' if dry_run else 'Forgot'} the key of {host}. The next one it shows is pinned."
     return print_report(Report(ok=True, dry_run=dry_run), lambda *_: [[(message, "")]])

@@ -11,7 +11,7 @@ from fleetctl.cli.output import print_json_line
 from fleetctl.cli.render import problems, summary, workers
 from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
-from fleetctl.commands import ps as ps_command
+from fleetctl.commands.ps import ps
 from fleetctl.report import Report
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
@@ -59,7 +59,7 @@ async def watch_ps(
     with contextlib.nullcontext(print) if as_json else _display(screen) as show:
         while True:
             began = time.monotonic()
-            report = await ps_command.ps(controller, Selection(selectors, pool, gpu))
+            report = await ps(controller, Selection(selectors, pool, gpu))
             for host in report.hosts:
                 history[host.name].append(workers.mean_util(host))
             if as_json:

@@ -4,10 +4,10 @@ from fleetctl.cli.context import with_controller
 from fleetctl.cli.invocation import Names
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render import steps
-from fleetctl.commands import drain as drain_command
 from fleetctl.commands import fill
-from fleetctl.commands import restart as restart_command
-from fleetctl.commands import stop as stop_command
+from fleetctl.commands.drain import set_drained
+from fleetctl.commands.restart import restart
+from fleetctl.commands.stop import stop
 from fleetctl.session.selection import Selection
 
 
@@ -19,15 +19,17 @@ def top_up(selectors: Names, pool: Names, gpu: Names, dry_run: bool, quiet: bool
     return print_report(report, lambda _, width: steps.changes(report, width, quiet), whole_fleet)
 
 
-def stop(selectors: Names, pool: Names, gpu: Names, everything: bool, adopted: bool, dry_run: bool, quiet: bool) -> int:
+def stop_workers(
+    selectors: Names, pool: Names, gpu: Names, everything: bool, adopted: bool, dry_run: bool, quiet: bool
+) -> int:
     report = with_controller(
-        lambda controller: stop_command.stop(controller, Selection(selectors, pool, gpu), everything, adopted, dry_run),
+        lambda controller: stop(controller, Selection(selectors, pool, gpu), everything, adopted, dry_run),
         "Stopping",
     )
     return print_report(report, lambda _, width: steps.changes(report, width, quiet, with_summary=False))
 
 
-def restart(
+def restart_workers(
     selectors: Names,
     pool: Names,
     gpu: Names,
@@ -39,7 +41,7 @@ def restart(
     quiet: bool,
 ) -> int:
     report = with_controller(
-        lambda controller: restart_command.restart(
+        lambda controller: restart(
             controller,
             Selection(selectors, pool, gpu),
             everything=everything,
@@ -55,8 +57,8 @@ def restart(
     )
 
 
-def set_drained(hosts: Names, drained: bool, dry_run: bool, quiet: bool) -> int:
+def drain_hosts(hosts: Names, drained: bool, dry_run: bool, quiet: bool) -> int:
     report = with_controller(
-        lambda controller: drain_command.set_drained(controller, Selection(hosts), drained, dry_run), "Connecting"
+        lambda controller: set_drained(controller, Selection(hosts), drained, dry_run), "Connecting"
     )
     return print_report(report, lambda _, width: steps.changes(report, width, quiet, with_summary=False))

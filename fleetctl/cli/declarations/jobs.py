@@ -86,6 +86,6 @@ def cancel(job: str, words: Names, dry_run: bool, quiet: bool) -> int:
 @options.json_option
 def jobs(job: str | None, words: Names) -> int:
     """Show jobs' progress, tasks and missing outputs."""
-    from fleetctl.cli.actions.jobs import list_jobs
+    from fleetctl.cli.actions.jobs import print_jobs
 
-    return list_jobs(job, words)
+    return print_jobs(job, words)

@@ -21,7 +21,7 @@ def exec_(selectors: Names, command: Names, pool: str | None, timeout: float, dr
     """
     from fleetctl.cli.actions import remote
 
-    return remote.execute(selectors, pool, command, timeout, dry_run)
+    return remote.exec_on_hosts(selectors, pool, command, timeout, dry_run)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -18,7 +18,7 @@ def ps(selectors: Names, pool: Names, gpu: Names, long: bool | None, watch: bool
     """Show the workers, and a summary per GPU model."""
     from fleetctl.cli.actions import status
 
-    return status.ps(selectors, pool, gpu, long, every if watch else None, quiet)
+    return status.print_ps(selectors, pool, gpu, long, every if watch else None, quiet)
 
 
 @click.command(epilog=SELECTORS)
@@ -28,7 +28,7 @@ def gpus(selectors: Names, pool: Names, gpu: Names) -> int:
     """Show every GPU, and what holds it."""
     from fleetctl.cli.actions import status
 
-    return status.gpus(selectors, pool, gpu)
+    return status.print_gpus(selectors, pool, gpu)
 
 
 @click.command()
@@ -41,7 +41,7 @@ def hosts(selectors: Names, forget_key: str | None, dry_run: bool) -> int:
     """List the hosts, and what was left out. Connects to none."""
     from fleetctl.cli.actions import status
 
-    return status.forget_key(forget_key, dry_run) if forget_key else status.hosts(selectors)
+    return status.forget_host_key(forget_key, dry_run) if forget_key else status.print_hosts(selectors)
 
 
 @click.command(epilog=SELECTORS)

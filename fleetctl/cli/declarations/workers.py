@@ -42,7 +42,7 @@ def stop(
     """
     from fleetctl.cli.actions import workers
 
-    return workers.stop(selectors, pool, gpu, everything, adopted, dry_run, quiet)
+    return workers.stop_workers(selectors, pool, gpu, everything, adopted, dry_run, quiet)
 
 
 @click.command(epilog=SELECTORS)
@@ -69,7 +69,7 @@ def restart(
     """
     from fleetctl.cli.actions import workers
 
-    return workers.restart(selectors, pool, gpu, everything, outdated, adopted, batch, dry_run, quiet)
+    return workers.restart_workers(selectors, pool, gpu, everything, outdated, adopted, batch, dry_run, quiet)
 
 
 def _drain_command(name: str, drained: bool, purpose: str) -> click.Command:
@@ -80,7 +80,7 @@ def _drain_command(name: str, drained: bool, purpose: str) -> click.Command:
     def command(hosts: Names, dry_run: bool, quiet: bool) -> int:
         from fleetctl.cli.actions import workers
 
-        return workers.set_drained(hosts, drained, dry_run, quiet)
+        return workers.drain_hosts(hosts, drained, dry_run, quiet)
 
     return command
 

@@ -2,15 +2,12 @@
 
 import collections
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from fleetctl.cli.render.lines import Cell, Line, bar, hanging, joined
 from fleetctl.cli.render.tables import table
+from fleetctl.jobs.progress import Progress
 from fleetctl.report import JobReport, JobsReport, Task
 from fleetctl.text import count, duration, plain
-
-if TYPE_CHECKING:
-    from fleetctl.jobs.progress import Progress
 
 MOST_TASK_ROWS = 60
 _MOST_MISSING = 20
@@ -22,18 +19,22 @@ def _counts(counts: Mapping[str, int]) -> Line:
     return joined((f"{number:,} {state}", _STYLES.get(state, "red")) for state, number in others.items())
 
 
-def progress(status: "Progress") -> list[Line]:
-    total, done = sum(status.counts.values()), status.counts.get("done", 0)
-    line: Line = [(f"{status.label} ", "bold"), *bar(done / max(1, total), 24, "green"), (f" {done:,}/{total:,}  ", "")]
+def progress_lines(progress: Progress) -> list[Line]:
+    total, done = sum(progress.counts.values()), progress.counts.get("done", 0)
+    line: Line = [
+        (f"{progress.label} ", "bold"),
+        *bar(done / max(1, total), 24, "green"),
+        (f" {done:,}/{total:,}  ", ""),
+    ]
     if done < total:
-        line += _counts(status.counts)
-    elif status.then:
-        line.append((f"then: {status.then}", "cyan"))
-    if status.remaining_s is not None:
-        line.append((f"  about {duration(status.remaining_s)} left", "dim"))
+        line += _counts(progress.counts)
+    elif progress.then:
+        line.append((f"then: {progress.then}", "cyan"))
+    if progress.remaining_s is not None:
+        line.append((f"  about {duration(progress.remaining_s)} left", "dim"))
     lines = [line]
-    if status.counts.get("waiting") or status.counts.get("lost") or done == total:
-        lines += [[(f"  {reason}", "yellow")] for reason in status.waiting_for[:6]]
+    if progress.counts.get("waiting") or progress.counts.get("lost") or done == total:
+        lines += [[(f"  {reason}", "yellow")] for reason in progress.waiting_for[:6]]
     return lines
 
 
