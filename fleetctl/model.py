@@ -9,6 +9,7 @@ from fleetctl.report import Problem
 Amount = Annotated[int, Meta(ge=0, le=1 << 40)]
 Short = Annotated[str, Meta(max_length=300)]
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
+Notes = Annotated[tuple[Short, ...], Meta(max_length=10)]
 MAX_OCCUPANTS = 4000
 """The most workers, and the most tasks, that one host may report."""
 Count = Annotated[float, Meta(ge=0, le=1e16)]
@@ -127,6 +128,8 @@ class Occupant(Struct, frozen=True, kw_only=True):
     """Its GPU is no longer in the host, and `gpus` holds the index that the GPU used to have."""
     leftovers: bool = False
     """It has ended, but processes that it started are still alive."""
+    notes: Notes = ()
+    """Sentences about its latest run, such as which line of its command failed."""
 
     @property
     def holds_gpus(self) -> bool:
@@ -189,6 +192,8 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
     ran_s: Seconds | None = None
     cut_short: str | None = None
     """`timed_out` or `stalled`, if its keeper stopped it for that reason."""
+    failure: Short | None = None
+    """Why it failed, where its exit status does not tell. It reads like "it exited with status 1"."""
     log_path: str | None = None
     log: tuple[str, ...] = ()
     """The last lines of its log, once it has ended."""

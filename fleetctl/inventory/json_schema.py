@@ -82,6 +82,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "command": (_SCALAR, "A shell command."),
     "workdir": (_TEXT, "The folder on the host. Default: the home."),
     "activate": (_TEXT, "A shell line to run first, such as: source ~/venv/bin/activate"),
+    "strict": (_FLAG, "true stops the command at a failing line. false leaves failures to the shell's own rule."),
     "container_env": (_FLAG, "In a container, add PID 1's environment, which sshd drops."),
     "hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME. Default: all."),
     "gpu_count": (_WHOLE, "GPUs for each worker or task."),

@@ -38,6 +38,8 @@ class Program(Struct, frozen=True, kw_only=True):
     command: Annotated[str, values.shell]
     workdir: Annotated[str | None, values.words] = None
     activate: Annotated[str | None, values.shell] = None
+    strict: Annotated[bool | None, values.flag] = None
+    """Whether a failing line stops the command. None only notes it, and False leaves everything to the shell."""
     container_env: Annotated[bool, values.flag] = True
     hosts: Annotated[tuple[str, ...] | None, values.list_of(values.words)] = None
     gpu_count: Annotated[int, values.whole(1, 256)] = 1
@@ -65,7 +67,9 @@ class Program(Struct, frozen=True, kw_only=True):
 
     def revision(self, files: Sequence[object] = ()) -> str:
         """A digest of the settings that affect a running worker. A worker with another revision is outdated."""
-        return digest(self.command, self.workdir, self.activate, self.env, sorted(self.secrets), *files)
+        # A key that older releases lack counts only when it is set, so that an upgrade outdates no worker.
+        newer = [] if self.strict is None else [{"strict": self.strict}]
+        return digest(self.command, self.workdir, self.activate, self.env, sorted(self.secrets), *files, *newer)
 
 
 def check_placeholders(node: Node | None, known: Sequence[str]) -> None:

@@ -15,6 +15,8 @@ class Visit:
         self.snapshot: Snapshot | None = None
         self.steps: list[Step] = []
         self.problems: list[Problem] = []
+        self.notes: list[str] = []
+        """Sentences for the report, such as which line of a setup failed."""
         self.prepared: dict[str, Problem | None] = {}
         """The pools whose files and setup have been seen to, each with the problem that this met."""
         self.endpoint: tuple[str | None, int | None, str | None] = (None, None, None)
