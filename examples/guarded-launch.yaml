@@ -1,4 +1,4 @@
-# Wait for four empty cards, generate, check every output, and only then score:
+# Wait for four empty GPUs, generate, check every output, and only then score:
 #   fleetctl run generate tag=a --detach
 #   fleetctl run generate tag=b requests=other.jsonl --detach
 

@@ -1,5 +1,5 @@
 # A Ray cluster that fleetctl keeps up: a head, and a node on every other host. Each node offers Ray all of its host's
-# cards. The nodes talk to each other directly, so the hosts need a private network.
+# GPUs. The nodes talk to each other directly, so the hosts need a private network.
 #
 #   openssl rand -hex 32 | fleetctl secret set RAY_AUTH_TOKEN
 #   fleetctl top-up

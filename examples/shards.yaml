@@ -1,5 +1,5 @@
 # 92,233 episodes, in one range for each GPU:  fleetctl run preprocess
-# With `shards: 480`, fast cards take more of the work.
+# With `shards: 480`, fast GPUs take more of the work.
 
 hosts:
   - node[1-6]

@@ -1,4 +1,4 @@
-# Servers that colleagues use too. Workers start only on cards that are nearly empty.
+# Servers that colleagues use too. Workers start only on GPUs that are nearly empty.
 
 ssh:
   jump: me@gate.example.edu

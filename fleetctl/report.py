@@ -83,14 +83,14 @@ class HostReport(Struct, frozen=True, kw_only=True):
     tasks: tuple[Worker, ...] | None = None
     steps: tuple[Step, ...] = ()
     gpu_count: int | None = None
-    """All its cards, where `gpus` may be narrowed to a model."""
+    """All its GPUs, where `gpus` may be narrowed to a model."""
     source: str | None = None
     listed_gpus: str | None = None
     """What the provider says the host has, such as `2 x RTX 4090`."""
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """One pool on one GPU model. The model is None for a `per_host` pool, and `unknown` for unreadable cards."""
+    """One pool on one GPU model. The model is None for a `per_host` pool, and `unknown` for unreadable GPUs."""
 
     pool: str
     model: str | None

@@ -71,7 +71,7 @@ def test_a_task_that_no_card_could_ever_hold_is_said_at_once(lab, ctl):
     ctl.write(lab.add(gpus=[SMALL, SMALL]), jobs=example("seed-sweep", vram="20 GiB"))
     for flags in ([], ["--dry-run"]):
         said = ctl("run", "sweep", *flags, status=1).stderr
-        assert "no card could ever hold a task" in said and "a task needs 20 GiB" in said
+        assert "no GPU could ever hold a task" in said and "a task needs 20 GiB" in said
 
 
 def test_shards_over_six_hosts_that_share_a_home(lab, ctl):
