@@ -88,6 +88,21 @@ class Host(Struct, frozen=True, kw_only=True):
         return self.rental.instance if self.rental else None
 
 
+class LocalFile(Struct, frozen=True):
+    """A file of the controller's that a host should have."""
+
+    name: str
+    """Its path on the host, under the destination folder."""
+    path: str
+    size: int
+    mode: int
+    digest: str
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.mode & 0o100)
+
+
 class ObservedGpu(Struct, frozen=True, kw_only=True):
     """One GPU as the driver reports it. A reading that the driver does not give is None."""
 

@@ -10,10 +10,9 @@ from fleetctl.jobs.board import Board
 from fleetctl.jobs.outputs import Columns, distinct
 from fleetctl.jobs.progress import Hooks
 from fleetctl.jobs.resolved import ResolvedJob
-from fleetctl.model import ObservedTask
+from fleetctl.model import LocalFile, ObservedTask
 from fleetctl.plan.placement import Placements, placements_if_empty
 from fleetctl.remote.launch_spec import workdir_of
-from fleetctl.remote.manifest import LocalFile
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit

@@ -11,8 +11,8 @@ from fleetctl.agent.messages import Chunk, FileFacts
 from fleetctl.agent.transfer import CHUNK_BYTES, MAX_FILES
 from fleetctl.errors import FleetError
 from fleetctl.files import cannot_write
+from fleetctl.model import LocalFile
 from fleetctl.remote.client import AgentClient
-from fleetctl.remote.manifest import LocalFile
 from fleetctl.remote.replies import FileChunk, FoundFile
 from fleetctl.transport.frames import garbled
 
@@ -30,7 +30,7 @@ async def differing(agent: AgentClient, folder: str | None, files: Sequence[Loca
 
 def _chunks(file: LocalFile) -> Iterator[Chunk]:
     try:
-        with file.path.open("rb") as stream:
+        with open(file.path, "rb") as stream:
             for start in range(0, max(1, file.size), CHUNK_BYTES):
                 yield {
                     "name": file.name,

@@ -7,10 +7,9 @@ from fleetctl.agent.messages import AssignedGpu, CommandSpec, LaunchSpec
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program, digest
 from fleetctl.inventory.template import Value, fill, fill_command, placeholders
-from fleetctl.model import Host, Snapshot
+from fleetctl.model import Host, LocalFile, Snapshot
 from fleetctl.plan.pools import Move
 from fleetctl.remote.command_line import home_as_tilde
-from fleetctl.remote.manifest import LocalFile
 
 SETUP_TIMEOUT_S = 3600
 

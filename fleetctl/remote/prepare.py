@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from fleetctl.inventory.program import Program
-from fleetctl.model import Host
+from fleetctl.model import Host, LocalFile
 from fleetctl.remote import copy
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.launch_spec import SETUP_TIMEOUT_S, setup_spec, workdir_of
-from fleetctl.remote.manifest import LocalFile
 from fleetctl.remote.replies import SetupResult
 from fleetctl.report import Problem, Step
 from fleetctl.secrets import Secrets

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory.pool import Pool
-from fleetctl.remote.manifest import LocalFile
+from fleetctl.model import LocalFile
 from fleetctl.report import Problem
 
 

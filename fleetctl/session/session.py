@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory.program import Program
-from fleetctl.model import Host, Snapshot
+from fleetctl.model import Host, LocalFile, Snapshot
 from fleetctl.plan.pools import Goal
 from fleetctl.remote import manifest
 from fleetctl.remote.client import AgentClient
@@ -67,7 +67,7 @@ class Session:
         shown = visit.snapshot and self.selection.shows(visit.host, visit.snapshot)
         return list(dict.fromkeys([*visit.problems, *(visit.gpu_problems() if shown else ())]))
 
-    def read_files(self, program: Program) -> list[manifest.LocalFile]:
+    def read_files(self, program: Program) -> list[LocalFile]:
         """List and hash a program's `files`. The inventory, the secret files and the SSH keys are left out."""
         if not program.files:
             return []
