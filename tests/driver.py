@@ -63,8 +63,8 @@ def codes(report):
 
 
 class Driver:
-    def __init__(self, folder, key):
-        self.folder, self.key = folder, key
+    def __init__(self, folder, key, program=(FLEETCTL,)):
+        self.folder, self.key, self.program = folder, key, program
         self.env = {}
         self.via = None
         self._started = []
@@ -88,7 +88,7 @@ class Driver:
         done = subprocess.run(
             [
                 *(["bash", "-c", f'ulimit {limits}; exec "$@"', "bash"] if limits else []),
-                FLEETCTL,
+                *self.program,
                 *map(str, arguments),
             ],
             input=input,
@@ -120,7 +120,7 @@ class Driver:
         log = self.folder.parent / f"output-{len(self._started)}"
         with log.open("w") as file:
             process = subprocess.Popen(
-                [FLEETCTL, *map(str, arguments)],
+                [*self.program, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,

@@ -1,0 +1,36 @@
+BEGIN TRANSACTION;
+CREATE TABLE conditions (inventory TEXT, host TEXT, name TEXT, PRIMARY KEY (inventory, host, name));
+INSERT INTO "conditions" VALUES('@INVENTORY@','nc-048','crash_loop broken');
+INSERT INTO "conditions" VALUES('@INVENTORY@','gone','unreachable');
+CREATE TABLE events (id INTEGER PRIMARY KEY, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
+INSERT INTO "events" VALUES(1,'@INVENTORY@',1.79821839703130221372e+09,'copy','nc-048',NULL,'1 file: settings.txt');
+INSERT INTO "events" VALUES(2,'@INVENTORY@',1.79821839703130221372e+09,'setup','nc-048',NULL,'new host, setup or files');
+INSERT INTO "events" VALUES(3,'@INVENTORY@',1.79821839703130221372e+09,'start','nc-048','nc-048a','0 of 3 running');
+INSERT INTO "events" VALUES(4,'@INVENTORY@',1.79821839703130221372e+09,'start','nc-048','nc-048b','0 of 3 running');
+INSERT INTO "events" VALUES(5,'@INVENTORY@',1.79821839703130221372e+09,'start','nc-048','nc-048c','0 of 3 running');
+INSERT INTO "events" VALUES(6,'@INVENTORY@',1.79821839703130221372e+09,'start','nc-048','nc-048d','0 of 1 running');
+INSERT INTO "events" VALUES(7,'@INVENTORY@',1.79821839703130221372e+09,'start_failed','nc-048','nc-048e','0 of 1 running');
+INSERT INTO "events" VALUES(8,'@INVENTORY@',1.79821839871865653986e+09,'stop','nc-048','nc-048a','restart: asked for');
+INSERT INTO "events" VALUES(9,'@INVENTORY@',1.79821839871865653986e+09,'start','nc-048','nc-048a','2 of 3 running; restart');
+INSERT INTO "events" VALUES(10,'@INVENTORY@',1.79821839928636384008e+09,'stop','nc-048','nc-048b','asked for');
+INSERT INTO "events" VALUES(11,'@INVENTORY@',1.79821840262339544295e+09,'job_done',NULL,NULL,'the job whole has ended, done: 2 of 2 tasks done');
+INSERT INTO "events" VALUES(12,'@INVENTORY@',1.7982184030550394058e+09,'job_failed',NULL,NULL,'the job failing has ended, failed: 1 of 2 tasks done');
+INSERT INTO "events" VALUES(13,'@INVENTORY@',1.79821840345801568037e+09,'job_failed',NULL,NULL,'the job failing has ended, failed: 1 of 2 tasks done');
+INSERT INTO "events" VALUES(14,'@INVENTORY@',1.79821840403383421892e+09,'job_incomplete',NULL,NULL,'the job tagged-tag-a has ended, incomplete: 0 of 1 task done');
+INSERT INTO "events" VALUES(15,'@INVENTORY@',1.79821840460539531707e+09,'job_done',NULL,NULL,'the job table has ended, done: 2 of 2 tasks done');
+INSERT INTO "events" VALUES(16,'@INVENTORY@',1.79821840676519298556e+09,'drain','nc-048',NULL,'nothing new starts here');
+INSERT INTO "events" VALUES(17,'@INVENTORY@',1798218407.96593,'crash_loop','nc-048',NULL,'nc-048e of the pool broken keeps exiting with status 3');
+INSERT INTO "events" VALUES(18,'@INVENTORY@',1798218407.96593,'unreachable','gone',NULL,'gone is unreachable: connection refused');
+CREATE TABLE passes (inventory TEXT PRIMARY KEY, at REAL, ok INTEGER, message TEXT);
+INSERT INTO "passes" VALUES('@INVENTORY@',1798218407.96593,0,'1 host up, 0 started, 0 stopped, 2 problems, such as: a notification was not delivered: the command exited with status 1');
+CREATE TABLE samples (run TEXT, at REAL, count REAL, PRIMARY KEY (run, at)) WITHOUT ROWID
+;
+CREATE TABLE unsent (id INTEGER PRIMARY KEY AUTOINCREMENT, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT,
+                     message TEXT);
+INSERT INTO "unsent" VALUES(5,'@INVENTORY@',1.79821840460539531707e+09,'job_done',NULL,NULL,'the job table has ended, done: 2 of 2 tasks done');
+INSERT INTO "unsent" VALUES(6,'@INVENTORY@',1798218407.96593,'crash_loop','nc-048',NULL,'nc-048e of the pool broken keeps exiting with status 3');
+INSERT INTO "unsent" VALUES(7,'@INVENTORY@',1798218407.96593,'unreachable','gone',NULL,'gone is unreachable: connection refused');
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('unsent',7);
+COMMIT;
+PRAGMA user_version = 1;
