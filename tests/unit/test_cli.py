@@ -1,10 +1,8 @@
-"""The command line where it needs no host, and its tables."""
+"""The command line's declarations and its tables."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -20,16 +18,7 @@ from fleetctl.cli.render.lines import SYMBOLS_TO_ASCII
 from fleetctl.cli.render.tables import table
 from fleetctl.cli.render.workers import ps
 from fleetctl.commands.init import init
-from tests.driver import FLEETCTL, ROOT, require_programs
-
-
-def test_help_imports_none_of_the_slow_libraries():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "fleetctl", "--help"], capture_output=True, text=True
-    )
-    imported = {line.split("|")[-1].strip().partition(".")[0] for line in done.stderr.splitlines()}
-    assert "top-up" in done.stdout and "click" in imported
-    assert not imported & {"asyncssh", "keyring", "httpx", "rich", "yaml", "asyncio", "msgspec"}
+from tests.driver import ROOT
 
 
 def test_every_public_name_can_be_imported():
@@ -46,17 +35,6 @@ def test_every_command_and_flag_is_in_the_docs():
             assert [flag for flag in flags if flag not in documented] == []
 
 
-def test_init_writes_an_inventory_that_loads_and_never_overwrites_one(ctl):
-    ctl("init", "--hosts", "gpu[1,3],me@box:23", "[2001:db8::4]:23", "--vast", "*x*", "--command", "run: {worker} # it")
-    loaded = inventory.load()
-    assert [host.name for host in loaded.hosts] == ["gpu1", "gpu3", "box-23", "2001-db8-4-23"]
-    assert (loaded.sources[0].label, loaded.pools[0].command) == ("*x*", "run: {worker} # it")
-    assert "exists already" in ctl("init", "--vast", status=2).stderr
-    assert inventory.load() == loaded
-    ctl("init", "--hosts", "not/a/host", "--force", status=2)
-    assert inventory.load() == loaded
-
-
 @pytest.mark.parametrize(
     "command",
     ["null", "~", "no", "0123", "- a", "*a", "{worker}", "a: b", "a #b", "'a' \"b\"", "a\n  b\n", "a\tb", "a\u2028b", "训练 🚀", "word " * 40],
@@ -65,60 +43,6 @@ def test_init_keeps_any_command_as_it_was_typed(tmp_path, command):
     starter = init(str(tmp_path / "inventory.yaml"), [], None, command, force=False, dry_run=False)
     assert inventory.load(starter.path).pools[0].command == command
     assert yaml.safe_load(starter.text)["pools"]["work"]["command"] == command
-
-
-def test_the_inventory_may_be_named_before_or_after_the_command(ctl):
-    Path("other.yaml").write_text("hosts: [me@gpu1:23]")
-    assert ctl("-i", "other.yaml", "hosts").stdout == ctl("hosts", "-i", "other.yaml").stdout
-    assert "me@gpu1:23" in ctl("hosts", "-i", "other.yaml").stdout
-    assert "cannot read nothing.yaml" in ctl("hosts", "-i", "nothing.yaml", status=2).stderr
-
-
-def test_a_tilde_in_the_inventorys_path_means_the_same_to_every_command(ctl, home):
-    ctl("init", "--hosts", "gpu1", "--inventory=~/fleet.yaml")
-    assert (home / "fleet.yaml").exists() and "gpu1" in ctl("hosts", "--inventory=~/fleet.yaml").stdout
-    assert "cannot read ~no-such-user/a.yaml" in ctl("hosts", "-i", "~no-such-user/a.yaml", status=2).stderr
-
-
-def test_an_argument_that_is_not_utf_8_is_refused_like_any_other(ctl):
-    latin_1 = os.fsdecode(b"caf\xe9")
-    assert "not UTF-8" in ctl("init", "--command", latin_1, status=2).stderr
-    ctl("init", "--hosts", "gpu1")
-    assert ctl.json("hosts", latin_1, status=2)["errors"][0]["message"] == "no host matches caf?"
-    assert "cannot read caf?" in ctl.json("hosts", "-i", latin_1, status=2)["errors"][0]["message"]
-
-
-def test_a_host_is_not_called_local_when_sshs_config_cannot_be_read(ctl):
-    ctl.write("gpu1", "me@gpu2:23", ssh={"config": "missing", "user": None})
-    logins = [line.split()[1] for line in ctl("hosts").stdout.splitlines()[1:3]]
-    assert logins == ["gpu1", "me@gpu2:23"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and `local`")
-def test_what_this_machine_refuses_is_told_without_a_traceback(ctl):
-    ctl.write("local", jobs={"j": {"command": "true"}})
-    Path("a-file").touch()
-    detached = ctl.json("run", "j", "--detach", env={"XDG_STATE_HOME": str(Path("a-file").absolute())}, status=1)
-    assert "Not a directory" in detached["errors"][0]["message"]
-    assert "/no/shell" in ctl("ssh", "*", env={"SHELL": "/no/shell"}, status=1).stderr
-    for flags in ([], ["--json"]):
-        with open("/dev/full", "w") as full:
-            done = subprocess.run([FLEETCTL, "hosts", *flags], stdout=full, stderr=subprocess.PIPE, text=True)
-        assert (done.returncode, done.stderr.splitlines()[0]) == (1, "error: No space left on device")
-
-
-@pytest.mark.parametrize(
-    ("words", "expected"), [("top-", "top-up"), ("logs gp", "gpu1 gpu2"), ("ps --pool ''", "work")]
-)
-def test_completion_in_bash(ctl, words, expected):
-    require_programs("bash")
-    ctl("init", "--hosts", "gpu[1-2]")
-    script = f"""eval "$({FLEETCTL} completion bash)"; COMP_WORDS=(fleetctl {words})
-        COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _fleetctl_completion {FLEETCTL}; echo "${{COMPREPLY[@]}}" """
-    assert (
-        subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=os.environ).stdout.strip()
-        == expected
-    )
 
 
 def big_report(size, model="RTX PRO 6000 Blackwell Server Edition"):

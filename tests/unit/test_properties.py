@@ -64,7 +64,17 @@ def test_sizes_in_any_case_and_spacing(number, gap, case):
 
 @given(st.text(alphabet=st.sampled_from("019., gmhsib-e") | st.characters(), max_size=12))
 def test_any_text_is_an_amount_or_none(text):
-    assert all(value is None or value >= 0 for value in (parse_size_mib(text), parse_duration_s(text)))
+    for parse in (parse_size_mib, parse_duration_s):
+        amount = parse(text)
+        assert amount is None or amount >= 0
+        assert parse(f" {text} ") == amount
+        assert [parse(f"-{text}"), parse(f"{text}?"), parse(f"x{text}")] == [None] * 3
+
+
+@given(st.integers(0, 99), st.integers(0, 99), st.integers(0, 99), st.sampled_from(["", " "]))
+def test_the_parts_of_a_duration_add_up(hours, minutes, seconds, gap):
+    assert parse_duration_s(f"{hours}h{gap}{minutes}m{gap}{seconds}s") == hours * 3600 + minutes * 60 + seconds
+    assert (parse_duration_s(f"{seconds}"), parse_duration_s(f"{minutes}.5{gap}m")) == (seconds, minutes * 60 + 30)
 
 
 MODELS = ["L4", "L40", "L40S", "A10", "A10G", "A40", "RTX A4000", "T4", "T400", "H20", "H200", "GH200", "RTX 3090", "RTX 3090 Ti", "RTX 4090", "RTX 4090 D"]  # fmt: skip
