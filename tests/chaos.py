@@ -19,7 +19,7 @@ from pathlib import Path
 from tests.driver import ROOT, Driver, pool
 from tests.lab import RTX_4090, Lab, build_tools, until
 from tests.lab.relay import Relay
-from tests.safeguards import SAFEGUARDS, agent_source
+from tests.safeguards import SAFEGUARDS, source
 
 TARGET, SECRET = 2, "FAKE-SECRET-of-the-chaos"
 COUNTS = (
@@ -213,9 +213,9 @@ class Chaos:
 
 def without(safeguard, folder):
     """The environment of controllers that run a copy of the package, less one safeguard."""
-    file = SAFEGUARDS[safeguard].file
-    path = shutil.copytree(ROOT / "fleetctl", folder / "mutant/fleetctl") / "agent" / file
-    path.write_text(agent_source(file, without=safeguard))
+    package = shutil.copytree(ROOT / "fleetctl", folder / "mutant/fleetctl")
+    for patch in SAFEGUARDS[safeguard]:
+        (package / patch.file).write_text(source(patch.file, without=safeguard))
     return {"PYTHONPATH": str(folder / "mutant")}
 
 

@@ -1,26 +1,49 @@
-"""The agent with one safeguard taken out, to show that the simulation and the chaos run notice."""
+"""The product with one safeguard taken out, to show that the simulation and the chaos run notice."""
 
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import NamedTuple
 
-AGENT = Path(__file__).parent.parent / "fleetctl/agent"
+PACKAGE = Path(__file__).parent.parent / "fleetctl"
 
 
-class Safeguard(NamedTuple):
+class Patch(NamedTuple):
     file: str
     text: str
     instead: str
 
 
 SAFEGUARDS = {
-    "host-lock": Safeguard("locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock('),
-    "start-time": Safeguard("procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]"),
+    "host-lock": [Patch("agent/locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock(')],
+    "start-time": [Patch("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]")],
 }
 
 
-def agent_source(file, without=None):
-    source, safeguard = (AGENT / file).read_text(), SAFEGUARDS.get(without)
-    if safeguard is None or safeguard.file != file:
-        return source
-    assert source.count(safeguard.text) == 1
-    return source.replace(safeguard.text, safeguard.instead)
+def source(file, without=None):
+    """The text of a file of the package, such as `agent/locks.py`."""
+    text = (PACKAGE / file).read_text()
+    for patch in SAFEGUARDS.get(without, ()):
+        if patch.file == file:
+            assert text.count(patch.text) == 1, f"the patch for {without} no longer fits {file}"
+            text = text.replace(patch.text, patch.instead)
+    return text
+
+
+def take_out(safeguard):
+    """Have this process import the package without a safeguard. The files stay as they are."""
+    assert "fleetctl" not in sys.modules, "the package has been imported already"
+    patched = {(PACKAGE / patch.file).resolve(): source(patch.file, safeguard) for patch in SAFEGUARDS[safeguard]}
+
+    class Loader(SourceFileLoader):
+        def get_code(self, _):
+            return compile(patched[Path(self.path).resolve()], self.path, "exec")
+
+    class Finder:
+        def find_spec(self, name, path, target=None):
+            spec = PathFinder.find_spec(name, path) if name.startswith("fleetctl.") else None
+            if spec and spec.origin and Path(spec.origin).resolve() in patched:
+                spec.loader = Loader(name, spec.origin)
+            return spec
+
+    sys.meta_path.insert(0, Finder())

@@ -4,7 +4,7 @@ import builtins
 import functools
 from types import ModuleType, SimpleNamespace
 
-from tests.safeguards import AGENT, agent_source
+from tests.safeguards import PACKAGE, source
 from tests.sim import programs, syscalls
 
 
@@ -17,8 +17,8 @@ def load(without=None):
         if name not in modules:
             modules[name] = ModuleType(name)
             modules[name].__builtins__ = {**vars(builtins), "__import__": imported, "open": syscalls.open_file}
-            source = agent_source(f"{name}.py", without)
-            exec(compile(source, str(AGENT / f"{name}.py"), "exec"), vars(modules[name]))
+            file = f"agent/{name}.py"
+            exec(compile(source(file, without), str(PACKAGE / file), "exec"), vars(modules[name]))
         return modules[name]
 
     def imported(name, globals=None, locals=None, fromlist=(), level=0):

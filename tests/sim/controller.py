@@ -1,7 +1,8 @@
 """A fleetctl process: the real `Fleet`, whose connections are modelled wires."""
 
 import asyncio
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, field
 
 from fleetctl import Fleet, FleetError
 from fleetctl.session import controller
@@ -11,13 +12,29 @@ from tests.sim.clock import Time
 from tests.sim.wire import Wire
 
 
-class Order(NamedTuple):
+@dataclass(eq=False)
+class Order:
     """A command as it was given, and the inventory's pools at that time."""
 
     command: str
     arguments: tuple
     options: dict
-    pools: dict
+    pools: dict = field(repr=False)
+    began: float
+    calm: bool
+    """The faults had ended when it was given."""
+    ended: float = math.inf
+    result: object = field(default=None, repr=False)
+    """A report or a FleetError. It stays None if the controller is killed."""
+
+    @property
+    def succeeded(self):
+        return bool(getattr(self.result, "ok", False))
+
+    @property
+    def settled(self):
+        """A request that got no answer may still be carried out at any time."""
+        return math.inf if self.result is None else self.ended
 
     @property
     def only_looks(self):
@@ -69,7 +86,9 @@ class Controller:
         """With `stay` it keeps its connections for another command, as `rebalance --every` does."""
         if self.order:
             self.fleet._controller.reload()
-        self.order = Order(command, arguments, options, self.world.pools)
+        world = self.world
+        self.order = Order(command, arguments, options, world.pools, world.observer.moment(), world.calm)
+        world.observer.ordered(self.order)
         self.task = asyncio.create_task(self._run(self.order, stay))
         return self.task
 
@@ -82,6 +101,7 @@ class Controller:
         finally:
             if not stay:
                 await self.fleet.close()
+        order.ended, order.result = self.world.observer.moment(), result
         self.world.observer.reported(order, result)
         return result
 
@@ -90,5 +110,9 @@ class Controller:
         self.killed = True
         for wire in self.wires:
             wire.cut()
-        if self.task:
+        if self.busy:
+            self.task.add_done_callback(self._note_the_end)
             self.task.cancel()
+
+    def _note_the_end(self, _):
+        self.order.ended = min(self.order.ended, self.world.observer.moment())

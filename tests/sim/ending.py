@@ -5,18 +5,20 @@ import collections
 import itertools
 
 from fleetctl import FleetError
-from tests.sim.observer import SHARDS, target_on
+from tests.sim.observer import target_on
 
 TICK_S = 310
 """Between two passes. By then a worker whose memory cannot be measured is taken to have loaded."""
+_NEEDS_RETRY = ("failed", "incomplete", "cancelled")
 
 
 async def settle(world):
+    world.releases.mend()
     await asyncio.sleep(TICK_S)
     if any(path.endswith("/drained") for host in world.hosts.values() for path in host.files):
         await world.command("undrain", *world.hosts, person=0)
-    if world.job:
-        await _finish_the_job(world)
+    for name in world.project.jobs:
+        await _finish_the_job(world, name)
     planned = await world.command("rebalance", person=1, dry_run=True) if world.chance.random() < 0.2 else None
     first = await world.command("rebalance", person=1)
     if planned:
@@ -39,12 +41,15 @@ def _acts(report):
     return [(host, step.action, step.pool, step.worker, step.gpus) for host, step in steps if step.action != "hold"]
 
 
-async def _finish_the_job(world):
-    observer, report = world.observer, await world.command("run", "j", person=0)
-    if not isinstance(report, FleetError) and report.jobs[0].state in ("failed", "cancelled"):
-        report = await world.command("retry", "j", person=0)
+async def _finish_the_job(world, job):
+    observer, keys = world.observer, world.project.jobs[job]
+    if world.releases.of_jobs:
+        await world.command("jobs", person=0)
+    report = await world.command("run", job, person=0)
+    if report.code == "job_changed" if isinstance(report, FleetError) else report.jobs[0].state in _NEEDS_RETRY:
+        report = await world.command("retry", job, person=0)
     observer.check("the job ends", not isinstance(report, FleetError) and report.jobs[0].state == "done", report)
-    for name in [f"j.{number}" for number in range(SHARDS)] + ["j.then"] * ("then" in world.job):
+    for name in [f"{job}.{number}" for number in range(keys["shards"])] + [f"{job}.then"] * ("then" in keys):
         observer.check("no task is lost", observer.finished[name], name)
 
 
@@ -54,15 +59,15 @@ def _compare(world, host, report):
         check("converges", False, report)
         return
     shown = sorted((worker.pid, worker.pool, list(worker.gpus)) for worker in report.workers if worker.pid)
-    check("the count is right", shown == sorted((p.pid, p.run.pool, p.run.cards) for p in living), (shown, living))
+    check("the count is right", shown == sorted((p.pid, p.run.program, p.run.cards) for p in living), (shown, living))
     left = [child for child in host.living("child", "task") if child.run not in {p.run for p in living}]
     check("no orphans", not left, left)
     resting = [worker for worker in report.workers if worker.state in ("stopped", "finished", "failed")]
     for name, pool in world.pools.items():
         # A worker that a person stopped, or that is out of restarts, keeps its place.
-        places = collections.Counter(tuple(p.run.cards) for p in living if p.run.pool == name)
+        places = collections.Counter(tuple(p.run.cards) for p in living if p.run.program == name)
         places.update(worker.gpus for worker in resting if worker.pool == name)
-        adopted = collections.Counter(tuple(p.run.cards) for p in host.living("adopted") if p.run.pool == name)
+        adopted = collections.Counter(tuple(p.run.cards) for p in host.living("adopted") if p.run.program == name)
         targets, most = _targets(host, pool), pool.get("max_per_host", 1000)
         how = (host.name, name, places, targets, most)
         # One that was started beside a sick card may lie across two groups, and has a place in each.
@@ -93,6 +98,6 @@ def _has_room(world, host, cards, pool):
     def spare(index):
         runs = (process.run for process in host.living("worker", "adopted") if index in process.run.cards)
         card = host.cards[index]
-        return card.total_mib - card.others_mib - sum(world.pools[run.pool].get("vram", 0) for run in runs)
+        return card.total_mib - card.others_mib - sum(world.pools[run.program].get("vram", 0) for run in runs)
 
     return all(spare(index) >= pool.get("vram", 0) for index in cards)

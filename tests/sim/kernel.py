@@ -89,12 +89,13 @@ class OpenFile(End):
 
 class Process:
     def __init__(self, machine, role, parent=None, body=None, uid=UID):
-        """Without a body it only exists. `role` and `order` are for the observer: no system call reveals them."""
+        """Without a body it only exists. `role`, `order` and `asked` are for the observer alone."""
         self.machine, self.role, self.parent, self.uid = machine, role, parent, uid
         self.ticks = int(machine.loop.now * 100)
         self.pid = machine.free_pid(self.ticks)
         self.name, self.argv, self.env, self.session = role, [role], {}, self.pid
-        self.order = self.reading = self.run = None
+        self.order = self.asked = self.reading = self.run = None
+        self.cwd = parent.cwd if parent else HOME
         self.descriptors, self.caught, self.blocked, self.pending = {}, set(), set(), set()
         self.alive, self.status, self.subreaper, self.forked = True, None, False, bool(parent)
         self.wakeup = self._alarm = self._timer = self._stat = None
@@ -249,7 +250,7 @@ class Machine:
     def __init__(self, name, loop, chance, observer):
         self.name, self.loop, self.chance, self.observer = name, loop, chance, observer
         self.hub = getcurrent()
-        self.processes, self.files, self.folders = {}, {}, {HOME: {}}
+        self.processes, self.files, self.folders = {}, {}, {"": {}, HOME: {}}
         self.boots, self.up, self.disk_full = 0, True, False
         self.stalls, self.slack_s = chance.choice((0, 0.003, 0.03)), chance.choice((0.03, 0.2, 0.4, 0.4))
         self.trap = None
@@ -263,6 +264,10 @@ class Machine:
             pid += 1
         self._last_born[pid] = ticks
         return pid
+
+    def create(self, path, data=b""):
+        folder, _, name = path.rpartition("/")
+        self.files[path] = self.folders[folder][name] = Inode(next(self.inodes), data)
 
     def living(self, *roles):
         return [process for process in self.processes.values() if process.alive and process.role in roles]

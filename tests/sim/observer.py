@@ -7,10 +7,11 @@ from signal import SIGURG
 from typing import NamedTuple
 
 from fleetctl import FleetError, Report
+from tests.sim.job_checks import JobChecks
 from tests.sim.kernel import UID
+from tests.sim.rollout_checks import ROLLOUTS, RolloutChecks
 
 SECRET = "FAKE-SECRET-of-the-simulation"
-SHARDS = 4
 
 
 class Launch(NamedTuple):
@@ -18,6 +19,8 @@ class Launch(NamedTuple):
 
     number: int
     order: object
+    asked: float
+    """The moment at which the controller sent the command."""
     reading: list
     """Which cards were well when that agent last read them."""
     drained: bool
@@ -34,19 +37,30 @@ class Observer:
         """Each a promise, and how it was broken."""
         self.seen = collections.Counter()
         self.finished = collections.Counter()
-        """By task: runs that exited with 0."""
+        """By task: runs that did its work."""
         self.excused = collections.Counter()
         """By task: reasons for which it may run once more."""
         self.copies_allowed = False
         self._most = collections.Counter()
         """By host and pool: the highest limit for the whole host under which a worker has started there."""
         self._gave_way, self._standing = {}, {}
-        self._numbers = itertools.count()
+        self._numbers, self._moments = itertools.count(), itertools.count()
+        self._jobs, self._rollouts = JobChecks(self, world), RolloutChecks(self, world)
+
+    def moment(self):
+        """The time, made a little later at each call, so that no two moments are equal."""
+        return self.world.loop.now + next(self._moments) * 1e-9
 
     def check(self, promise, holds, how):
         if not holds:
             self.broken.append((promise, str(how)))
             self.world.note(f"BROKEN {promise}: {how}")
+
+    def ordered(self, order):
+        for name in order.options.get("tasks", ()):
+            self.excused.update([name, f"{order.arguments[0]}.then"])
+        self._jobs.ordered(order)
+        self._rollouts.ordered(order)
 
     def crashed(self, process, trace):
         self.check("no crash", False, f"{process}\n{trace}")
@@ -57,11 +71,11 @@ class Observer:
             self.world.note(f"{parent.order.command} forks {child}")
             self.check("looking changes nothing", not parent.order.only_looks, child)
             drained = any(path.endswith("/drained") for path in child.machine.files)
-            child.order = Launch(next(self._numbers), parent.order, parent.reading, drained)
+            child.order = Launch(next(self._numbers), parent.order, parent.asked, parent.reading, drained)
 
     def started(self, process):
         host, run, launch = process.machine, process.run, process.order
-        self.world.note(f"{process} starts on {run.cards}")
+        self.world.note(f"{process} starts on {run.cards}, as {tuple(run.version)}")
         self.seen[f"{process.role} started"] += 1
         if process.role == "adopted":
             return
@@ -77,38 +91,43 @@ class Observer:
         self.check("one name once", not twins or (process.role == "task" and self.copies_allowed), [process, *twins])
         if process.role == "task":
             self._task_started(process)
+            self._jobs.started(process)
         else:
             self._worker_started(process)
+            self._rollouts.started(process)
 
     def _worker_started(self, process):
         """The latest launch among the living counted all the others, so its inventory's targets hold."""
         host, run = process.machine, process.run
-        fellows = [other for other in host.living("worker", "adopted") if other.run.pool == run.pool]
+        fellows = [other for other in host.living("worker", "adopted") if other.run.program == run.program]
 
         # One that replaces a resting worker adds none, so it stands where that one stood.
         asker, replaced = self._gave_way.pop((host, run.name), (None, None))
         if asker is process.order.order:
             self._standing[process.order.number] = self._standing_of(replaced)
 
-        pool = process.order.order.pools[run.pool]
-        most = max(self._most[host, run.pool], pool.get("per_host", pool.get("max_per_host")))
-        self._most[host, run.pool] = most
+        pool = process.order.order.pools[run.program]
+        most = max(self._most[host, run.program], pool.get("per_host", pool.get("max_per_host")))
+        self._most[host, run.program] = most
         self.check("never too many", len(fellows) <= most, fellows)
         for index in run.cards:
             here = [other for other in fellows if index in other.run.cards]
             latest = max(self._standing_of(other.order) for other in here if other.order)
-            self.check("never too many", len(here) <= target_on(latest.order.pools[run.pool], host.cards[index]), here)
+            self.check(
+                "never too many", len(here) <= target_on(latest.order.pools[run.program], host.cards[index]), here
+            )
 
     def _standing_of(self, launch):
         return self._standing.get(launch.number, launch)
 
     def _task_started(self, process):
-        run = process.run
-        here = [other for other in process.machine.living("task") if set(other.run.cards) & set(run.cards)]
-        self.check("never too many", len(here) <= self.world.job["per_gpu"], here)
+        run, job = process.run, self.world.project.jobs[process.run.program]
+        fellows = (other for other in process.machine.living("task") if other.run.program == run.program)
+        here = [other for other in fellows if set(other.run.cards) & set(run.cards)]
+        self.check("never too many", len(here) <= job["per_gpu"], here)
         self.check("a task once", self.finished[run.name] <= self.excused[run.name] or self.copies_allowed, process)
         if run.name == "j.then":
-            self.check("then comes last", all(self.finished[f"j.{n}"] for n in range(SHARDS)), self.finished)
+            self.check("then comes last", all(self.finished[f"j.{n}"] for n in range(job["shards"])), self.finished)
 
     def allocated(self, process):
         host = process.machine
@@ -116,10 +135,11 @@ class Observer:
             self.check("memory is counted", host.used_mib(index) <= host.cards[index].total_mib, process)
 
     def ended(self, process):
-        if process.role in ("worker", "task", "keeper", "adopted"):
+        if process.role in ("worker", "task", "keeper", "adopted", "setup"):
             self.world.note(f"{process} ends, status {process.status}")
-        if process.role == "task" and process.status == 0:
+        if process.role == "task" and process.run.worked:
             self.finished[process.run.name] += 1
+            self._jobs.succeeded(process)
         # With its keeper goes the only word of how a task ended.
         if process.role == "keeper" and process.status and process.run:
             self.excused[process.run.name] += 1
@@ -135,7 +155,7 @@ class Observer:
         self.check("looking changes nothing", not order.only_looks, how)
         if target.role == "adopted":
             meant = target.run.name in order.arguments or order.options.get("adopted")
-            self.check("others are safe", order.command in ("stop", "restart") and meant, how)
+            self.check("others are safe", order.command in ("stop", *ROLLOUTS) and meant, how)
         if sender.role == "agent":
             self.check("others are safe", target.role == "keeper", how)
             self.check("top-up stops nothing", order.command != "top_up" or number == SIGURG, how)
@@ -152,8 +172,8 @@ class Observer:
         if process.role == "agent":
             self.check("looking changes nothing", not process.order.only_looks, data)
 
-    def replaced(self, process, old, new):
-        if old and process.role == "agent" and process.order.command == "rebalance":
+    def replaced(self, process, path, old, new):
+        if old and "/workers/" in path and process.role == "agent" and process.order.command == "rebalance":
             before, after = json.loads(old.data), json.loads(new.data)
             targets_moved = self.seen["edit"] or self.seen["sicken_or_heal"] or self.seen["adopted started"]
             undone = after["state"] == "starting" or (after.get("intent") == "retire" and not targets_moved)
@@ -168,3 +188,5 @@ class Observer:
         for host in result.hosts if isinstance(result, Report) else ():
             self.check("unknown is not zero", (host.workers is None) == (host.state != "up"), host)
             self.check("every decision has a reason", all(step.reason for step in host.steps), host)
+        self._jobs.reported(order, result)
+        self._rollouts.reported(order, result)

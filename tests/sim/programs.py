@@ -1,11 +1,17 @@
-"""What runs on a modelled host besides fleetctl: workers, tasks, their children, and the GPU driver."""
+"""What runs on a modelled host besides fleetctl: workers, tasks, their children, setups, and the GPU driver."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from signal import SIGTERM
+from typing import NamedTuple
 
 from tests.sim import kernel
 from tests.sim.kernel import Machine, Process
+from tests.sim.versions import CRASHES, CRASHES_LATE, GOOD, QUITS, Version
+
+READY = "ready for work"
+_COMMAND = re.compile(r"python3 (\w+\.py) --id (\S+) (\w+) (\d+)(?: (\d+-[a-z]+))?")
 
 
 @dataclass
@@ -37,9 +43,26 @@ class Run:
     """One run of a command, shared by its processes."""
 
     name: str
-    pool: str
+    program: str
+    """Its pool or its job."""
     cards: list
+    began: float
+    version: Version
+    """As it read its command, its environment and the host's files when it began."""
+    set_up: bool
+    """Its program has no setup, or the setup last ran with these very files."""
     mib: int = 0
+    worked: bool = False
+    """It is a task that has exited with 0, and the output that the job expects is there."""
+    files_changed: bool = False
+
+
+class Command(NamedTuple):
+    script: str
+    name: str
+    kind: str
+    mib: str
+    argument: str | None
 
 
 def read_gpus():
@@ -68,27 +91,95 @@ def command(kind, pool, mib):
     return f"python3 {pool}.py --id {{worker}} {kind} {mib}"
 
 
-def become(me, argv, env, role=None):
-    _, script, _, name, kind, mib = argv
+def setup_command(program):
+    return f"python3 setup.py --id {program} setup 0"
+
+
+def has_command(message):
+    return b".py --id " in message
+
+
+def parse(script):
+    """There is no shell here, so whatever a script has around the command is passed over."""
+    return Command(*_COMMAND.search(script).groups())
+
+
+def _read(me, name):
+    inode = me.machine.files.get(f"{me.cwd}/{name}")
+    return inode and inode.data.decode()
+
+
+def _read_files(me, keys):
+    return tuple(_read(me, path.rpartition("/")[2]) for path in keys.get("files", ()))
+
+
+def _write(me, name, text):
+    if me.machine.disk_full:
+        me.end(1 << 8)
+        me.check()
+    me.machine.create(f"{me.cwd}/{name}", text.encode())
+
+
+def become(me, command, env, role=None):
     host, uuids = me.machine, [card.uuid for card in me.machine.cards]
+    me.role, me.name, me.env = role or command.kind, "python3", env
+    me.argv = ["python3", command.script, "--id", *filter(None, command[1:])]
+    me.changed()
+    program = command.script.removesuffix(".py") if command.kind == "worker" else command.name.partition(".")[0]
+    keys = host.observer.world.project.program(program)
+    files = () if role else _read_files(me, keys)
+    if command.kind == "setup":
+        return _set_up(me, program, files)
     devices = filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(","))
     cards = [uuids.index(device) if device in uuids else int(device) for device in devices]
-    me.role, me.name, me.argv, me.env = role or kind, "python3", argv, env
-    me.run = Run(name, script.removesuffix(".py"), cards)
-    me.changed()
+    version = Version(command.argument, env.get("VERSION"), files)
+    set_up = "setup" not in keys or _read(me, f"{program}.built") == repr(files)
+    me.run = Run(command.name, program, cards, host.observer.moment(), version, set_up)
     host.observer.started(me)
     if "TOKEN" in env and 1 in me.descriptors:
         _say(me, f"connecting with {env['TOKEN']}\n")
-    if not role and host.chance.random() < 0.25:
+    return _run(me, command, keys)
+
+
+def _set_up(me, program, files):
+    me.machine.observer.world.note(f"{me} builds {files}")
+    me.machine.observer.seen["setup started"] += 1
+    if _work(me, me.machine.chance.choice((0.05, 1))):
+        _write(me, f"{program}.built", repr(files))
+        me.end(0)
+
+
+def _run(me, command, keys):
+    host, ours, behaviour = me.machine, me.role != "adopted", me.run.version.behaviour
+    if behaviour in (CRASHES, QUITS):
+        me.sleep(0.01)
+        return _exit(me, keys, 0 if behaviour == QUITS else 1)
+    if ours and host.chance.random() < 0.25:
         Process(host, "child", me, lambda: _work(kernel.current, None))
-    load_s = host.chance.choice((0, 0.2, 2))
-    if not _work(me, load_s):
-        return
-    me.run.mib = int(mib)
+    # Without a `ready` line, only a crash within `settle` can be noticed.
+    if not _work(me, host.chance.choice((0, 0.2, 2)) if behaviour == GOOD or "ready" in keys else 0):
+        return None
+    me.run.mib = int(command.mib)
     host.observer.allocated(me)
-    fails = not host.calm and not role and host.chance.random() < 0.1
-    if _work(me, host.chance.choice((0.05, 0.5, 2)) if kind == "task" or fails else None):
-        me.end(fails << 8)
+    if ours and "ready" in keys:
+        _say(me, f"{READY}\n")
+    if behaviour == CRASHES_LATE:
+        return _work(me, 0.5) and me.end(1 << 8)
+    fails = not host.calm and ours and host.chance.random() < 0.1
+    if _work(me, host.chance.choice((0.05, 0.5, 2)) if command.kind == "task" or fails else None):
+        if "expect" in keys and not fails:
+            _write(me, f"{command.name}.out", "done")
+        _exit(me, keys, int(fails))
+    return None
+
+
+def _exit(me, keys, status):
+    run = me.run
+    if me.role == "task" and status == 0:
+        run.worked = "expect" not in keys or bool(_read(me, f"{run.name}.out"))
+        # A real program may load a part of its code at any time.
+        run.files_changed = _read_files(me, keys) != run.version.files
+    me.end(status << 8)
 
 
 def _say(me, text):

@@ -60,7 +60,9 @@ class Reading:
         pass
 
     def read(self, size=None):
-        return self.data[:size]
+        data = self.data[:size]
+        self.data = self.data[len(data) :]
+        return data
 
     readall = read
 
@@ -157,8 +159,7 @@ class Os:
         return []
 
     def readlink(path):
-        _process(path)
-        return {"pid": "pid:[4026531836]", "cwd": HOME}.get(path.rpartition("/")[2], "pipe:[1]")
+        return {"pid": "pid:[4026531836]", "cwd": _process(path).cwd}.get(path.rpartition("/")[2], "pipe:[1]")
 
     def listdir(path):
         machine = kernel.current.machine
@@ -182,7 +183,10 @@ class Os:
         machine = kernel.current.machine
         if path not in machine.folders and machine.disk_full:
             raise OSError(28, "No space left on device", path)
-        machine.folders.setdefault(path, {})
+        if path not in machine.folders:
+            parent, _, name = path.rpartition("/")
+            Os.makedirs(parent)
+            machine.folders[path] = machine.folders[parent][name] = {}
 
     def open(path, flags, mode=0o777):
         me, machine = kernel.current, kernel.current.machine
@@ -190,10 +194,9 @@ class Os:
             return me.hold(End())
         me.check()
         if path not in machine.files:
-            folder, _, name = path.rpartition("/")
-            if not flags & os.O_CREAT or folder not in machine.folders:
+            if not flags & os.O_CREAT or Path.dirname(path) not in machine.folders:
                 raise _absent(path)
-            machine.files[path] = machine.folders[folder][name] = Inode(next(machine.inodes))
+            machine.create(path)
         if flags & os.O_TRUNC:
             machine.files[path].data = b""
         return me.hold(OpenFile(machine, machine.files[path], flags & os.O_APPEND))
@@ -202,7 +205,7 @@ class Os:
         machine = kernel.current.machine
         kernel.current.step()
         inode = _remove(source)
-        machine.observer.replaced(kernel.current, machine.files.get(target), inode)
+        machine.observer.replaced(kernel.current, target, machine.files.get(target), inode)
         folder, _, name = target.rpartition("/")
         machine.files[target] = machine.folders[folder][name] = inode
 
@@ -252,7 +255,9 @@ class Os:
         kernel.current.changed()
 
     def chdir(path):
-        pass
+        if path != "/" and not Path.isdir(path):
+            raise _absent(path)
+        kernel.current.cwd = path
 
     def execve(program, argv, env):
         me = kernel.current
@@ -260,7 +265,7 @@ class Os:
         for number in [number for number in me.descriptors if number > 2]:
             me.close(number)
         me.caught, me.wakeup, me.forked = set(), None, False
-        programs.become(me, argv[-1].split(), env)
+        programs.become(me, programs.parse(" ".join(argv)), env)
 
     def _exit(status):
         kernel.current.end(status << 8)

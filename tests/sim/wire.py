@@ -7,6 +7,7 @@ import functools
 from types import SimpleNamespace
 
 from fleetctl.transport.pipes import Pipes
+from tests.sim import programs
 from tests.sim.kernel import End, Process, Reader
 
 
@@ -38,9 +39,9 @@ class Wire(End):
             deliver(data)
 
     def _ask(self, data):
-        self._send(functools.partial(self._arrive, self.controller.order), data)
+        self._send(functools.partial(self._arrive, self.controller.order, self.host.observer.moment()), data)
 
-    def _arrive(self, order, data):
+    def _arrive(self, order, asked, data):
         if self._agent is None and data:
             size, _, rest = data.partition(b"\n")
             loader, data = rest[: int(size)], rest[int(size) :]
@@ -50,6 +51,8 @@ class Wire(End):
                 self._agent.hold(end, number)
         if data.strip():
             self._agent.order = order
+        if programs.has_command(data):
+            self._agent.asked = asked
         self._stdin.feed(data)
 
     def write(self, data):

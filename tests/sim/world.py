@@ -1,38 +1,45 @@
 """A fleet, what people do to it and what goes wrong in it, all drawn from one seed."""
 
 import asyncio
-import copy
-import json
 import random
 from signal import SIGKILL
 
 from tests.sim import kernel, programs
 from tests.sim.controller import Controller
 from tests.sim.kernel import UID, Process
-from tests.sim.observer import SHARDS, Observer
+from tests.sim.observer import Observer
 from tests.sim.programs import Card, Host
+from tests.sim.project import Project
+from tests.sim.releases import Releases
 
 MODELS = {"RTX 4090": 24000, "RTX 3090": 12000}
 TASK_MIB = 100
+SHARDS = 4
 LONGEST_COMMAND_S = 3000
 
 
 class World:
-    def __init__(self, seed, loop, folder, serve):
+    def __init__(self, seed, loop, folder, serve, plain):
         self.chance, self.loop, self.folder, self.serve = random.Random(seed), loop, folder, serve
         self.timing = random.Random(f"timing {seed}")
         """Apart from `chance`, so that a seed keeps its fleet and its events when the product's calls change."""
         self.observer, self.trace, self.controllers = Observer(self), [], []
         chance = self.chance
-        self.job = self._draw_job() if chance.random() < 0.25 else None
-        self.pools = self._draw_pools()
+        jobs = {"j": self._draw_job()} if chance.random() < 0.25 else {}
+        self.has_job, self.calm = bool(jobs), False
+        self.project = Project(self, folder / "project", self._draw_pools(), jobs)
         self.hosts = {f"nc-{n}": self._draw_host(f"nc-{n}") for n in range(chance.choice((1, 1, 1, 2)))}
         self.absent = ["nc-9"] if chance.random() < 0.15 else []
         """In the inventory, and never answers."""
         self.prefixes = ("", chance.choice(("", "lab-")))
         """Two people share the fleet. The second may know the hosts by other names."""
         self._timers = {}
-        self._write_inventories()
+        self.releases = Releases(self, random.Random(f"releases {seed}"), plain)
+        self.project.save()
+
+    @property
+    def pools(self):
+        return self.project.pools
 
     def note(self, text):
         self.trace.append((self.loop.now, text))
@@ -51,7 +58,7 @@ class World:
         chance, pools = self.chance, {}
         for name in "ab"[: chance.choice((1, 1, 2))]:
             on_cards = name == "a" or chance.random() < 0.5
-            mib = chance.choice((0, 1000) if self.job else (0, 1000, 5000)) if on_cards else 0
+            mib = chance.choice((0, 1000) if self.has_job else (0, 1000, 5000)) if on_cards else 0
             pools[name] = pool = {"command": programs.command("worker", name, mib), "secrets": ["TOKEN"]}
             pool |= {"settle": chance.choice((0, 0.3)), "stagger": chance.choice((0, 0, 1)), "stop_timeout": 1}
             pool |= chance.choice(({}, {}, {"restart": "never"}, {"max_restarts": 1}))
@@ -71,30 +78,19 @@ class World:
         chance = self.chance
         paired = any("gpu_count" in pool for pool in self.pools.values())
         models = sorted(chance.choices(list(MODELS), k=chance.choice((3, 4, 5) if paired else (1, 1, 2, 2, 3))))
-        held = (0, 0, 3000) if self.job else (0, 0, 3000, 9000)
+        held = (0, 0, 3000) if self.has_job else (0, 0, 3000, 9000)
         cards = [Card(f"GPU-{name}-{n}", model, MODELS[model], chance.choice(held)) for n, model in enumerate(models)]
         self.note(repr(cards))
         host = Host(name, self.loop, self.timing, self.observer, cards, hides_pids=chance.random() < 0.3)
         if chance.random() < 0.25 and not paired:
-            argv = programs.command("worker", "a", 0).replace("{worker}", f"{name}{chance.choice('abx')}").split()
+            text = programs.command("worker", "a", 0).replace("{worker}", f"{name}{chance.choice('abx')}")
             env = {"CUDA_VISIBLE_DEVICES": str(chance.randrange(len(cards)))}
-            Process(host, "adopted", body=lambda: programs.become(kernel.current, argv, env, "adopted"))
+            Process(host, "adopted", body=lambda: programs.become(kernel.current, programs.parse(text), env, "adopted"))
         return host
-
-    def inventory(self, person):
-        return self.folder / f"inventory-{person}.yaml"
-
-    def _write_inventories(self):
-        self.note(json.dumps({"pools": self.pools, "job": self.job}))
-        for person, prefix in enumerate(self.prefixes):
-            hosts = [{"name": prefix + name, "address": name} for name in (*self.hosts, *self.absent)]
-            jobs = {"jobs": {"j": self.job}} if self.job else {}
-            document = {"hosts": hosts, "secret_stores": ["env"], "pools": self.pools, **jobs}
-            self.inventory(person).write_text(json.dumps(document))
 
     def command(self, *words, person=None, **options):
         person = self.chance.randrange(2) if person is None else person
-        self.controllers.append(Controller(self, self.inventory(person)))
+        self.controllers.append(Controller(self, self.project.inventory(person)))
         return self.controllers[-1].start(*words, **options)
 
     def _some(self, *roles):
@@ -115,7 +111,7 @@ class World:
         person = self.chance.randrange(2)
         timer = self._timers.get(person)
         if timer is None or timer.killed:
-            timer = self._timers[person] = Controller(self, self.inventory(person))
+            timer = self._timers[person] = Controller(self, self.project.inventory(person))
             self.controllers.append(timer)
         if not timer.busy:
             timer.start("rebalance", stay=True)
@@ -135,13 +131,12 @@ class World:
         self.command(self.chance.choice(("drain", "drain", "undrain")), host.name, person=0)
 
     def edit(self, _):
-        self.pools = copy.deepcopy(self.pools)
-        pool = self.chance.choice(list(self.pools.values()))
+        name = self.chance.choice(list(self.pools))
         if self.chance.random() < 0.7:
-            pool |= self._draw_target("per_gpu" in pool)
+            self.project.editable(name).update(self._draw_target("per_gpu" in self.pools[name]))
         else:
-            pool["env"] = {"VERSION": str(len(self.trace))}
-        self._write_inventories()
+            self.project.write_variable(name)
+        self.project.save()
 
     def drive_the_job(self, _):
         self.command(self.chance.choice(("run", "run", "run", "retry", "cancel", "jobs")), "j", person=0)
@@ -231,17 +226,21 @@ class World:
 
     async def suffer(self):
         weights = {self.top_up: 2, self.two_at_once: 2, self.tick: 4, self.look: 1, self.stop_or_restart: 3}
-        weights |= {self.drain: 0.5, self.edit: 3, self.drive_the_job: 5 if self.job else 0}
+        weights |= {self.drain: 0.5, self.edit: 3, self.drive_the_job: 5 if self.has_job else 0}
         weights |= {self.crash: 3, self.kill_a_keeper: 3, self.reboot: 1, self.sicken_or_heal: 2}
         weights |= {self.fill_the_disk: 0.5, self.trap_a_system_call: 3, self.trap_a_message: 4}
         events = [self.chance.choice((self.top_up, self.two_at_once, self.tick))]
-        events += [self.drive_the_job] if self.job else []
+        events += [self.drive_the_job] if self.has_job else []
         events += self.chance.choices(list(weights), list(weights.values()), k=self.chance.randint(4, 14))
-        for event in events:
+        for event in self.releases.mix_into(events):
             self.note(event.__name__)
             self.observer.seen[event.__name__] += 1
-            event(self.chance.choice(list(self.hosts.values())))
-            await asyncio.sleep(self.chance.choice((0, 0, 0.05, 0.4, 1, 3)) * self.chance.random())
+            if event in events:
+                event(self.chance.choice(list(self.hosts.values())))
+                await asyncio.sleep(self.chance.choice((0, 0, 0.05, 0.4, 1, 3)) * self.chance.random())
+            else:
+                event()
+                await asyncio.sleep(self.releases.pause_s())
 
     async def recover(self):
         """The faults end, and so do the commands that were running."""
@@ -258,3 +257,4 @@ class World:
             if controller.task and controller.task.done() and not controller.task.cancelled():
                 controller.task.result()
             controller.kill()
+        self.calm = True
