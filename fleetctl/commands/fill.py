@@ -29,6 +29,7 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
     if not controller.inventory.pools:
         raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
     async with open_session(controller, selection, dry_run) as session:
+        _ = session.pool_files  # Hashing blocks, so it is done before any login can time out over it.
         await fanout.on_each_host(session, fill_host, changes=True)
         if rebalancing:
             await recording.record_rebalance(session)

@@ -225,9 +225,10 @@ class Scheduler:
             if listed.get(name) != visit.host and (name in listed or not listing.problems):
                 self._remove_host(visit)
         for name in listed.keys() - self._visits.keys():
-            visit = self._visits[name] = Visit(listed[name])
+            self._visits[name] = Visit(listed[name])
+        for name, visit in self._visits.items():
             for job in self._jobs:
-                if job.add_host(visit):
+                if name not in job.hosts and job.add_host(visit):
                     self._survey_host(job.hosts[name])
                     self._serve_host(visit)
 

@@ -18,7 +18,7 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.pool_files import PoolFiles
 from fleetctl.session.selection import Selection
 from fleetctl.session.visit import Visit
-from fleetctl.sources import Listing
+from fleetctl.sources import Listing, list_hosts
 
 
 class Session:
@@ -46,7 +46,7 @@ class Session:
                 visit.fail(FleetError("duplicate_name", f"more than one host is called {visit.host.name}", fix))
 
     async def list_again(self) -> None:
-        self.listing = await self.controller.list_hosts(self.secrets)
+        self.listing = await list_hosts(self.inventory, self.secrets, self.controller.addresses)
         self.problems = list(self.listing.problems)
 
     def note_count(self, visit: Visit, snapshot: Snapshot) -> None:

@@ -20,12 +20,13 @@ SAMPLE_EVERY_S = 60.0
 SAMPLES_KEPT_S = 3600.0
 
 _VERSION_1 = """
-CREATE TABLE events (id INTEGER PRIMARY KEY, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
-CREATE TABLE passes (inventory TEXT PRIMARY KEY, at REAL, ok INTEGER, message TEXT);
-CREATE TABLE conditions (inventory TEXT, host TEXT, name TEXT, PRIMARY KEY (inventory, host, name));
-CREATE TABLE unsent (id INTEGER PRIMARY KEY AUTOINCREMENT, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT,
-                     message TEXT);
-CREATE TABLE samples (run TEXT, at REAL, count REAL, PRIMARY KEY (run, at)) WITHOUT ROWID
+CREATE TABLE IF NOT EXISTS events (
+    id INTEGER PRIMARY KEY, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
+CREATE TABLE IF NOT EXISTS passes (inventory TEXT PRIMARY KEY, at REAL, ok INTEGER, message TEXT);
+CREATE TABLE IF NOT EXISTS conditions (inventory TEXT, host TEXT, name TEXT, PRIMARY KEY (inventory, host, name));
+CREATE TABLE IF NOT EXISTS unsent (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
+CREATE TABLE IF NOT EXISTS samples (run TEXT, at REAL, count REAL, PRIMARY KEY (run, at)) WITHOUT ROWID
 """
 MIGRATIONS = (_VERSION_1,)
 

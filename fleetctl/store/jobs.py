@@ -19,9 +19,9 @@ THEN = -1
 """The number of the task that runs after all the others."""
 
 _VERSION_1 = """
-CREATE TABLE jobs (owner TEXT PRIMARY KEY, inventory BLOB, body BLOB);
-CREATE TABLE tasks (owner TEXT, number INTEGER, body BLOB, PRIMARY KEY (owner, number)) WITHOUT ROWID;
-CREATE TABLE requests (id INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT, body BLOB)
+CREATE TABLE IF NOT EXISTS jobs (owner TEXT PRIMARY KEY, inventory BLOB, body BLOB);
+CREATE TABLE IF NOT EXISTS tasks (owner TEXT, number INTEGER, body BLOB, PRIMARY KEY (owner, number)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS requests (id INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT, body BLOB)
 """
 MIGRATIONS = (_VERSION_1,)
 
