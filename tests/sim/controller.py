@@ -1,6 +1,7 @@
 """A fleetctl process: the real `Fleet`, whose connections are modelled wires."""
 
 import asyncio
+import contextvars
 import math
 from dataclasses import dataclass, field
 
@@ -10,6 +11,9 @@ from fleetctl.transport.connections import Connections
 from fleetctl.transport.pipes import Unreachable
 from tests.sim.clock import Time
 from tests.sim.wire import Wire
+
+STATE_FOLDER = contextvars.ContextVar("state_folder")
+"""Of the laptop on which the present command runs."""
 
 
 @dataclass(eq=False)
@@ -63,14 +67,15 @@ class _Network(Connections):
 
 
 class Controller:
-    def __init__(self, world, inventory):
+    def __init__(self, world, person):
         self.world, self.wires, self.killed = world, [], False
+        self._state_folder = world.folder / f"laptop-{person if world.releases.two_laptops else 0}"
         self.order = self.task = None
         self.trap = None
         """Called with a wire, before that takes a message in either direction."""
         self.done_at = []
         """When each host of the last pass was done."""
-        self.fleet = Fleet(inventory)
+        self.fleet = Fleet(world.project.inventory(person))
         self.fleet._controller = controller.Controller(
             self.fleet._controller.inventory, self._progress, clock=Time, connections=_Network(self)
         )
@@ -93,6 +98,7 @@ class Controller:
         return self.task
 
     async def _run(self, order, stay):
+        STATE_FOLDER.set(self._state_folder)
         self.world.note(f"{order.command} {order.arguments} {order.options}")
         try:
             result = await getattr(self.fleet, order.command)(*order.arguments, **order.options)

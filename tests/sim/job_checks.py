@@ -71,25 +71,32 @@ class JobChecks:
         return min((launch.asked for launch in self._launches[job] if launch.order is order), default=math.inf)
 
     def _freezing(self, job, launch):
-        """The commands that may have frozen the job for this launch. A `retry` that has succeeded outdates the rest."""
+        """The commands that may have frozen the job for this launch, since the last one that certainly did."""
         orders = [order for order in self._given(job, "run", "retry") if order.began < launch.asked]
-        taken_up = (o for o in orders if o.command == "retry" and self._taken_up_at(job, o) < launch.asked)
-        since = max((order.began for order in taken_up), default=0)
-        return [order for order in orders if order.ended > since and self._may_freeze(job, order)]
+        since = max((order.began for order in orders if self._frozen_by(job, order) <= launch.asked), default=0)
+        return [order for order in orders if _reads_until(order) > since and self._may_freeze(job, order)]
 
-    def _taken_up_at(self, job, retry):
-        return min(retry.ended if retry.succeeded else math.inf, self._first_launch(job, retry))
+    def _frozen_by(self, job, order):
+        """The moment by which this command has certainly frozen the job anew, if it has."""
+        if order.command == "retry":
+            return min(order.ended if order.succeeded else math.inf, self._first_launch(job, order))
+        cancels = (cancel for cancel in self._given(job, "cancel") if cancel.succeeded and cancel.ended < order.began)
+        resumes = any(self._resumed_at(job, cancel) == order.began for cancel in cancels)
+        return self._first_launch(job, order) if resumes else math.inf
+
+    def _begun_before(self, job, order):
+        return [other for other in self._given(job, "run", "retry") if self._first_launch(job, other) < order.began]
 
     def _may_freeze(self, job, order):
-        if order.command == "retry":
+        begun = self._begun_before(job, order)
+        if order.command == "retry" or not begun:
             return True
-        begun = [o for o in self._given(job, "run", "retry") if self._first_launch(job, o) < order.began]
         cancels = [cancel for cancel in self._given(job, "cancel") if cancel.began < order.ended]
-        return not begun or any(all(other.began < cancel.settled for other in begun) for cancel in cancels)
+        return any(all(other.began < cancel.settled for other in begun) for cancel in cancels)
 
     def _could_freeze(self, job, order):
         """A command reads the inventory and the files at some time before it starts a task, perhaps not together."""
-        last = min(order.settled if order.command == "retry" else order.ended, self._first_launch(job, order))
+        last = min(_reads_until(order), self._first_launch(job, order))
         versions = self._world.project.versions_between(job, order.began, last)
         return [one._replace(files=other.files) for one in versions for other in versions]
 
@@ -99,6 +106,8 @@ class JobChecks:
         self._successes[process.run.name].append(process)
 
     def reported(self, order, result):
+        if order.command == "run":
+            self._ran(order.arguments[0], order, result)
         if isinstance(result, FleetError):
             return
         if order.command == "cancel" and order.succeeded:
@@ -114,6 +123,17 @@ class JobChecks:
             for cancel in self._given(job.name, "cancel"):
                 undone = cancel.ended < order.began and self._stands(job.name, cancel) and job.state == "waiting"
                 self._check("a cancel stands", not undone, f"{order.command} shows {job}")
+
+    def _ran(self, job, run, result):
+        if isinstance(result, FleetError):
+            self._check("an edit changes no task", result.code != "files" or self._may_freeze(job, run), result)
+            return
+        # Only the first `run` and `retry` may take a new command or environment.
+        orders = self._given(job, "run", "retry")
+        taking = (order for order in orders if order.command == "retry" or not self._begun_before(job, order))
+        frozen = {version._replace(files=()) for order in taking for version in self._could_freeze(job, order)}
+        (given,) = self._world.project.versions_between(job, run.began, run.began)
+        self._check("old results are not passed off", given._replace(files=()) in frozen, f"run took {given}")
 
     def _done(self, job, task):
         self._seen["tasks shown as done"] += 1
@@ -160,6 +180,10 @@ class JobChecks:
                 # Outputs that have turned up make an incomplete task done, with no new attempt.
                 same = (task.state, task.attempts) == (before.state, before.attempts)
                 self._check("a retry is carried out", not same, f"{order.command} still shows {task}")
+
+
+def _reads_until(order):
+    return order.settled if order.command == "retry" else order.ended
 
 
 def _own_end(order):

@@ -41,6 +41,10 @@ class Project:
         (self.folder / path).parent.mkdir(exist_ok=True)
         (self.folder / path).write_text(self._contents[path])
 
+    def delete_file(self, path):
+        self._contents[path] = None
+        (self.folder / path).unlink(missing_ok=True)
+
     def write_command(self, name, behaviour=GOOD):
         program = self.editable(name)
         words = program["command"].split()[:6]
@@ -52,7 +56,7 @@ class Project:
     def mend(self, name):
         """Replace whatever is bad in a pool or a job with a new, good release."""
         for path in self.program(name).get("files", ()):
-            if not self._contents[path].endswith(GOOD):
+            if not (self._contents[path] or "").endswith(GOOD):
                 self.write_file(path)
         if self.version(name).behaviour != GOOD:
             self.write_command(name)

@@ -9,9 +9,10 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from fleetctl import inventory
+from fleetctl import files, inventory
 from tests.sim import agent, ending
 from tests.sim.clock import Loop, Time
+from tests.sim.controller import STATE_FOLDER
 from tests.sim.observer import SECRET
 from tests.sim.world import LONGEST_COMMAND_S, World
 
@@ -25,7 +26,7 @@ async def _live(world):
                 await ending.settle(world)
         async with asyncio.timeout(LONGEST_COMMAND_S):
             if not world.observer.broken:
-                await world.releases.roll_out_in_peace()
+                await world.releases.after_the_faults()
     except Exception:
         world.observer.check("no crash", False, traceback.format_exc())
     for path in (path for path in world.folder.rglob("*") if path.is_file()):
@@ -66,11 +67,12 @@ def _reading_once():
 def simulate(seed, without=None, plain=False):
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=memory) as folder, asyncio.Runner(loop_factory=Loop) as runner:
-        os.environ.update(HOME=folder, XDG_STATE_HOME=folder, TOKEN=SECRET)
+        os.environ.update(HOME=folder, XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder, TOKEN=SECRET)
         Time.loop = runner.get_loop()
         world = World(seed, Time.loop, Path(folder), agent.load(without), plain)
         Time.loop.set_exception_handler(lambda _, context: world.observer.check("no crash", False, context))
-        with mock.patch.object(os, "urandom", world.timing.randbytes), _reading_once():
+        laptops = mock.patch.object(files, "state_folder", STATE_FOLDER.get)
+        with mock.patch.object(os, "urandom", world.timing.randbytes), laptops, _reading_once():
             runner.run(_live(world))
     return world
 

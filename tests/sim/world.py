@@ -92,7 +92,7 @@ class World:
 
     def command(self, *words, person=None, **options):
         person = self.chance.randrange(2) if person is None else person
-        self.controllers.append(Controller(self, self.project.inventory(person)))
+        self.controllers.append(Controller(self, person))
         return self.controllers[-1].start(*words, **options)
 
     def _some(self, *roles):
@@ -113,7 +113,7 @@ class World:
         person = self.chance.randrange(2)
         timer = self._timers.get(person)
         if timer is None or timer.killed:
-            timer = self._timers[person] = Controller(self, self.project.inventory(person))
+            timer = self._timers[person] = Controller(self, person)
             self.controllers.append(timer)
         if not timer.busy:
             timer.start("rebalance", stay=True)
