@@ -139,7 +139,7 @@ class Fleet:
         lost: bool = False,
         dry_run: bool = False,
     ) -> JobsReport:
-        """Run the failed tasks again, or the named ones, with the command as it now stands."""
+        """Run the failed tasks again, or the named ones, with the job as it now stands."""
         return await retry(self._controller, job, params or {}, tasks, lost, dry_run, Hooks())
 
     async def cancel(self, job: str, params: Mapping[str, str] | None = None, *, dry_run: bool = False) -> JobsReport:

@@ -225,6 +225,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     tasks: Annotated[tuple[ObservedTask, ...], Meta(max_length=MAX_OCCUPANTS)] = ()
     claims: dict[str, str] = {}
     """For each claim that the request named and the host has, the owner."""
+    leases: tuple[str, ...] = ()
+    """Under the lock: the owners of the jobs whose files this agent has leased, and finds undisturbed."""
     locked: bool = False
     drained: bool = False
     no_workdir: tuple[str, ...] = ()

@@ -133,6 +133,8 @@ class Task(Struct, frozen=True, kw_only=True):
     attempts: int
     exit_code: int | None
     reason: str | None
+    revision: str | None = None
+    """What it ran, or will run. None if its outputs existed already, or if release 0.1.0 ran it."""
 
 
 class Outputs(Struct, frozen=True):

@@ -32,10 +32,18 @@ async def run(
 ) -> Outcome:
     """Run a program and collect its output. On a timeout or cancellation, it is killed along with its children."""
     pipe = asyncio.subprocess.PIPE
-    try:
-        process = await asyncio.create_subprocess_exec(
+    spawning = asyncio.create_task(
+        asyncio.create_subprocess_exec(
             *argv, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=env, start_new_session=True
         )
+    )
+    try:
+        # If the spawn itself is cancelled, asyncio waits for pipes that the program's children may hold for ever.
+        process = await asyncio.shield(spawning)
+    except asyncio.CancelledError:
+        with contextlib.suppress(OSError):
+            _end(await spawning)
+        raise
     except OSError as error:
         raise FleetError("command", f"cannot run {argv[0]}: {error.strerror}", f"install {argv[0]}") from None
     assert process.stdin and process.stdout and process.stderr
@@ -51,10 +59,14 @@ async def run(
     finally:
         for reader in readers:
             reader.cancel()
-        if process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-        release(process)
+        _end(process)
+
+
+def _end(process: asyncio.subprocess.Process) -> None:
+    if process.returncode is None:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    release(process)
 
 
 def release(process: asyncio.subprocess.Process) -> None:

@@ -142,11 +142,9 @@ class Launcher:
         env = {**inherited(spec["container_env"]), **{key: fill(text) for key, text in spec["env"].items()}}
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
         command = Command(shell_command(fill(spec["script"]), env), env, workdir)
-        path = (
-            host_path(fill(spec["log"]), workdir)
-            if spec["log"]
-            else self.records.log_path(spec["extra"].get("title", name))
-        )
+        # Two inventories may each have a job of one name, so a task's log is also named for its job's owner.
+        log_name = "{title}+{owner}".format_map(spec["extra"]) if "owner" in spec["extra"] else name
+        path = host_path(fill(spec["log"]), workdir) if spec["log"] else self.records.log_path(log_name)
         try:
             log = LogFile(path, rotate=not spec["log"], secrets=list(secrets.values()))
         except OSError as error:

@@ -19,7 +19,8 @@ def send_logs(link: Link, census: Census, request: Logs) -> None:
     pattern, followers = request["pattern"], {}
     occupants = {**{task.observed["name"]: task for task in census.tasks.values()}, **census.workers}
     for name in request["names"]:
-        occupant = occupants.get(name) or LocalOccupant({}, {"log": request["paths"][name]}, set())
+        given = request["paths"].get(name)
+        occupant = LocalOccupant({}, {"log": given}, set()) if given else occupants[name]
         path = occupant.record.get("log")
         # An adopted worker's log is not masked, and its secrets can be read only while its process lives.
         if not path or (occupant.record.get("unmasked") and not occupant.pids):

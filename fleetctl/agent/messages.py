@@ -238,6 +238,40 @@ class Compare(TypedDict):
     files: list[FileFacts]
 
 
+class LeaseFiles(TypedDict):
+    owner: str
+    job: str
+    file_set: str
+    """A name for these files in this folder."""
+    folder: str | None
+    files: list[FileFacts]
+    inventory_name: str
+
+
+class FileConflict(TypedDict):
+    """Another job is using other content at this path."""
+
+    job: str
+    path: str
+
+
+class FileDifferences(TypedDict):
+    displaced: list[int]
+    """The positions of the files that are missing, or that fleetctl has overwritten."""
+    changed: list[int]
+    """The positions of the files that something else has changed."""
+    project_inode: int | None
+    """The folder's inode, if it holds a file with the inventory's name."""
+
+
+class Conflict(TypedDict):
+    conflict: FileConflict
+
+
+class ReleaseFiles(TypedDict):
+    owner: str
+
+
 class Chunk(TypedDict):
     name: str
     mode: int
@@ -280,7 +314,7 @@ class FileChunk(TypedDict):
 class Logs(TypedDict):
     names: list[str]
     paths: dict[str, str]
-    """The logs of tasks that the host has no record of any more."""
+    """The paths of tasks' logs, from the job store."""
     lines: int
     pattern: str | None
     follow: bool

@@ -13,6 +13,7 @@ from .records import Records
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import messages
+    from .leases import Leases
     from .link import Link
     from .locks import Locks
     from .transfer import Receiver
@@ -24,6 +25,7 @@ class Requests:
         self.records = Records()
         self.receiver: Receiver | None = None
         self._locks: Locks | None = None
+        self._leases: Leases | None = None
         self._found: list[tuple[str, int]] = []
         """The path and size of each file in the reply to the last `find`."""
 
@@ -33,6 +35,13 @@ class Requests:
 
         self._locks = self._locks or Locks(self.records.folder)
         return self._locks
+
+    @property
+    def leases(self) -> Leases:
+        from .leases import Leases
+
+        self._leases = self._leases or Leases(self.link)
+        return self._leases
 
     def do_nothing(self, _: messages.Empty) -> None:
         """Its arrival ends a watch, and its answer shows that the connection works."""
@@ -66,7 +75,7 @@ class Requests:
     def do_put(self, request: messages.Put) -> None:
         from .transfer import Receiver
 
-        self.receiver = self.receiver or Receiver(self.link)
+        self.receiver = self.receiver or Receiver(self.link, self.leases.note_write)
         for chunk in request["chunks"]:
             self.receiver.put(f"{host_path(request['folder'])}/{chunk['name']}", chunk)
             self.link.pause(0)
@@ -109,6 +118,9 @@ class Requests:
         from .tasks import forget
 
         forget(self.locks, request["keys"])
+
+    def do_release_files(self, request: messages.ReleaseFiles) -> None:
+        self.leases.release(request["owner"])
 
     def do_claim(self, request: messages.Claim) -> None:
         from .tasks import set_claim

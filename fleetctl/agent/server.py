@@ -36,7 +36,9 @@ class Server(Requests):
         if lock:
             self._lock()
         self.census = Census(self.link, self.records, request["view"], request["gpus"])
-        return {**self.census.snapshot(request["jobs"]), "locked": bool(self.lock or self.lock_error)}
+        locked = bool(self.lock or self.lock_error)
+        leases = self._leases.undisturbed() if locked and self._leases else []
+        return {**self.census.snapshot(request["jobs"]), "locked": locked, "leases": leases}
 
     def _lock(self) -> None:
         try:
@@ -96,6 +98,14 @@ class Server(Requests):
             )
         finally:
             self.unlock()
+
+    def do_lease_files(self, request: messages.LeaseFiles) -> messages.Conflict | messages.FileDifferences:
+        self._lock()
+        if self.lock_error:
+            raise self.lock_error
+        conflict = self.leases.take(request)
+        self.unlock()
+        return {"conflict": conflict} if conflict else self.leases.compare(request)
 
     def do_stop_tasks(self, request: messages.StopTasks) -> None:
         from .tasks import stop

@@ -47,8 +47,10 @@ def differs(link: Link, path: str, wanted: FileFacts) -> bool:
 class Receiver:
     """Receives a file under a temporary name, and renames it only once it is complete."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, note_write: Callable[[str, str], None]) -> None:
+        """`note_write` is called with a file's path and digest, just before and just after the file is replaced."""
         self._link = link
+        self._note_write = note_write
         self._draft: str | None = None
 
     def put(self, path: str, chunk: Chunk) -> None:
@@ -65,8 +67,10 @@ class Receiver:
                 if file_digest(self._draft, lambda: self._link.pause(0)) != chunk["digest"]:
                     self.discard()
                     raise RequestError("files", f"{chunk['name']} changed while it was being sent", "try again")
+                self._note_write(path, chunk["digest"])
                 os.replace(self._draft, path)
                 self._draft = None
+                self._note_write(path, chunk["digest"])
         except OSError as error:
             self.discard()
             raise write_failure(path, error) from None

@@ -4,6 +4,7 @@ The child reports through a pipe that its job has begun. Until then the parent w
 """
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -20,6 +21,7 @@ _PIPE_VARIABLE = "FLEETCTL_DETACHED"
 class Detached(NamedTuple):
     label: str
     """The name of the job's run."""
+    notes: list[str]
     log: Path
 
 
@@ -29,9 +31,9 @@ def take_parent_pipe() -> int | None:
     return None if descriptor is None else int(descriptor)
 
 
-def report_begun(parent_pipe: int, label: str) -> None:
+def report_begun(parent_pipe: int, label: str, notes: list[str]) -> None:
     with contextlib.suppress(OSError), open(parent_pipe, "w") as pipe:
-        pipe.write(label)
+        json.dump([label, notes], pipe)
 
 
 def start_in_background(as_json: bool) -> Detached | int:
@@ -54,8 +56,8 @@ def start_in_background(as_json: bool) -> Detached | int:
         )
         os.close(writer)
         with open(reader) as pipe:
-            label = pipe.read()
-        if not label:
+            begun = pipe.read()
+        if not begun:
             status = child.wait()
             # Without --json the two files are the same, and it is printed once, to stderr.
             for file, stream in {out: sys.stdout, log: sys.stderr}.items():
@@ -63,6 +65,7 @@ def start_in_background(as_json: bool) -> Detached | int:
                 stream.write(file.read().decode(errors="replace"))
             os.unlink(log.name)
             return status
-    detached = Detached(label, folder / f"{label}.log")
+    label, notes = json.loads(begun)
+    detached = Detached(label, notes, folder / f"{label}.log")
     os.replace(log.name, detached.log)
     return detached

@@ -19,19 +19,20 @@ async def list_jobs(controller: Controller, name: str | None, params: Mapping[st
     with contextlib.closing(JobStore(controller.inventory.path)) as store:
         chosen = entries.matching(controller.inventory, store, name, params) if name else store.jobs()
         boards = [Board(store.tasks(entry)) for entry in chosen]
-    jobs, errors = [], list[Problem]()
+    jobs, errors, notes = [], list[Problem](), list[str]()
     for entry, board in zip(chosen, boards, strict=True):
         controlled = has_controller(controller, entry.label)
         if board.open and not controlled:
             errors += await _ask_the_hosts(controller, entry, board)
         jobs.append(reporting.job_report(entry, board, controlled))
-    return JobsReport(ok=not errors, errors=tuple(dict.fromkeys(errors)), jobs=tuple(jobs))
+        notes += reporting.notes_on(entry, board)
+    return JobsReport(ok=not errors, errors=tuple(dict.fromkeys(errors)), jobs=tuple(jobs), notes=tuple(notes))
 
 
 async def _ask_the_hosts(controller: Controller, entry: JobEntry, board: Board) -> list[Problem]:
     """No controller keeps the job store up to date, so the board is updated from the hosts, and not saved."""
     job = ActiveJob(ResolvedJob.of_entry(controller.inventory, entry), entry, board)
-    board.retries, entry.waiting_for = job.definition.retries, []
+    entry.waiting_for = []
     async with open_session(controller, Selection(), dry_run=True) as session:
         for visit in session.visits:
             if board.on_host(visit.host.name):

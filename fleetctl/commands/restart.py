@@ -25,6 +25,7 @@ async def restart(
         raise UsageError("usage", "say which workers to restart", "give a name, a host or a glob, --outdated or --all")
     if batch is not None and batch < 1:
         raise UsageError("usage", "a batch holds at least one worker", "give 1 or more")
+    selection.workers_only = True
     async with open_session(controller, selection, dry_run) as session:
         if outdated:
             # Without a pool's files, nothing says which of its workers are outdated.

@@ -1,9 +1,10 @@
 """`retry`: running the failed tasks of a job again, or the named ones."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from fleetctl.errors import FleetError, UsageError
-from fleetctl.jobs import entries, preview, reporting
+from fleetctl.jobs import entries, preview, reporting, requests, revisions
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.control import JobControl
@@ -12,6 +13,7 @@ from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
 from fleetctl.store.jobs import Request
+from fleetctl.text import some
 
 
 async def retry(
@@ -28,28 +30,45 @@ async def retry(
         asked = entries.one(controller.inventory, store, name, params)
         if asked is None:
             raise UsageError("no_match", f"the job {name} has not been run from here", f"run `fleetctl run {name}`")
-        resolved = ResolvedJob(controller.inventory, asked.name, asked.params, asked.label)
-        entries.check_split(asked, resolved.job)
-        request = Request(numbers=entries.task_numbers(asked, Board(store.tasks(asked)), task_names), lost=lost)
-        ours = await control.lock(asked.label, give_up=lambda: True)
-        if not ours:
-            store.add_request(asked, request)
-            ours = await control.lock(asked.label, give_up=lambda: not store.requests(asked))
+        label = asked.label
+        present = ResolvedJob(controller.inventory, asked.name, asked.params, label)
+        entries.check_split(asked, present.job)
+        # What is wrong with the job as it stands is found on a copy of the board, before any controller is asked.
+        copy, rows = ActiveJob(present, asked, Board(store.tasks(asked))), present.rows()
+        numbers = entries.task_numbers(asked, copy.board, task_names)
+        copy.update_rows(present, rows)
+        present.check_outputs_differ(copy.board.listed())
+        scheduler = await control.scheduler()
+        request = Request(
+            numbers=numbers, lost=lost, revision=revisions.freeze(scheduler.session, present.job), rows=rows
+        )
 
-        # The job's controller may have changed the entry while we waited.
-        entry = entries.labelled(store, asked.label) or asked
-        board = Board(store.tasks(entry), resolved.job.retries)
-        if not ours:
-            if refusal := entry.refusal:
-                raise FleetError(refusal.code, f"the job's controller says: {refusal.message}", refusal.fix)
-            note = "The job's controller has taken this up."
-            return JobsReport(ok=True, jobs=(reporting.job_report(entry, board, True),), notes=(note,))
-        resolved.check_values(board.listed())
-        job = ActiveJob(resolved, entry, board)
+        number = None
+        if not await control.lock(label, give_up=lambda: True):
+            number = store.add_request(label, request)
+            await control.lock(label, give_up=functools.partial(store.is_answered, number))
+            if store.is_answered(number):
+                return _taken_up(control, label)
+        await control.answer_earlier_requests(present, before=number)
+        job = control.stored_job(label)
+        assert job
         job.hooks = hooks
-        scheduler = await control.scheduler_for(job)
+        scheduler.find_hosts(job)
         # The tasks that failed or fell silent while no controller ran are meant too.
         await preview.catch_up(scheduler.session, job)
-        board.requeue(board.to_retry(request))
-        entry.command = resolved.job.command
-        return await control.run(scheduler, job)
+        requests.apply_retry(job, present, request)
+        entry = job.entry
+        if job.board.state() == "done" and entry.revision and entry.revisions[entry.revision] != request.revision:
+            changed = some(revisions.changed_keys(entry, present.job) or ["files"])
+            again = f"Name the tasks to run again, or begin again with `fleetctl run {label} --fresh`."
+            job.note(f"Every task of {label} is done, so its results are from before the change to {changed}. {again}")
+        return await control.run(job, answering=number)
+
+
+def _taken_up(control: JobControl, label: str) -> JobsReport:
+    job = control.stored_job(label)
+    assert job
+    if refusal := job.entry.refusal:
+        raise FleetError(refusal.code, f"the job's controller says: {refusal.message}", refusal.fix)
+    notes = ("The job's controller has taken this up.", *reporting.notes_on(job.entry, job.board))
+    return JobsReport(ok=True, jobs=(reporting.job_report(job.entry, job.board, True),), notes=notes)

@@ -1,18 +1,21 @@
 """`run JOB`: running a job, or resuming it."""
 
+import contextlib
 from collections.abc import Mapping
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory.rows import Row
-from fleetctl.jobs import entries, preview, reporting
+from fleetctl.jobs import entries, preview, reporting, revisions
 from fleetctl.jobs.active import ActiveJob
-from fleetctl.jobs.board import Board
+from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.control import JobControl
+from fleetctl.jobs.fresh import distrust_partial_outputs, succeed
 from fleetctl.jobs.progress import Hooks
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.plan import tasks
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
+from fleetctl.session.session import Session
 
 _LOCK_WAIT_S = 1.0
 
@@ -33,28 +36,54 @@ async def run(
             fix = f"follow it with `fleetctl jobs {label}`, or end it with `fleetctl cancel {label}`"
             raise FleetError("job_running", f"the job {label} has a controller on this machine already", fix)
 
-        old = entries.labelled(control.store, label)
-        entry = old if old and not fresh else entries.new(resolved)
-        entries.check_resumable(entry, resolved)
-        job = ActiveJob(resolved, entry, Board(control.store.tasks(entry), definition.retries))
+        await control.answer_earlier_requests(resolved)
+        old = control.stored_job(label)
+        if old and not fresh:
+            entries.check_resumable(old.entry, resolved)
+        job = ActiveJob(resolved, old.entry, old.board) if old and not fresh else _new_job(resolved)
         job.fresh, job.hooks = fresh, hooks
         # Without `shards`, a `split` has a task for each usable GPU, so the hosts must be counted first.
-        unsized = definition.split is not None and entry.shards is None
+        unsized = definition.split is not None and job.entry.shards is None
+        cancelled = [task for task in job.board.tasks.values() if task.state == "cancelled" and not task.dropped]
+        job.board.requeue(cancelled)
         if not unsized:
-            _fill_board(job, rows)
-        scheduler = await control.scheduler_for(job)
+            _fill_board(job, resolved, rows)
+        scheduler = await control.scheduler()
+        _choose_revision(scheduler.session, job, resolved, rows, refreeze=bool(cancelled))
+        if old and fresh:
+            await succeed(scheduler, old, job)
+        scheduler.find_hosts(job)
         await scheduler.survey(job, everyone=unsized or dry_run or definition.skip_existing)
         if unsized:
             if not (capacity := preview.capacity(job)):
                 return reporting.result(scheduler.session, job, [reporting.nowhere_to_run(job)])
-            entry.shards = min(capacity, definition.split or 1)
-            _fill_board(job, rows)
-        return await control.run(scheduler, job, old if fresh else None)
+            job.entry.shards = min(capacity, definition.split or 1)
+            _fill_board(job, resolved, rows)
+        if old and fresh:
+            distrust_partial_outputs(old, job)
+        return await control.run(job, old.entry if old and fresh else None)
 
 
-def _fill_board(job: ActiveJob, rows: list[Row]) -> None:
-    board, definition, expect = job.board, job.definition, job.definition.expect
-    board.update_rows(tasks.with_shards(definition, rows, job.entry.shards), has_then=definition.then is not None)
-    board.requeue([task for task in board.tasks.values() if task.state == "cancelled"])
-    job.resolved.check_outputs_differ(board.listed())
-    job.entry.outputs_each = len(expect.templates) if expect and not expect.rows else None
+def _new_job(resolved: ResolvedJob) -> ActiveJob:
+    return ActiveJob(resolved, entries.new(resolved), Board([]))
+
+
+def _fill_board(job: ActiveJob, resolved: ResolvedJob, rows: list[Row]) -> None:
+    job.update_rows(resolved, rows)
+    resolved.check_outputs_differ(job.board.listed())
+
+
+def _choose_revision(session: Session, job: ActiveJob, present: ResolvedJob, rows: list[Row], refreeze: bool) -> None:
+    """Freeze a job that is new, or was cancelled. Any other goes on as it was frozen, with a note on what differs."""
+    entry, under_way = job.entry, job.board.state() in UNDER_WAY or not job.board.tasks
+    if entry.revision is None or refreeze:
+        # A finished job that release 0.1.0 stored needs no files, and may not have them any more.
+        with contextlib.nullcontext() if under_way else contextlib.suppress(FleetError):
+            revisions.adopt(entry, revisions.freeze(session, present.job), rows)
+            job.set_definition(present)
+        return
+    with contextlib.nullcontext() if under_way else contextlib.suppress(FleetError):
+        job.files = revisions.frozen_files(job.label, entry.revisions[entry.revision])
+        if changed := revisions.changed_files(session, present.job, job.files):
+            retry = f"`fleetctl retry {job.label}` takes them as they are now, for the tasks that are not done"
+            job.note(f"{job.label} keeps the files that it was frozen with. Changed since: {changed}. {retry}.")

@@ -34,6 +34,7 @@ async def stop(controller: Controller, selection: Selection, everything: bool, a
 
     if not (selection.selectors or selection.pools or selection.models or everything):
         raise UsageError("usage", "say which workers to stop", "give a name, a host or a glob, or --all")
+    selection.workers_only = True
     async with open_session(controller, selection, dry_run) as session:
         await fanout.on_each_host(session, stop_on_host, changes=True)
         recording.record_steps(session)

@@ -15,6 +15,8 @@ FREE_BELOW_MIB = 2000
 JOB_PLACEHOLDERS = ("job", "task_count")
 TASK_PLACEHOLDERS = ("task", "task_number")
 LAUNCH_PLACEHOLDERS = ("worker", "host", "gpus", "devices", "gpu_count", "port")
+RUN = "run"
+"""The placeholder for the job's name and first revision. A parameter or a column of this name wins over it."""
 BUILT_IN = (*JOB_PLACEHOLDERS, *TASK_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS)
 
 
@@ -144,6 +146,13 @@ class Job(Program, frozen=True, kw_only=True):
         names = (name for text in [*self._commands(), *outputs] for name in placeholders(text))
         return [name for name in dict.fromkeys(names) if not name.startswith("rows.")]
 
+    def used_only_beside_the_work(self) -> set[str]:
+        """The columns that only `log` and `then` use. Their values do not change what a task does."""
+        texts = [self.command, self.activate or "", *self.env.values()]
+        texts += [*self.expect.templates, self.expect.rows or ""] if self.expect else []
+        work = {name.removeprefix("rows.") for text in texts for name in placeholders(text)}
+        return {*placeholders(self.log or ""), *self.listed_columns()} - work
+
     def listed_columns(self, then: bool = True) -> list[str]:
         """The columns that the job's commands refer to as {rows.COLUMN}."""
         texts = self._commands()
@@ -174,16 +183,18 @@ def _check_names(job: Job, node: Node) -> None:
     from_file = isinstance(job.each, str)
     has_rows = from_file or (job.expect and job.expect.rows)
     lists = [f"rows.{column}" for column in (job.listed_columns() if has_rows else columns)]
-    known = [*sorted(job.own_names()), *columns, *lists]
+    known = [*sorted(job.own_names()), RUN, *columns, *lists]
     if from_file:
         known += job.used_by_tasks()  # A file's columns are checked when it is read.
     job_wide = ("job", *job.params)
-    check_program(job, node, known, ("host", *job_wide), pinned=True)
-    check_placeholders(keys.get("markers"), job_wide)
+    run = () if RUN in columns else (RUN,)
+    check_program(job, node, known, ("host", *job_wide, *run), pinned=True)
+    check_placeholders(keys.get("markers"), (*job_wide, *run))
     check_placeholders(keys.get("each"), job_wide)
     if job.then:
         check_placeholders(
-            keys["then"].with_text(job.then.command), [*JOB_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS, *job.params, *lists]
+            keys["then"].with_text(job.then.command),
+            [*JOB_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS, *job.params, *run, *lists],
         )
     if job.expect:
         stable = [name for name in known if name not in (*LAUNCH_PLACEHOLDERS, *lists)] + ["host"]

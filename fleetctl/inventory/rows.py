@@ -48,6 +48,13 @@ def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> lis
     return rows
 
 
+def has_column(text: str, origin: str, column: str, wanted: Collection[str]) -> bool:
+    """Whether a file of rows has this column, beside the `wanted` ones."""
+    if origin.lower().endswith((".csv", ".tsv")):
+        return find_header(text, [*wanted, column]) is not None
+    return column in read_rows(text, origin, wanted, 0)[0]
+
+
 def _text_rows(text: str) -> Iterator[tuple[int, Row]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):

@@ -1,29 +1,36 @@
 """What the scheduler keeps in memory about a job that it serves: as a whole, and on each host."""
 
 import collections
+from collections.abc import Sequence
 
 from fleetctl.agent.messages import JobIdentity
 from fleetctl.errors import FleetError
 from fleetctl.inventory.job import Job
-from fleetctl.inventory.template import Value, fill
+from fleetctl.inventory.program import digest
+from fleetctl.inventory.rows import Row
+from fleetctl.inventory.template import fill
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.outputs import Columns, distinct
 from fleetctl.jobs.progress import Hooks
 from fleetctl.jobs.resolved import ResolvedJob
-from fleetctl.model import LocalFile, ObservedTask
+from fleetctl.jobs.revisions import frozen_files
+from fleetctl.model import LocalFile, ObservedTask, Snapshot
 from fleetctl.plan.placement import Placements, placements_if_empty
+from fleetctl.plan.tasks import with_shards
 from fleetctl.remote.launch_spec import workdir_of
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
-from fleetctl.store.jobs import THEN, Attempt, JobEntry, TaskEntry
+from fleetctl.store.jobs import Attempt, JobEntry
 
 
 class ActiveJob:
-    def __init__(self, resolved: ResolvedJob, entry: JobEntry, board: Board) -> None:
-        self.resolved = resolved
+    def __init__(self, present: ResolvedJob, entry: JobEntry, board: Board) -> None:
+        """`present` is the job as the inventory has it."""
         self.entry = entry
         self.board = board
+        self.set_definition(present)
+        self.notes: list[str] = []
         self.hosts: dict[str, JobOnHost] = {}
         self.files: list[LocalFile] = []
         self.secrets: dict[str, str] = {}
@@ -33,10 +40,11 @@ class ActiveJob:
         self.fresh = False
         """It replaces an earlier run, so that run's claims on the hosts do not count against it."""
         self.cancelling = False
+        self.cancel_request: int | None = None
+        """The number of another process's request to cancel, which is answered when the job has ended."""
         self.error: FleetError | None = None
         """What ended the job as a whole."""
         self.durations_s = collections.deque[float](maxlen=500)
-        self._columns: Columns | None = None
 
     @property
     def label(self) -> str:
@@ -46,12 +54,39 @@ class ActiveJob:
     def definition(self) -> Job:
         return self.resolved.job
 
-    async def load(self, session: Session, resolved: ResolvedJob) -> None:
-        """Read the job's files and secrets, so that what would fail on every host is raised before anything starts."""
-        files = session.read_files(resolved.job)
-        session.secrets.forget_missing()
-        self.secrets = await session.secrets.get(resolved.job.secrets)
-        self.resolved, self.files, self.board.retries = resolved, files, resolved.job.retries
+    def set_definition(self, present: ResolvedJob) -> None:
+        """Call this after the inventory has been read again, or the entry's revision has changed."""
+        self._present = present
+        self.resolved = self.resolved_at(self.entry.revision)
+        self.board.retries = present.job.retries
+        self._columns: Columns | None = None
+
+    def resolved_at(self, revision: str | None) -> ResolvedJob:
+        """A task that release 0.1.0 started has no revision, and is taken to have the job's first."""
+        entry = self.entry
+        name = revision or next(iter(entry.revisions), None)
+        return self._present.at(entry.revisions[name], entry) if name else self._present
+
+    def update_rows(self, present: ResolvedJob, rows: Sequence[Row]) -> None:
+        """Bring the board into line with the job's rows and its `then`."""
+        entry, then, expect = self.entry, present.job.then, present.job.expect
+        then_digest = digest(then.command, then.gpu_count) if then else None
+        sharded = with_shards(present.job, rows, entry.shards)
+        self.board.update_rows(sharded, bool(then), entry.then not in (None, then_digest), present.file_columns(rows))
+        entry.then, entry.outputs_each = then_digest, len(expect.templates) if expect and not expect.rows else None
+
+    async def load(self, session: Session) -> None:
+        """Read the frozen files and the secrets, so that what would fail on every host is raised before any start."""
+        entry = self.entry
+        if entry.revision and not self.files and not session.dry_run:
+            self.files = frozen_files(self.label, entry.revisions[entry.revision])
+        self.secrets = await session.secrets.get(self.definition.secrets)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            if self.hooks.on_note:
+                self.hooks.on_note(text)
 
     def add_host(self, visit: Visit) -> bool:
         """Use this host if the job may run there, or has tasks there. Says whether it does."""
@@ -64,20 +99,10 @@ class ActiveJob:
     def marker(self) -> str:
         return fill(self.definition.markers or "", self.definition.constants)
 
-    def values_for(self, task: TaskEntry, host: str, host_columns: Columns) -> dict[str, Value]:
-        """A task's placeholders. `host_columns` are those of the host's `expect.rows` file."""
-        job, columns = self.definition, host_columns
-        rows_on_host = job.expect and job.expect.rows
-        if task.number == THEN and rows_on_host:
-            columns = {
-                column: list(dict.fromkeys(v for done in self.board.listed() for v in done.columns.get(column, ())))
-                for column in job.listed_columns()
-            }
-        elif job.listed_columns() and not rows_on_host:
-            self._columns = self._columns or distinct([t.values for t in self.board.listed()], job.listed_columns())
-            columns = self._columns
-        lists = {f"rows.{column}": tuple(found) for column, found in columns.items()}
-        return {**self.resolved.values(task, self.board.counts.total(), host), **lists}
+    def columns_of_each(self) -> Columns:
+        if self._columns is None:
+            self._columns = distinct([task.values for task in self.board.listed()], self.definition.listed_columns())
+        return self._columns
 
 
 class JobOnHost:
@@ -88,13 +113,21 @@ class JobOnHost:
         self.claimed = False
         """The host carries the job's claim, and has been searched for outputs that exist already."""
         self.searched = False
-        self.prepared = False
+        self.surveyed = False
+        self.prepared: str | None = None
+        """The revision that tasks can start on here."""
+        self.leased = False
+        self.installed: str | None = None
+        """The file set that has been copied here whole, in this run."""
+        self.files_in_use: str | None = None
+        """Why the job cannot put its files here yet."""
         self.blocked: Problem | None = None
         """Why the host gets no more of this job's tasks."""
         self.offers: list[float] = []
         """The loads of the free placements that this host is about to fill."""
         self.placements = Placements([], {})
-        self.columns: Columns = {}
+        self.columns: dict[str, Columns] = {}
+        """By the path of a file of rows on this host."""
         self.successes = self.failures = 0
 
     @property
@@ -104,6 +137,20 @@ class JobOnHost:
     @property
     def identity(self) -> JobIdentity:
         return {"owner": self.job.entry.owner, "claim": self.job.resolved.claim_name(self.host)}
+
+    @property
+    def file_set(self) -> str | None:
+        """The name, on the host, of the present revision's files in its folder."""
+        entry = self.job.entry
+        tree = entry.revisions[entry.revision].tree if entry.revision else None
+        return tree and digest(tree, self.workdir)
+
+    def is_prepared(self, snapshot: Snapshot) -> bool:
+        """`snapshot` must have been taken under the host lock."""
+        entry = self.job.entry
+        return bool(self.prepared and self.prepared == entry.revision) and (
+            not self.file_set or entry.owner in snapshot.leases
+        )
 
     def offer(self, placements: Placements | None) -> None:
         self.placements = placements or Placements([], {})
@@ -116,12 +163,18 @@ class JobOnHost:
     def live_tasks(self) -> list[ObservedTask]:
         """This job's tasks that hold GPUs here, whichever controller started them."""
         identity, tasks = self.identity, self.visit.snapshot.tasks if self.visit.snapshot else ()
-        return [t for t in tasks if t.holds_gpus and (t.claim == identity["claim"] or t.owner == identity["owner"])]
+        owners = {identity["owner"], *self.job.entry.former_owners}
+        return [task for task in tasks if task.holds_gpus and (task.claim == identity["claim"] or task.owner in owners)]
+
+    def former_tasks(self) -> list[ObservedTask]:
+        """The live tasks of the runs that --fresh replaced. Nothing starts here until they have been stopped."""
+        former = self.job.entry.former_owners
+        return [task for task in self.live_tasks() if task.owner in former] if former else []
 
     def wanted(self) -> tuple[Job, int] | None:
         """What could start here, and how many of it."""
         job, board = self.job, self.job.board
-        if job.cancelling or self.blocked or not job.definition.runs_on(self.host):
+        if job.cancelling or self.blocked or self.former_tasks() or not job.definition.runs_on(self.host):
             return None
         first = board.first()
         if board.then and board.then_is_due and first and first.host == self.host.name:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Hashable
+from collections.abc import Coroutine, Hashable, Iterable
 from typing import Any
 
 from fleetctl.errors import FleetError
@@ -44,8 +44,11 @@ class Background:
             if task.done() and not task.cancelled():
                 task.result()
 
-    async def close(self) -> None:
-        tasks, self._tasks = list(self._tasks.values()), {}
+    async def stop(self, keys: Iterable[Hashable]) -> None:
+        tasks = [self._tasks.pop(key) for key in keys if key in self._tasks]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        await self.stop(list(self._tasks))

@@ -5,11 +5,11 @@ The board does no I/O. Code that changes it must save `take_changes()` to the jo
 
 import collections
 import heapq
-import json
 import os
 from collections.abc import Iterable, Sequence
 
 from fleetctl.inventory.rows import Row
+from fleetctl.jobs.matching import FileColumns, match_rows
 from fleetctl.model import Host
 from fleetctl.report import Outputs
 from fleetctl.store.jobs import THEN, Attempt, Request, TaskEntry
@@ -18,15 +18,6 @@ MAX_LOSSES = 5
 """A task fails once its host has gone down under it this many times, since it may be the cause."""
 UNDER_WAY = ("waiting", "running", "lost")
 RETRIABLE = ("failed", "incomplete", "cancelled")
-
-
-def _identities(rows: Iterable[Row]) -> Iterable[tuple[str, int]]:
-    """Tasks are known by their values. Equal rows are told apart by their order."""
-    seen = collections.Counter[str]()
-    for row in rows:
-        text = json.dumps(row, sort_keys=True)
-        seen[text] += 1
-        yield text, seen[text]
 
 
 class Board:
@@ -83,27 +74,29 @@ class Board:
             then.stale = any(not attempt.given_up for attempt in then.open)
             self._set(then, then.state if then.stale else "waiting")
 
-    def update_rows(self, rows: Sequence[Row], has_then: bool) -> None:
-        """Tasks keep their numbers, and new rows get the next ones."""
+    def update_rows(
+        self, rows: Sequence[Row], has_then: bool, new_then: bool = False, columns: FileColumns | None = None
+    ) -> None:
+        """Tasks keep their numbers, and new rows get the next ones. `columns` is for rows that come from a file."""
         old = [task for task in self.tasks.values() if task.number != THEN]
-        known = dict(zip(_identities(task.values for task in old), old, strict=True))
-        added = False
-        for identity, row in zip(_identities(rows) if old else [("", 0)] * len(rows), rows, strict=True):
-            task = known.pop(identity, None)
-            if task is None or task.dropped:
-                number = task.number if task else len(self.tasks) - (THEN in self.tasks)
-                self.tasks.setdefault(number, TaskEntry(number=number, values=row)).dropped = False
-                self._changed.add(number)
-                added = True
-        for task in known.values():
-            if not task.dropped:
+        unmatched, rows_changed = {task.number for task in old if not task.dropped}, False
+        for row, task in zip(rows, match_rows(old, rows, columns), strict=True):
+            values = columns.used_part(row) if columns else row
+            if task is None:
+                number = len(self.tasks) - (THEN in self.tasks)
+                task = self.tasks[number] = TaskEntry(number=number, dropped=True)
+            if task.dropped or task.values != values:
+                task.dropped, task.values, rows_changed = False, values, True
                 self._changed.add(task.number)
-            task.dropped = True
+            unmatched.discard(task.number)
+        for number in unmatched:
+            self.tasks[number].dropped = True
+        self._changed |= unmatched
         if has_then or THEN in self.tasks:
             then = self.tasks.setdefault(THEN, TaskEntry(number=THEN))
-            then.dropped = not has_then
+            new_then, then.dropped = new_then or then.dropped, not has_then
             self._changed.add(THEN)
-        if added:
+        if rows_changed or unmatched or new_then:
             self._outdate_then()
         self._index()
 
@@ -123,8 +116,9 @@ class Board:
             pass
         return task
 
-    def begin(self, task: TaskEntry, host: Host, gpus: tuple[int, ...]) -> Attempt:
-        attempt = Attempt(key=os.urandom(8).hex(), host=host.name, instance=host.instance, gpus=gpus)
+    def begin(self, task: TaskEntry, host: Host, gpus: tuple[int, ...], revision: str | None = None) -> Attempt:
+        attempt = Attempt(key=os.urandom(8).hex(), host=host.name, instance=host.instance, gpus=gpus, revision=revision)
+        task.revision, task.notes = revision, ()
         task.open.append(attempt)
         task.attempts += 1
         task.host, task.gpus, task.exit_code, task.reason, task.log = host.name, gpus, None, None, ()
@@ -143,7 +137,7 @@ class Board:
         attempt.confirmed, attempt.silent_since, attempt.host, attempt.given_up = True, None, host.name, False
         attempt.instance = host.instance
         if task.state != "done":
-            task.host, task.gpus, task.log_path = host.name, attempt.gpus, log_path
+            task.host, task.gpus, task.log_path, task.revision = host.name, attempt.gpus, log_path, attempt.revision
         self._set(task, "running" if task.state in ("lost", "waiting") else task.state)
 
     def _close(self, key: str) -> tuple[TaskEntry, Attempt]:
@@ -184,7 +178,7 @@ class Board:
         """The first copy to finish wins."""
         task, attempt = self._close(key)
         if task.state != "done":
-            task.gpus, task.exit_code = attempt.gpus, 0
+            task.gpus, task.exit_code, task.revision = attempt.gpus, 0, attempt.revision
             self.mark_done(task, attempt.host, outputs, columns)
 
     def mark_done(self, task: TaskEntry, host: str, outputs: Outputs | None, columns: dict[str, list[str]]) -> None:
@@ -208,10 +202,16 @@ class Board:
 
     def requeue(self, tasks: Iterable[TaskEntry]) -> None:
         for task in tasks:
-            task.failures, task.vanished, task.forced = 0, 0, task.state == "done"
+            task.failures, task.vanished, task.forced = 0, 0, task.forced or task.state == "done"
             for attempt in task.open:
                 attempt.given_up = True
             self._set(task, "waiting")
+
+    def force(self, tasks: Iterable[TaskEntry]) -> None:
+        """Have these tasks run even if their outputs exist."""
+        for task in tasks:
+            task.forced = True
+            self._changed.add(task.number)
 
     def to_retry(self, request: Request) -> list[TaskEntry]:
         """The tasks that did not succeed. If the request names tasks, those, even if they are done."""

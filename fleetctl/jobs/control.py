@@ -1,14 +1,18 @@
-"""Taking control of a job for the length of one command. A job has one controller at a time, under a local lock."""
+"""Taking control of a job for the length of one command. A job has one controller at a time, under a local lock.
+
+A `retry` or a `cancel` that cannot get the lock leaves a request in the job store. Whoever holds the lock carries out
+the requests in order, and deletes each one only when it is done. So none is lost, and none undoes a later one.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
 from fleetctl import files
-from fleetctl.jobs import finish, preview
+from fleetctl.jobs import claims, entries, finish, preview, requests
 from fleetctl.jobs.active import ActiveJob
-from fleetctl.jobs.board import UNDER_WAY
-from fleetctl.jobs.claims import foreign_claim
+from fleetctl.jobs.board import UNDER_WAY, Board
+from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.jobs.scheduler import Scheduler, open_scheduler
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
@@ -27,6 +31,7 @@ class JobControl(contextlib.AsyncExitStack):
         super().__init__()
         self._controller = controller
         self._dry_run = dry_run
+        self._scheduler: Scheduler | None = None
         self.store = self.enter_context(contextlib.closing(JobStore(controller.inventory.path)))
 
     async def lock(self, label: str, give_up: Callable[[], bool]) -> bool:
@@ -41,36 +46,71 @@ class JobControl(contextlib.AsyncExitStack):
             await asyncio.sleep(0.05)
         return True
 
-    async def scheduler_for(self, job: ActiveJob) -> Scheduler:
-        scheduler = await self.enter_async_context(open_scheduler(self._controller, self.store, self._dry_run))
-        scheduler.find_hosts(job)
-        return scheduler
+    async def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            self._scheduler = await self.enter_async_context(
+                open_scheduler(self._controller, self.store, self._dry_run)
+            )
+        return self._scheduler
 
-    async def run(self, scheduler: Scheduler, job: ActiveJob, replacing: JobEntry | None = None) -> JobsReport:
-        """Check the job, store it, and serve it to its end."""
-        board, entry = job.board, job.entry
+    def stored_job(self, label: str) -> ActiveJob | None:
+        entry = entries.labelled(self.store, label)
+        if entry is None:
+            return None
+        return ActiveJob(ResolvedJob.of_entry(self._controller.inventory, entry), entry, Board(self.store.tasks(entry)))
+
+    async def answer_earlier_requests(self, resolved: ResolvedJob, before: int | None = None) -> None:
+        """Carry out the requests that were waiting when we took the lock, or only those made `before` our own."""
+        for number, request in {} if self._dry_run else self.store.requests_for(resolved.label).items():
+            if before is not None and number >= before:
+                break
+            if request.cancel:
+                await self.cancel(resolved, number)
+            elif job := self.stored_job(resolved.label):
+                await requests.carry_out_retry((await self.scheduler()).session, job, request)
+                self.store.save(job.entry, job.board.take_changes(), answered=number)
+
+    def job_to_cancel(self, resolved: ResolvedJob) -> ActiveJob:
+        """A job that was not run from here can be cancelled too, for when its own controller is gone."""
+        job = self.stored_job(resolved.label) or ActiveJob(resolved, entries.new(resolved), Board([]))
+        job.cancelling, job.board.retries = True, 0
+        return job
+
+    async def cancel(self, resolved: ResolvedJob, request_number: int) -> ActiveJob:
+        job, scheduler = self.job_to_cancel(resolved), await self.scheduler()
+        job.stored = entries.labelled(self.store, resolved.label) is not None
+        scheduler.find_hosts(job)
+        await scheduler.survey(job, everyone=False)
+        await self._serve_to_the_end(job)
+        self.store.answer(request_number)
+        return job
+
+    async def run(self, job: ActiveJob, replacing: JobEntry | None = None, answering: int | None = None) -> JobsReport:
+        """Check the job, store it, and serve it to its end. `answering` is the request that its board now meets."""
+        scheduler, board, entry = await self.scheduler(), job.board, job.entry
         for here in job.hosts.values():
-            if here.visit.snapshot and (error := foreign_claim(here, here.visit.snapshot)):
+            if here.visit.snapshot and (error := claims.foreign_claim(here, here.visit.snapshot)):
                 raise error
-        if board.state() in UNDER_WAY or (board.then and board.state() != "done"):
-            await job.load(scheduler.session, job.resolved)
+        if board.state() in UNDER_WAY:
+            await job.load(scheduler.session)
         if self._dry_run:
             return await preview.dry_run(scheduler, job)
-        # A request that no controller took up was meant for the run before this one.
-        self.store.drop_requests(entry)
         if board.state() in ("waiting", "running"):
             entry.announced = None
-        self.store.save(entry, board.take_changes(), replacing)
+        self.store.save(entry, board.take_changes(), replacing, answering or 0)
         job.stored = True
-        if job.hooks.on_begun:
-            job.hooks.on_begun(entry.label)
-        await serve_to_the_end(scheduler, job)
-        return await finish.announce(scheduler.session, self.store, job)
+        await claims.claim_first_host(scheduler.session, job)
+        await self._serve_to_the_end(job)
+        report = await finish.announce(scheduler.session, self.store, job)
+        if job.cancel_request:
+            self.store.answer(job.cancel_request)
+        return report
 
-
-async def serve_to_the_end(scheduler: Scheduler, job: ActiveJob) -> None:
-    scheduler.serve(job)
-    await scheduler.next_ended()
-    if job.error:
-        raise job.error
-    await finish.release_hosts(scheduler.session, job)
+    async def _serve_to_the_end(self, job: ActiveJob) -> None:
+        scheduler = await self.scheduler()
+        if not job.error:
+            scheduler.serve(job)
+            await scheduler.next_ended()
+        if job.error:
+            raise job.error
+        await finish.release_hosts(scheduler.session, job)

@@ -8,6 +8,7 @@ from fleetctl.inventory.job import Job
 from fleetctl.inventory.schema import Inventory
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.resolved import ResolvedJob, job_named
+from fleetctl.jobs.revisions import changed_keys
 from fleetctl.store.jobs import THEN, JobEntry, JobStore
 from fleetctl.text import some
 
@@ -68,9 +69,10 @@ def check_split(entry: JobEntry, job: Job) -> None:
 
 def check_resumable(entry: JobEntry, resolved: ResolvedJob) -> None:
     check_split(entry, resolved.job)
-    if resolved.job.command != entry.command:
-        fix = f"{_begin_again(entry)}, or run only what failed with `fleetctl retry {entry.label}`"
-        raise UsageError("job_changed", f"the command of {entry.label} has changed since it began", fix)
+    if keys := changed_keys(entry, resolved.job):
+        fix = f"{_begin_again(entry)}, or change only the tasks that are not done with `fleetctl retry {entry.label}`"
+        changed = f"the {' and '.join(keys)} of {entry.label} {'has' if len(keys) == 1 else 'have'} changed"
+        raise UsageError("job_changed", f"{changed} since it was frozen", fix)
     if entry.params != resolved.params:
         message = f"a default of {entry.name}'s `params` has changed since it began"
         raise UsageError("job_changed", message, "add --fresh")

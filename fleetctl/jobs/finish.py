@@ -6,6 +6,7 @@ from fleetctl.events import recording
 from fleetctl.jobs import reporting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY
+from fleetctl.jobs.preparing import release_files
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import JobsReport, Problem
 from fleetctl.session import fanout
@@ -24,6 +25,7 @@ async def release_hosts(session: Session, job: ActiveJob) -> None:
         nonlocal unmarked
         here = job.hosts[visit.host.name]
         await agent.ping()
+        release_files(here, agent)
         if visit.host.name == unmarked:
             missing = [path for task in board.listed() if task.outputs for path in task.outputs.missing]
             text = "".join(f"{line}\n" for line in [state, *missing])

@@ -12,8 +12,9 @@ from fleetctl.agent.messages import JobIdentity, LaunchSpec, Watch
 from fleetctl.jobs import results
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
-from fleetctl.jobs.claims import foreign_claim
-from fleetctl.jobs.preparing import prepare_host
+from fleetctl.jobs.claims import claim, foreign_claim
+from fleetctl.jobs.launching import begin_task
+from fleetctl.jobs.preparing import prepare_host, release_files
 from fleetctl.model import Snapshot
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient, HostLock
@@ -37,9 +38,6 @@ class Dispatcher(Protocol):
 
     def choose(self, jobs: Sequence[JobOnHost], snapshot: Snapshot) -> Choices:
         """Where tasks should start on this host now. It changes no board."""
-
-    def begin(self, here: JobOnHost, placement: Placement, snapshot: Snapshot) -> LaunchSpec:
-        """Take the job's next task for a placement, and open an attempt for it on the board."""
 
     def save(self) -> None:
         """Store the changes on the boards."""
@@ -86,9 +84,10 @@ class HostLoop:
         return self._dispatcher.jobs_on(self.visit)
 
     async def _wait_for_work(self) -> None:
-        if all(here.claimed and not (here.attempts() or here.live_tasks() or here.wanted()) for here in self._jobs()):
+        if not any(not h.claimed or h.leased or h.attempts() or h.live_tasks() or h.wanted() for h in self._jobs()):
             for here in self._jobs():
                 here.offer(None)
+                here.files_in_use = None
             self._dispatcher.save()
             await self._woken.wait()
 
@@ -99,11 +98,13 @@ class HostLoop:
         jobs = [here for here in self._jobs() if here.claimed]
         snapshot, unprepared = await self._count_and_start(jobs, agent)
         for here in unprepared:
-            here.blocked = await prepare_host(self._session, here, agent)
-            here.prepared = True
-            self._woken.set()
+            await prepare_host(self._session, here, agent)
+            if not here.files_in_use:
+                self._woken.set()
         for here in jobs:
             await results.settle_ended(here, agent, snapshot)
+            if here not in unprepared and not here.attempts() and not self._woken.is_set():
+                release_files(here, agent)
         self._dispatcher.save()
         # Only now that the results are stored may the host delete their records.
         if spent := [key for here in jobs if not here.job.error for key in results.spent_records(here, snapshot)]:
@@ -112,22 +113,22 @@ class HostLoop:
 
     async def _claim(self, here: JobOnHost, agent: AgentClient) -> None:
         job = here.job
-        async with agent.lock(jobs=[here.identity]) as lock:
-            if error := foreign_claim(here, lock.snapshot):
-                job.error = error
-                return
-            self.visit.problems.clear()
-            if not job.cancelling and job.board.state() != "done":
-                await agent.set_claim(here.identity["claim"], job.entry.owner)
+        snapshot = await claim(here, agent)
+        if job.error:
+            return
+        self.visit.problems.clear()
+        # A `retry` waits for this, so that it also covers the tasks that failed while no controller ran.
+        results.confirm_attempts(here, snapshot)
+        await results.settle_ended(here, agent, snapshot)
         if job.definition.markers and job.board.state() in UNDER_WAY:
             await agent.set_marker(here.workdir, job.marker(), None)
         await results.search_for_outputs(here, agent)
         self._dispatcher.save()
         here.searched = True
         # With `skip_existing`, a task's outputs may be on a host that has not been searched yet.
-        while job.definition.skip_existing and any(
-            h.visit.state == "up" and not h.searched for h in job.hosts.values()
-        ):
+        while job.definition.skip_existing and here in self._jobs():
+            if all(other.searched or other.visit.state != "up" for other in job.hosts.values()):
+                break
             await asyncio.sleep(0.02)
         here.claimed = True
         self._woken.set()
@@ -175,12 +176,17 @@ class HostLoop:
             if not here.job.definition.expect:
                 await results.settle_ended(here, agent, lock.snapshot)
         choices = self._dispatcher.choose(jobs, lock.snapshot)
-        if unprepared := [here for here in choices if not here.prepared]:
-            return unprepared
+        unprepared = [here for here in choices if not here.is_prepared(lock.snapshot)]
         started: list[tuple[JobOnHost, LaunchSpec]] = []
         for here, placements in choices.items():
-            started += [(here, self._dispatcher.begin(here, placement, lock.snapshot)) for placement in placements]
-            here.offers = here.offers[len(placements) :]
+            for placement in placements:
+                # Reading a task's rows takes a request, and meanwhile the job may change or run out of tasks.
+                if here.is_prepared(lock.snapshot) and here.wanted():
+                    here.offers = here.offers[1:]
+                    if spec := await begin_task(here, agent, placement, lock.snapshot):
+                        started.append((here, spec))
+                    else:
+                        self._woken.set()
         if started:
             self._dispatcher.save()
             problems = await lock.start_tasks([spec for _, spec in started])
@@ -190,4 +196,4 @@ class HostLoop:
                     here.job.board.vanished(key, started=False)
                 else:
                     here.job.board.open[key][1].confirmed = True
-        return []
+        return unprepared

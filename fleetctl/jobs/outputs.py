@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fleetctl import files
 from fleetctl.errors import FleetError
+from fleetctl.inventory.job import RUN
 from fleetctl.inventory.rows import Row, read_rows
 from fleetctl.inventory.template import fill, placeholders
 from fleetctl.jobs.resolved import ResolvedJob
@@ -26,6 +27,11 @@ class BadRows(FleetError):
 
 def distinct(rows: Sequence[Row], columns: Sequence[str]) -> Columns:
     return {column: list(dict.fromkeys(row[column] for row in rows if column in row)) for column in columns}
+
+
+def _merged(row: Row, values: dict[str, str], users_own: set[str]) -> dict[str, str]:
+    """The task's values win over the row's, but a column called `run` wins over fleetctl's own {run}."""
+    return row | values | ({RUN: row[RUN]} if RUN in row and RUN not in users_own else {})
 
 
 class OutputChecker:
@@ -75,7 +81,11 @@ class OutputChecker:
                 await self.rows(task, required),
                 self._resolved.values(task, self._task_count, self._host.name),
             )
-            paths = [fill(template, row | values) for row in rows or () for template in job.expect.templates]
+            paths = [
+                fill(template, _merged(row, values, {*task.values, *self._resolved.params}))
+                for row in rows or ()
+                for template in job.expect.templates
+            ]
             columns = distinct(rows or (), job.listed_columns()) if job.expect.rows else {}
             expected.append((list(dict.fromkeys(paths)), columns) if rows else None)
         everything, absent = [path for entry in expected if entry for path in entry[0]], set[str]()

@@ -1,36 +1,130 @@
-"""Making a host ready for a job, before the first task starts there."""
+"""Making a host ready for a job's revision, before a task starts there."""
 
 import asyncio
+import contextlib
+from collections.abc import Sequence
 
+from fleetctl.agent.messages import LeaseFiles
+from fleetctl.errors import FleetError
+from fleetctl.inventory.job import Job
 from fleetctl.jobs.active import JobOnHost
-from fleetctl.jobs.outputs import BadRows, distinct
+from fleetctl.jobs.outputs import BadRows
 from fleetctl.jobs.results import output_checker
+from fleetctl.jobs.revisions import changed_files
+from fleetctl.model import LocalFile
 from fleetctl.remote.client import AgentClient
+from fleetctl.remote.copy import facts_of
+from fleetctl.remote.launch_spec import workdir_of
 from fleetctl.remote.prepare import WHOLE_SETUP_S
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
+from fleetctl.text import encodable, some
+from fleetctl.transport.channel import Refused
 
 _OFFER_STANDS_S = 5.0
 
 
-async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) -> Problem | None:
-    """Copy the files, run the setup and read the rows. Returns what keeps the job from running here."""
-    job, first = here.job.definition, here.job.board.first()
-    if job.needs_preparing:
-        # Tasks wait for this host's GPUs through a quick copy. During a long setup they go to other hosts.
-        withdrawal = asyncio.get_running_loop().call_later(_OFFER_STANDS_S, here.offers.clear)
-        try:
-            if problem := await session.preparer(here.visit, agent).prepare(job, here.job.files, WHOLE_SETUP_S):
-                return problem
-        finally:
-            withdrawal.cancel()
-    if not await agent.is_folder(here.workdir):
+async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) -> None:
+    """Afterwards the host is `prepared` for the revision, or `blocked`, or waits for its turn with the files."""
+    job, revision = here.job, here.job.entry.revision
+    # Tasks wait for this host's GPUs through a quick copy. During a long setup they go to other hosts.
+    withdrawal = asyncio.get_running_loop().call_later(_OFFER_STANDS_S, here.offers.clear)
+    here.prepared = None
+    try:
+        problem = await _prepare(session, here, agent, job.definition, job.files)
+    except Refused as error:
+        if error.code == "busy":
+            raise
+        problem = error.problem()
+    finally:
+        withdrawal.cancel()
+    if job.entry.revision != revision:
+        return  # A `retry` came meanwhile.
+    here.blocked = problem
+    if problem:
+        release_files(here, agent)
+    elif not here.files_in_use:
+        here.prepared = revision
+
+
+def release_files(here: JobOnHost, agent: AgentClient) -> None:
+    if here.leased:
+        agent.release_files(here.job.entry.owner)
+        here.leased, here.prepared = False, None
+
+
+async def _prepare(
+    session: Session, here: JobOnHost, agent: AgentClient, job: Job, files: Sequence[LocalFile]
+) -> Problem | None:
+    preparer, file_set = session.preparer(here.visit, agent), here.file_set
+    here.files_in_use = None
+    if file_set:
+        stale = await _lease(session, here, agent, job, files, file_set)
+        if here.files_in_use:
+            return None
+        if isinstance(stale, Problem):
+            return stale
+        await preparer.send(job, stale)
+        here.installed = file_set
+    if job.setup and (problem := await preparer.set_up(job, files, WHOLE_SETUP_S, file_set)):
+        return problem
+    if not await agent.is_folder(workdir_of(job, here.host)):
         return Problem("no_workdir", f"the folder {job.workdir} does not exist", fix="create it, or correct `workdir`")
-    if first and job.expect and job.expect.rows:
+    return await _check_rows(here, agent, job)
+
+
+async def _lease(
+    session: Session, here: JobOnHost, agent: AgentClient, job: Job, files: Sequence[LocalFile], file_set: str
+) -> list[LocalFile] | Problem:
+    """Take the lease on the job's files, and return those to send."""
+    first_time, here.installed, label = here.installed != file_set, None, here.job.label
+    request = LeaseFiles(
+        owner=here.job.entry.owner,
+        job=label,
+        file_set=file_set,
+        folder=workdir_of(job, here.host),
+        files=facts_of(files),
+        inventory_name=session.inventory.path.name,
+    )
+    reply = await agent.lease_files(request)
+    here.leased = reply.conflict is None
+    if reply.conflict:
+        user = "its own earlier revision" if reply.conflict.job == label else f"the job {reply.conflict.job}"
+        here.files_in_use = f"it waits its turn, since {user} needs other content in {reply.conflict.path}"
+        here.installed = None if first_time else file_set
+        return []
+    displaced, changed = ([f for i, f in enumerate(files) if i in found] for found in (reply.displaced, reply.changed))
+    if (displaced or changed) and (edits := _edits_in_place(session, job, files, reply.project_inode)):
+        message = f"the job runs in your own project folder, which has changed since it was frozen: {edits}"
+        fix = (
+            f"go on with the files as they are now, with `fleetctl retry {label}`; `workdir: runs/{{run}}` avoids this"
+        )
+        return Problem("working_copy", message, fix=fix)
+    if first_time:
+        return displaced + changed
+    if changed:
+        names = some([encodable(file.name) for file in changed])
+        here.job.note(
+            f"Changed on {here.host.name} while {label} ran, and not put back, in case it is output: {names}."
+        )
+    return displaced
+
+
+def _edits_in_place(session: Session, job: Job, files: Sequence[LocalFile], project_inode: int | None) -> str | None:
+    """On `local`, or with a shared home, the host's folder may be the user's own. Its edits are never overwritten."""
+    with contextlib.suppress(OSError, FleetError):
+        if session.inventory.path.parent.stat().st_ino == project_inode:
+            return changed_files(session, job, files)
+    return None
+
+
+async def _check_rows(here: JobOnHost, agent: AgentClient, job: Job) -> Problem | None:
+    """A malformed row is better found now than after hours of work. The task may yet write the file."""
+    here.columns.clear()
+    first = here.job.board.first()
+    if first and job.expect and job.expect.rows and here.job.resolved.is_shared(job.expect.rows):
         try:
-            # A malformed row is better found now than after hours of work. The task may yet write the file.
-            rows = await output_checker(here, agent).rows(first, required=bool(job.listed_columns(then=False)))
+            await output_checker(here, agent).rows(first, required=bool(job.listed_columns(then=False)))
         except BadRows as error:
             return error.problem()
-        here.columns = distinct(rows or [], job.listed_columns())
     return None

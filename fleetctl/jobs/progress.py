@@ -18,6 +18,8 @@ class Progress(Struct, frozen=True):
 class Hooks(Struct):
     on_progress: Callable[[Progress], None] | None = None
     on_begun: Callable[[str], None] | None = None
-    """Called with the job's name, once the job has been checked and stored."""
+    """Called with the job's name, once a task has started or the job has good reason to wait."""
+    on_note: Callable[[str], None] | None = None
+    """Called with each note that should not wait for the report."""
     patience_s: float | None = None
     """How long to wait for silent hosts once nothing else is left to do. None is twice their timeout."""

@@ -9,23 +9,25 @@ from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.outputs import MAX_MISSING_KEPT
 from fleetctl.jobs.resolved import task_name
+from fleetctl.jobs.revisions import note_on_mixed_revisions
 from fleetctl.plan.placement import Placement, describe_obstacles, placements_if_empty
 from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
 from fleetctl.session.session import Session
 from fleetctl.store.jobs import JobEntry, TaskEntry
 from fleetctl.text import count, some
 
+_MAX_TASK_NOTES = 20
 Planned = Mapping[int, tuple[str, Placement]]
 """In a dry run, the host and the GPUs that each task would get."""
 
 
-def _task(label: str, task: TaskEntry, planned: Planned) -> Task:
+def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
     host, gpus = task.host, task.gpus
     if task.number in planned:
         host, placement = planned[task.number]
         gpus = placement.gpus
     return Task(
-        name=task_name(label, task.number),
+        name=task_name(entry.label, task.number),
         params=task.values,
         state=task.state,
         host=host,
@@ -33,6 +35,7 @@ def _task(label: str, task: TaskEntry, planned: Planned) -> Task:
         attempts=task.attempts,
         exit_code=task.exit_code,
         reason=task.reason,
+        revision=entry.revision if task.state == "waiting" else task.revision,
     )
 
 
@@ -56,8 +59,18 @@ def job_report(entry: JobEntry, board: Board, controlled: bool, planned: Planned
         controlled=controlled,
         waiting_for=tuple(entry.waiting_for) if state in UNDER_WAY else (),
         outputs=outputs,
-        tasks=tuple(_task(entry.label, task, planned or {}) for task in [*listed, *filter(None, [board.then])]),
+        tasks=tuple(_task(entry, task, planned or {}) for task in [*listed, *filter(None, [board.then])]),
     )
+
+
+def notes_on(entry: JobEntry, board: Board) -> list[str]:
+    """What a reader of the results should know. Tasks with the same note share it."""
+    names_by_note = collections.defaultdict[str, list[str]](list)
+    for task in [*board.listed(), *filter(None, [board.then])]:
+        for note in task.notes:
+            names_by_note[note].append(task_name(entry.label, task.number))
+    shared = [f"{some(names, 3)}: {note}" for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]]
+    return note_on_mixed_revisions(entry, board) + shared
 
 
 def result(
@@ -69,6 +82,7 @@ def result(
 ) -> JobsReport:
     errors = (*session.problems, *_host_problems(job), *problems)
     report = job_report(job.entry, job.board, False, planned)
+    notes = (*job.notes, *notes_on(job.entry, job.board), *notes)
     return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
 
 

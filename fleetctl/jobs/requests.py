@@ -1,31 +1,46 @@
-"""Carrying out a `retry` or a `cancel` that another process has left in the job store."""
+"""`retry`, as a request that whichever process controls the job carries out."""
 
 from fleetctl import inventory as inventories
 from fleetctl.errors import FleetError
+from fleetctl.jobs import revisions
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.session.session import Session
 from fleetctl.store.jobs import Request
 
 
-async def carry_out(session: Session, job: ActiveJob, request: Request) -> None:
-    job.cancelling = request.cancel
-    try:
-        if not request.cancel:
-            await _reload(session, job)
-            job.board.requeue(job.board.to_retry(request))
-        job.entry.refusal = None
-    except FleetError as error:
-        job.entry.refusal = error.problem()
+def apply_retry(job: ActiveJob, present: ResolvedJob, request: Request) -> None:
+    """Take in the request's rows, and requeue its tasks. `present` is the job as the inventory has it.
 
-
-async def _reload(session: Session, job: ActiveJob) -> None:
-    """Take the job as the inventory now has it, and give every host another chance."""
-    controller, entry = session.controller, job.entry
-    controller.inventory = inventories.load(controller.inventory.path)
-    resolved = ResolvedJob(controller.inventory, entry.name, entry.params, entry.label)
-    resolved.check_values(job.board.listed())
-    await job.load(session, resolved)
-    entry.command = resolved.job.command
+    The new revision is adopted only if a task is left to run on it. Otherwise `run` would take old results for new.
+    """
+    board, entry = job.board, job.entry
+    if request.rows:
+        job.update_rows(present, request.rows)
+    board.requeue(board.to_retry(request))
+    if request.revision and board.state() in UNDER_WAY:
+        revisions.adopt(entry, request.revision, request.rows)
+        entry.announced = None
+    job.set_definition(present)
     for here in job.hosts.values():
-        here.blocked, here.failures, here.prepared = None, 0, False
+        here.blocked, here.failures, here.prepared = None, 0, None
+
+
+async def carry_out_retry(session: Session, job: ActiveJob, request: Request) -> None:
+    """For another process's request. If it cannot be met, nothing changes, and the entry says why."""
+    entry = job.entry
+    try:
+        present = ResolvedJob(inventories.load(session.inventory.path), entry.name, entry.params, entry.label)
+        frozen = present.at(request.revision, entry) if request.revision else present
+        frozen.check_values(request.rows or [task.values for task in job.board.listed()])
+        files = revisions.frozen_files(job.label, request.revision) if request.revision else job.files
+        session.secrets.forget_missing()
+        secrets = await session.secrets.get(present.job.secrets)
+    except FleetError as error:
+        entry.refusal = error.problem()
+        return
+    apply_retry(job, present, request)
+    if entry.revision is None or entry.revisions[entry.revision] == request.revision:
+        job.files = files
+    job.secrets, entry.refusal = secrets, None

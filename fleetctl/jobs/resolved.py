@@ -1,5 +1,6 @@
 """A job of the inventory, with its parameters filled in: its rows, its tasks' values, and their launch specs."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,16 +10,17 @@ from msgspec.structs import replace
 from fleetctl import files
 from fleetctl.agent.messages import LaunchSpec
 from fleetctl.errors import FleetError, UsageError
-from fleetctl.inventory.job import LAUNCH_PLACEHOLDERS, Job
+from fleetctl.inventory.job import LAUNCH_PLACEHOLDERS, RUN, Expect, Job
 from fleetctl.inventory.program import digest
-from fleetctl.inventory.rows import SUFFIXES, Row, read_rows
+from fleetctl.inventory.rows import SUFFIXES, Row, has_column, read_rows
 from fleetctl.inventory.schema import Inventory
 from fleetctl.inventory.template import Value, fill, placeholders
+from fleetctl.jobs.matching import FileColumns
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan import tasks
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.launch_spec import program_spec, workdir_of
-from fleetctl.store.jobs import THEN, JobEntry, TaskEntry
+from fleetctl.store.jobs import THEN, JobEntry, Revision, TaskEntry
 from fleetctl.text import nearest
 
 
@@ -40,7 +42,8 @@ class ResolvedJob:
         job = job_named(inventory, name)
         self.params = tasks.resolve_params(job, given)
         self.label = label or tasks.label_of(job, self.params)
-        self.job = replace(job, constants={**self.params, "job": name})
+        self.job = replace(job, constants={RUN: f"{{{RUN}}}", **self.params, "job": name})
+        self._unfrozen_constants = self.job.constants
         self._folder = inventory.path.parent
 
     @classmethod
@@ -52,56 +55,99 @@ class ResolvedJob:
             stand_in = Job(name=entry.name, command=entry.command, params=dict(entry.params))
             return cls(replace(inventory, jobs=(stand_in,)), entry.name, entry.params, entry.label)
 
-    def check_values(self, listed: Sequence[TaskEntry]) -> None:
-        """Refuse an edited command that uses a value which the stored tasks do not have."""
-        for name in set(self.job.used_by_tasks()) - self.job.own_names():
-            if any(name not in task.values for task in listed):
-                raise UsageError(
-                    "job_changed", f"the tasks of {self.label} have no {{{name}}}", "begin again with --fresh"
-                )
+    def at(self, revision: Revision, entry: JobEntry) -> "ResolvedJob":
+        """The same job, with a revision's frozen keys in place of the inventory's."""
+        frozen, first = copy.copy(self), next(iter(entry.revisions), "")
+        frozen.job = replace(
+            self.job,
+            command=revision.command,
+            workdir=revision.workdir,
+            activate=revision.activate,
+            env=revision.env,
+            strict=revision.strict,
+            expect=Expect(rows=revision.expect_rows, paths=revision.expect_paths) if revision.expect_paths else None,
+            constants={**self.job.constants, RUN: self.params.get(RUN, f"{self.label}-{first}")},
+        )
+        return frozen
+
+    def _needed_columns(self) -> list[str]:
+        return [name for name in self.job.used_by_tasks() if name not in {RUN, *self.job.own_names()}]
+
+    def check_values(self, rows: Sequence[Row]) -> None:
+        """Refuse a command that uses a value which the rows do not have."""
+        for name in self._needed_columns():
+            if any(name not in row for row in rows):
+                message = f"the tasks of {self.label} have no {{{name}}}"
+                raise UsageError("job_changed", message, "begin again with --fresh")
+
+    def _wanted_columns(self) -> list[str]:
+        job = self.job
+        return self._needed_columns() + ([] if job.expect and job.expect.rows else job.listed_columns())
 
     def rows(self) -> list[Row]:
+        """The rows of `each`. Those of a file have all its columns."""
         job = self.job
         if not isinstance(job.each, str):
             return tasks.product(job, job.each) if isinstance(job.each, dict) else list(job.each or [{}])
         path = Path(self._folder, os.path.expanduser(fill(job.each, job.constants)))
-        wanted = [name for name in job.used_by_tasks() if name not in job.own_names()]
-        if not (job.expect and job.expect.rows):
-            wanted += job.listed_columns()
         try:
             if not path.name.lower().endswith(SUFFIXES):
                 raise FleetError("rows", f"{path} is no .csv, .jsonl or .txt file", "give it one of those endings")
-            rows = read_rows(files.read_text(path), str(path), list(dict.fromkeys(wanted)), tasks.MAX_TASKS)
+            rows = self._read_rows(files.read_text(path), str(path))
         except FleetError as error:
             raise UsageError(error.code, error.message, error.fix) from None
         tasks.check_count(job, len(rows))
         if clash := next((name for name in job.used_by_tasks() if name in job.own_names() and name in rows[0]), None):
             message = f"{{{clash}}} is both a column of {path} and one of the job's own placeholders"
             raise UsageError("rows", message, "rename the column")
-        # A task is known by the values that it uses, so a column of notes can change without making it another.
-        used = {
-            *wanted,
-            *(name for text in (job.expect.templates if job.expect else ()) for name in placeholders(text)),
-        }
-        return [{name: value for name, value in row.items() if name in used} for row in rows] if wanted else rows
+        return rows
+
+    def _read_rows(self, text: str, path: str) -> list[Row]:
+        wanted = list(dict.fromkeys(self._wanted_columns()))
+        # {run} is the file's column of that name if it has one, and otherwise fleetctl's own placeholder.
+        if RUN in self.job.used_by_tasks() and RUN not in self.params and has_column(text, path, RUN, wanted):
+            wanted.append(RUN)
+        return read_rows(text, path, wanted, tasks.MAX_TASKS)
+
+    def file_columns(self, rows: Sequence[Row]) -> FileColumns | None:
+        """A task keeps only the columns that the job uses, so a column of notes can change without harm."""
+        job = self.job
+        if not isinstance(job.each, str):
+            return None
+        wanted = {*self._wanted_columns(), *({RUN} & {*job.used_by_tasks()} & rows[0].keys())}
+        outputs = (name for text in (job.expect.templates if job.expect else ()) for name in placeholders(text))
+        shards = ("start", "end") if job.split else (tasks.SHARD,) if job.shards else ()
+        used = frozenset({*wanted, *outputs, *shards}) if wanted else None
+        return FileColumns(used, frozenset(job.used_only_beside_the_work()))
+
+    def is_shared(self, template: str) -> bool:
+        """Whether a template has one value for all the tasks on a host."""
+        return {"host", "task_count", *self.job.constants} >= set(placeholders(template))
 
     def values(self, task: TaskEntry, task_count: int, host: str) -> dict[str, str]:
         numbers = {"task": str(task.number), "task_number": str(task.number + 1), "task_count": str(task_count)}
         own = {name: value for name, value in task.values.items() if name not in LAUNCH_PLACEHOLDERS}
-        return {**own, **self.job.constants, **numbers, "host": host}
+        run = {RUN: own[RUN]} if RUN in own and RUN not in self.params else {}
+        return {**own, **self.job.constants, **run, **numbers, "host": host}
+
+    def _outputs(self, task: TaskEntry, task_count: int) -> list[tuple[object, str]]:
+        """Each expected path, after a key that is equal for two tasks that would write the same files."""
+        expect, values, found = self.job.expect, _Lenient(self.values(task, task_count, "HOST")), []
+        for template in expect.templates if expect else ():
+            path = os.path.normpath(fill(template, values))
+            rows = expect and expect.rows if any(name not in values for name in placeholders(template)) else None
+            found.append(((fill(rows, values), path) if rows else path, path))
+        return list(found)
+
+    def output_keys(self, task: TaskEntry, task_count: int) -> list[object]:
+        return [key for key, _ in self._outputs(task, task_count)]
 
     def check_outputs_differ(self, listed: Sequence[TaskEntry]) -> None:
         """Refuse two tasks that expect the same path, since one task's file would be taken for the other's."""
-        expect, owners = self.job.expect, dict[object, int]()
-        if not expect or len(listed) < 2:
-            return
-        for task in listed:
-            values = _Lenient(self.values(task, len(listed), "HOST"))
-            for template in expect.templates:
-                path = os.path.normpath(fill(template, values))
-                by_rows = expect.rows and any(name not in values for name in placeholders(template))
-                first = owners.setdefault((fill(expect.rows or "", values), path) if by_rows else path, task.number)
-                if first != task.number:
+        owners = dict[object, int]()
+        for task in listed if self.job.expect else ():
+            for key, path in self._outputs(task, len(listed)):
+                if (first := owners.setdefault(key, task.number)) != task.number:
                     names = " and ".join(task_name(self.label, number) for number in (first, task.number))
                     raise UsageError("same_output", f"{names} both expect {path}", "put {task} or a value in `expect`")
 
@@ -126,7 +172,9 @@ class ResolvedJob:
 
     def claim_name(self, host: Host) -> str:
         """The name of the job's claim. It covers the folder, since two projects may both have a job `train`."""
-        return f"{self.label}-{digest(workdir_of(self.job, host))[:8]}"
+        # {run} stays unfilled, so that a controller that has not frozen the job arrives at the same name.
+        workdir = workdir_of(replace(self.job, constants=self._unfrozen_constants), host)
+        return f"{self.label}-{digest(workdir)[:8]}"
 
     def launch_spec(
         self,

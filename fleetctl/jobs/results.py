@@ -5,6 +5,7 @@ import contextlib
 from fleetctl.agent.messages import Intent
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.outputs import BadRows, Columns, OutputChecker
+from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Outputs, Problem
@@ -15,8 +16,8 @@ _FAILURES_OF_A_BAD_HOST = 10
 _LIMITS = {"timed_out": "it ran into its timeout", "stalled": "it printed nothing for longer than stall_after"}
 
 
-def output_checker(here: JobOnHost, agent: AgentClient) -> OutputChecker:
-    return OutputChecker(here.job.resolved, here.job.board.counts.total(), here.host, agent)
+def output_checker(here: JobOnHost, agent: AgentClient, resolved: ResolvedJob | None = None) -> OutputChecker:
+    return OutputChecker(resolved or here.job.resolved, here.job.board.counts.total(), here.host, agent)
 
 
 def confirm_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
@@ -36,13 +37,13 @@ def drop_missing_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
 def tasks_to_stop(here: JobOnHost, snapshot: Snapshot) -> dict[str, Intent]:
     """Cancelled tasks, copies of a task that is done, and the leftover processes of tasks that have died."""
     job, board, intents = here.job, here.job.board, dict[str, Intent]()
-    cancelled = here.live_tasks() if job.cancelling else []
+    cancelled = here.live_tasks() if job.cancelling else here.former_tasks()
     for task in snapshot.tasks:
         ours = task.owner == job.entry.owner
         unwanted = ours and (task.key not in board.open or board.open[task.key][0].state in ("done", "cancelled"))
         if task.running and (unwanted or task in cancelled):
             intents[task.key] = "stop"
-        elif task.leftovers and ours:
+        elif task.leftovers and (ours or task in cancelled):
             intents[task.key] = "stop" if task.state == "stopped" else "vacate"
     return intents
 
@@ -50,7 +51,8 @@ def tasks_to_stop(here: JobOnHost, snapshot: Snapshot) -> dict[str, Intent]:
 def spent_records(here: JobOnHost, snapshot: Snapshot) -> list[str]:
     """The keys of the records that the host may delete, once the board has been saved."""
     identity, ended = here.identity, (task for task in snapshot.tasks if not task.holds_gpus)
-    return [t.key for t in ended if t.owner == identity["owner"] or (here.job.fresh and t.claim == identity["claim"])]
+    ours = {identity["owner"], *here.job.entry.former_owners}
+    return [t.key for t in ended if t.owner in ours or (here.job.fresh and t.claim == identity["claim"])]
 
 
 async def settle_ended(here: JobOnHost, agent: AgentClient, snapshot: Snapshot) -> None:
@@ -63,25 +65,28 @@ async def settle_ended(here: JobOnHost, agent: AgentClient, snapshot: Snapshot) 
 
 async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> None:
     board = here.job.board
-    task = board.open[ended.key][0]
+    task, attempt = board.open[ended.key]
+    resolved = here.job.resolved_at(attempt.revision)
+    if task.state != "done":
+        task.notes = ended.notes
     if ended.state == "lost":
         board.vanished(ended.key, started=ended.began)
     elif ended.state == "stopped":
         board.cancelled(ended.key)
     elif ended.state == "failed":
-        reason = _LIMITS.get(ended.cut_short or "", f"it exited with status {ended.exit_code}")
+        reason = _LIMITS.get(ended.cut_short or "") or ended.failure or f"it exited with status {ended.exit_code}"
         board.failed(ended.key, "failed", reason, ended.exit_code, ended.log[-8:], None)
         _count_failure(here)
-    elif task.number == THEN or not here.job.definition.expect:
+    elif task.number == THEN or not resolved.job.expect:
         _succeed(here, ended, None, {})
     else:
-        await _settle_by_outputs(here, agent, ended, task)
+        await _settle_by_outputs(here, output_checker(here, agent, resolved), ended, task)
 
 
-async def _settle_by_outputs(here: JobOnHost, agent: AgentClient, ended: ObservedTask, task: TaskEntry) -> None:
+async def _settle_by_outputs(here: JobOnHost, checker: OutputChecker, ended: ObservedTask, task: TaskEntry) -> None:
     board = here.job.board
     try:
-        (result,) = await output_checker(here, agent).check([task])
+        (result,) = await checker.check([task])
     except BadRows as error:
         board.failed(ended.key, "failed", error.message, 0, (), None)
         return
@@ -118,7 +123,8 @@ async def search_for_outputs(here: JobOnHost, agent: AgentClient) -> None:
     def eligible(task: TaskEntry) -> bool:
         # The files that a failed attempt has left behind prove nothing.
         untried = job.skip_existing and task.state == "waiting" and not task.attempts and not task.forced
-        return untried or (task.state == "incomplete" and task.host == here.host.name)
+        same_revision = task.revision in (None, here.job.entry.revision)
+        return untried or (task.state == "incomplete" and task.host == here.host.name and same_revision)
 
     tasks = list(filter(eligible, board.listed()))
     with contextlib.suppress(BadRows):

@@ -5,7 +5,6 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Sequence
 
-from fleetctl.agent.messages import LaunchSpec
 from fleetctl.errors import FleetError
 from fleetctl.events import recording
 from fleetctl.jobs import requests, waiting
@@ -14,7 +13,6 @@ from fleetctl.jobs.background import Background, Halt
 from fleetctl.jobs.host_loop import Choices, HostLoop
 from fleetctl.model import Snapshot
 from fleetctl.plan.assign import Demand, assign
-from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient
 from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
@@ -41,6 +39,7 @@ class Scheduler:
         self._background = Background()
         self._health: dict[str, list[str | None] | None] = {}
         self._was_wanted: dict[ActiveJob, tuple[int, bool]] = {}
+        self._served_since: dict[ActiveJob, float] = {}
         self._stuck_since: dict[ActiveJob, float] = {}
 
     # What commands call.
@@ -51,24 +50,25 @@ class Scheduler:
 
     async def survey(self, job: ActiveJob, everyone: bool) -> None:
         """Count the job's hosts for the first time. Unless `everyone` must answer, a slow host joins when it does."""
-        visits, clock = [here.visit for here in job.hosts.values()], self.session.clock
-        for here in job.hosts.values():
+        hosts, clock = list(job.hosts.values()), self.session.clock
+        for here in hosts:
             self._survey_host(here)
         deadline = math.inf
-        while (pending := sum(not visit.tried for visit in visits)) and clock.monotonic() < deadline:
-            self.session.controller.on_progress(len(visits) - pending, len(visits))
-            if not everyone and any(visit.state == "up" for visit in visits):
+        while (pending := sum(not here.surveyed for here in hosts)) and clock.monotonic() < deadline:
+            self.session.controller.on_progress(len(hosts) - pending, len(hosts))
+            if not everyone and any(here.surveyed and here.visit.state == "up" for here in hosts):
                 deadline = min(deadline, clock.monotonic() + _STRAGGLER_S)
             await self._background.pause(_TICK_S)
 
     def serve(self, job: ActiveJob) -> None:
         """Begin to start the job's tasks. It is served until `next_ended` returns it."""
         self._jobs.append(job)
+        self._served_since[job] = self.session.clock.monotonic()
         for here in job.hosts.values():
             if here.visit.snapshot:
                 self.choose([here], here.visit.snapshot)
         for here in job.hosts.values():
-            self._serve_host(here.visit)
+            self._serve_host(here)
         if self.session.inventory.sources and not self._background.is_running("listing"):
             self._background.start("listing", self._follow_the_listing())
 
@@ -100,20 +100,12 @@ class Scheduler:
             here.offer(None)
             if wanted := here.wanted():
                 rivals = () if here.job.board.then_is_due else here.job.hosts.values()
-                offers = {other.host.name: other.offers for other in rivals if other.offers}
+                offers = {other.host.name: other.offers for other in rivals if other.offers and not other.files_in_use}
                 demands[here] = Demand(here.job.label, *wanted, offers)
         assignments = assign(list(demands.values()), jobs[0].host, snapshot, self.vram_by_pool) if demands else []
         for here, assignment in zip(demands, assignments, strict=True):
             here.offer(assignment.found)
         return {here: found.chosen for here, found in zip(demands, assignments, strict=True) if found.chosen}
-
-    def begin(self, here: JobOnHost, placement: Placement, snapshot: Snapshot) -> LaunchSpec:
-        job, board, host = here.job, here.job.board, here.host
-        task = board.then if board.then and board.then_is_due else board.take()
-        values = job.values_for(task, host.name, here.columns)
-        attempt = board.begin(task, host, placement.gpus)
-        spec = job.resolved.launch_spec(task, attempt.key, job.entry.owner, host, snapshot, placement, values)
-        return spec | {"secrets": job.secrets}
 
     def save(self) -> None:
         for job in self._jobs:
@@ -155,18 +147,17 @@ class Scheduler:
     async def _tick(self, job: ActiveJob) -> bool:
         """Do what depends on the time, or on other processes. Says whether to give the job up."""
         clock = self.session.clock
-        asked = self._store.requests(job.entry) if job.stored else {}
-        for request in asked.values():
-            await requests.carry_out(self.session, job, request)
+        await self._answer_requests(job)
         if job.cancelling:
             job.board.cancel_waiting()
         waiting.give_up_on_lost_attempts(job, self.session.listing, clock.time())
         progress = waiting.progress(job)
-        news = len(progress.waiting_for) != len(job.entry.waiting_for)
+        news = progress.waiting_for != job.entry.waiting_for
         job.entry.waiting_for = progress.waiting_for
-        self._save(job, answered=max(asked, default=0), always=news)
-        if asked:
-            self._wake(job)
+        self._save(job, always=news)
+        if job.hooks.on_begun and waiting.has_begun(job, clock.monotonic() - self._served_since[job]):
+            job.hooks.on_begun(job.label)
+            job.hooks.on_begun = None
         if job.hooks.on_progress:
             job.hooks.on_progress(progress)
         patience_s = waiting.patience_s(job)
@@ -175,13 +166,29 @@ class Scheduler:
             return False
         return clock.monotonic() - self._stuck_since.setdefault(job, clock.monotonic()) >= patience_s
 
+    async def _answer_requests(self, job: ActiveJob) -> None:
+        """Requests that come after a `cancel` stay in the store, for the next controller."""
+        asked = self._store.requests(job.entry) if job.stored and not job.cancelling else {}
+        for number, request in asked.items():
+            if request.cancel:
+                job.cancelling, job.cancel_request = True, number
+                self._wake(job)
+                return
+            if any(here.visit.state == "up" and not here.claimed for here in job.hosts.values()):
+                return
+            await requests.carry_out_retry(self.session, job, request)
+            self._save(job, answered=number)
+            self._wake(job)
+
     async def _drop(self, job: ActiveJob) -> None:
         self._save(job)
         self._jobs.remove(job)
-        self._was_wanted.pop(job, None)
-        self._stuck_since.pop(job, None)
+        for by_job in (self._was_wanted, self._served_since, self._stuck_since):
+            by_job.pop(job, None)
+        await self._background.stop([("survey", name, job) for name in job.hosts])
         if not self._jobs:
-            await self.close()
+            await self._background.stop(["listing", "notify", *(("loop", name) for name in self._loops)])
+            self._loops.clear()
 
     # Hosts.
 
@@ -189,19 +196,23 @@ class Scheduler:
         async def count(_: Visit, agent: AgentClient) -> None:
             await agent.observe(jobs=[here.identity])
 
-        key = ("survey", here.host.name)
-        if not here.visit.tried and not self._background.is_running(key):
-            self._background.start(key, fanout.on_host(self.session, here.visit, count))
+        async def survey() -> None:
+            # A host that is being served has a recent count, and its one connection is taken.
+            if not (here.host.name in self._loops and here.visit.tried):
+                await fanout.on_host(self.session, here.visit, count)
+            here.surveyed = True
 
-    def _serve_host(self, visit: Visit) -> None:
-        name = visit.host.name
+        self._background.start(("survey", here.host.name, here.job), survey())
+
+    def _serve_host(self, here: JobOnHost) -> None:
+        name = here.host.name
         if name in self._loops:
             self._loops[name].wake()
             return
-        loop = self._loops[name] = HostLoop(self.session, visit, self)
+        loop = self._loops[name] = HostLoop(self.session, here.visit, self)
 
         async def after_the_survey() -> None:
-            await self._background.finished(("survey", name))
+            await self._background.finished(("survey", name, here.job))
             await loop.run()
 
         self._background.start(("loop", name), after_the_survey())
@@ -230,15 +241,15 @@ class Scheduler:
             for job in self._jobs:
                 if name not in job.hosts and job.add_host(visit):
                     self._survey_host(job.hosts[name])
-                    self._serve_host(visit)
+                    self._serve_host(job.hosts[name])
 
     def _remove_host(self, visit: Visit) -> None:
         name = visit.host.name
-        self._background.cancel(("survey", name))
         self._background.cancel(("loop", name))
         self._loops.pop(name, None)
         del self._visits[name]
         for job in self._jobs:
+            self._background.cancel(("survey", name, job))
             job.hosts.pop(name, None)
         self.session.forget_host(visit)
 

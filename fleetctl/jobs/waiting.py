@@ -8,6 +8,16 @@ from fleetctl.plan.placement import describe_obstacles
 from fleetctl.sources import Listing
 
 _MAX_LINES = 20
+_QUICK_FAILURE_S = 5.0
+
+
+def has_begun(job: ActiveJob, served_s: float) -> bool:
+    """Whether `--detach` may report success. A job that cannot run at all ends before this is true."""
+    started = any(attempt.confirmed and attempt.silent_since is None for _, attempt in job.board.open.values())
+    if started or any(here.successes for here in job.hosts.values()):
+        return True
+    waits = any(h.claimed and h.could_take_a_task() and (h.files_in_use or not h.offers) for h in job.hosts.values())
+    return waits or (served_s >= _QUICK_FAILURE_S and patience_s(job) != 0)
 
 
 def has_ended(job: ActiveJob) -> bool:
@@ -17,7 +27,7 @@ def has_ended(job: ActiveJob) -> bool:
 def _hosts_are_quiet(job: ActiveJob) -> bool:
     """No host that answers has a task left, or still has to be searched for outputs."""
     for here in job.hosts.values():
-        if here.visit.state == "up" and (not here.claimed or here.attempts()):
+        if here.visit.state == "up" and (not here.claimed or here.attempts() or here.former_tasks()):
             return False
         if job.cancelling and (not here.visit.tried or here.live_tasks()):
             return False
@@ -68,6 +78,8 @@ def obstacles(job: ActiveJob) -> list[str]:
         if on_the_host := found.pop(None, None):
             lines.append(f"{name}: {on_the_host}")
         lines += [f"{name} {line}" for line in describe_obstacles(found)]
+        if here.files_in_use and here.wanted():
+            lines.append(f"{name}: {here.files_in_use}")
         if here.visit.snapshot is None and here.visit.reason:
             lines.append(f"{name}: {here.visit.reason}")
     return lines

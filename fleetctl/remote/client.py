@@ -20,6 +20,10 @@ _HASHED_BYTES_PER_S = 5_000_000
 _NO_REPLY = type(None)
 
 
+def _hashing_s(files: list[messages.FileFacts]) -> float:
+    return sum(file["size"] for file in files) / _HASHED_BYTES_PER_S + len(files) / 100
+
+
 class HostLock:
     """A count of the host, and the right to act on it. Each action releases the lock, so there is at most one."""
 
@@ -145,9 +149,15 @@ class AgentClient:
 
     async def compare(self, folder: str | None, files: list[messages.FileFacts]) -> set[int]:
         """The positions of the files that the host lacks, or has with other content."""
-        takes_s = sum(file["size"] for file in files) / _HASHED_BYTES_PER_S + len(files) / 100
         request = messages.Compare(folder=folder, files=files)
-        return set(await self._channel.call("compare", list[int], takes_s, **request))
+        return set(await self._channel.call("compare", list[int], _hashing_s(files), **request))
+
+    async def lease_files(self, request: messages.LeaseFiles) -> replies.Leased:
+        """Keep other jobs from changing these files, and compare them. The lease ends with the connection."""
+        return await self._channel.call("lease_files", replies.Leased, _hashing_s(request["files"]), **request)
+
+    def release_files(self, owner: str) -> None:
+        self._channel.tell("release_files", **messages.ReleaseFiles(owner=owner))
 
     async def put(self, folder: str | None, chunks: list[messages.Chunk], largest_bytes: int) -> None:
         """`largest_bytes` is the size of the largest file that these chunks may complete. The host hashes it."""

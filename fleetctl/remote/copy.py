@@ -19,12 +19,13 @@ from fleetctl.transport.frames import garbled
 _REQUEST_BYTES = 8 * CHUNK_BYTES
 
 
+def facts_of(files: Sequence[LocalFile]) -> list[FileFacts]:
+    return [FileFacts(name=file.name, size=file.size, executable=file.executable, digest=file.digest) for file in files]
+
+
 async def differing(agent: AgentClient, folder: str | None, files: Sequence[LocalFile]) -> list[LocalFile]:
     """The files that the host lacks, or has with other content."""
-    facts = [
-        FileFacts(name=file.name, size=file.size, executable=file.executable, digest=file.digest) for file in files
-    ]
-    indices = await agent.compare(folder, facts)
+    indices = await agent.compare(folder, facts_of(files))
     return [file for index, file in enumerate(files) if index in indices]
 
 

@@ -31,8 +31,8 @@ class Preparer:
         """Returns what keeps the program from starting on this host, if anything does."""
         try:
             if files:
-                await self._copy(program, files)
-            return await self._set_up(program, files, wait_s) if program.setup else None
+                await self.send(program, await copy.differing(self._agent, workdir_of(program, self._host), files))
+            return await self.set_up(program, files, wait_s) if program.setup else None
         except Refused as error:
             return error.problem()
 
@@ -40,16 +40,19 @@ class Preparer:
         result = None if self._dry_run else ok
         self._on_step(Step(action=action, pool=program.name, worker=None, gpus=(), reason=reason, ok=result))
 
-    async def _copy(self, program: Program, files: Sequence[LocalFile]) -> None:
-        workdir = workdir_of(program, self._host)
-        if stale := await copy.differing(self._agent, workdir, files):
+    async def send(self, program: Program, stale: Sequence[LocalFile]) -> None:
+        if stale:
             if not self._dry_run:
-                await copy.send(self._agent, workdir, stale)
+                await copy.send(self._agent, workdir_of(program, self._host), stale)
             names = some([encodable(file.name) for file in stale], 3)
             self._report("copy", program, f"{count(len(stale), 'file')}: {names}", True)
 
-    async def _set_up(self, program: Program, files: Sequence[LocalFile], wait_s: float) -> Problem | None:
+    async def set_up(
+        self, program: Program, files: Sequence[LocalFile], wait_s: float, file_set: str | None = None
+    ) -> Problem | None:
+        """Run the setup unless it has succeeded with these files. A job's `file_set` stays in use while it runs."""
         spec = setup_spec(program, self._host, files)
+        spec["extra"] |= {"file_set": file_set} if file_set else {}
         if await self._agent.is_set_up(spec):
             if not self._dry_run:
                 self._agent.make_folder(spec["workdir"])

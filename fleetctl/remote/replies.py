@@ -32,6 +32,18 @@ class FileContent(Struct, frozen=True):
     data: bytes | None
 
 
+class FileConflict(Struct, frozen=True):
+    job: Short
+    path: str
+
+
+class Leased(Struct, frozen=True):
+    conflict: FileConflict | None = None
+    displaced: frozenset[int] = frozenset()
+    changed: frozenset[int] = frozenset()
+    project_inode: int | None = None
+
+
 class FoundFile(Struct, frozen=True):
     name: str
     size: Amount

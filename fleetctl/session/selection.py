@@ -39,6 +39,9 @@ class Selection:
         self._unseen_pools = list(self.pools)
         self._unseen_models = list(self.models)
         self._names: set[str] = set()
+        self.workers_only = False
+        """The command acts on workers, so a selector that matches only tasks is a mistake."""
+        self._tasks: dict[str, ObservedTask] = {}
 
     def choose(self, hosts: Sequence[Host], pools: Iterable[str], workers: bool = True) -> list[Host]:
         """The hosts to contact. A worker's name usually tells its host; if it does not, all are asked."""
@@ -89,17 +92,24 @@ class Selection:
 
     def note(self, snapshot: Snapshot) -> None:
         """Mark the selectors, pools and models that this host matches."""
+        occupants = snapshot.workers if self.workers_only else (*snapshot.workers, *snapshot.tasks)
+        if self.workers_only:
+            self._tasks |= {task.name: task for task in snapshot.tasks}
         if self.unmatched:
-            names = [worker.name for worker in (*snapshot.workers, *snapshot.tasks)]
+            names = [occupant.name for occupant in occupants]
             self._names.update(names)
             self.unmatched = [selector for selector in self.unmatched if not fnmatch.filter(names, selector)]
-        pools = {worker.pool for worker in (*snapshot.workers, *snapshot.tasks)}
+        pools = {occupant.pool for occupant in occupants}
         gpus = [gpu.index for gpu in snapshot.gpus or ()]
         self._unseen_pools = [name for name in self._unseen_pools if name not in pools]
         self._unseen_models = [model for model in self._unseen_models if not on_model(gpus, snapshot, [model])]
 
     def mismatch(self) -> UsageError | None:
         """The error for a selector that matched nothing."""
+        for name, task in self._tasks.items():
+            if task.pool in self._unseen_pools or any(fnmatch.fnmatchcase(name, s) for s in self.unmatched):
+                fix = f"`fleetctl cancel {task.pool}` stops its job" if task.owner else "end it in its own terminal"
+                return UsageError("usage", f"{name} is a task, and not a worker", fix)
         if self.unmatched:
             selector = self.unmatched[0]
             near = nearest(selector, self._names)

@@ -23,7 +23,23 @@ CREATE TABLE IF NOT EXISTS jobs (owner TEXT PRIMARY KEY, inventory BLOB, body BL
 CREATE TABLE IF NOT EXISTS tasks (owner TEXT, number INTEGER, body BLOB, PRIMARY KEY (owner, number)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS requests (id INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT, body BLOB)
 """
-MIGRATIONS = (_VERSION_1,)
+# The bodies gain revisions, whose fields have defaults. The version keeps 0.1.0, which would drop them, from writing.
+_VERSION_2 = "CREATE INDEX IF NOT EXISTS requests_by_owner ON requests (owner)"
+MIGRATIONS = (_VERSION_1, _VERSION_2)
+
+
+class Revision(Struct, frozen=True):
+    """The part of a job that is frozen. Its other keys, such as `vram` and `retries`, are read at each `run`."""
+
+    command: str
+    workdir: str | None
+    activate: str | None
+    env: dict[str, str]
+    strict: bool | None
+    expect_rows: str | None
+    expect_paths: tuple[str, ...]
+    tree: str | None
+    """The name of its files in the store of trees."""
 
 
 class Attempt(Struct, kw_only=True, omit_defaults=True):
@@ -33,6 +49,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     host: str
     instance: str | None = None
     gpus: tuple[int, ...] = ()
+    revision: str | None = None
     confirmed: bool = False
     """The host has said that it started."""
     silent_since: float | None = None
@@ -58,6 +75,9 @@ class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     exit_code: int | None = None
     reason: str | None = None
+    revision: str | None = None
+    """That of its last attempt, or of the one that succeeded."""
+    notes: tuple[str, ...] = ()
     log_path: str | None = None
     log: tuple[str, ...] = ()
     outputs: Outputs | None = None
@@ -74,6 +94,14 @@ class JobEntry(Struct, kw_only=True):
     command: str
     split: int | None
     shards: int | None
+    revision: str | None = None
+    """The one that tasks start on. A job that release 0.1.0 stored has none until its next `run`."""
+    revisions: dict[str, Revision] = {}
+    """All that it has had, oldest first."""
+    then: str | None = None
+    """A digest of the `then` that the board's state belongs to."""
+    former_owners: list[str] = []
+    """Those of the runs that --fresh replaced. Their tasks are stopped wherever they are found."""
     outputs_each: int | None = None
     """How many outputs each task has, if that is known without reading a file."""
     announced: str | None = None
@@ -89,6 +117,9 @@ class Request(Struct, frozen=True):
     cancel: bool = False
     numbers: tuple[int, ...] = ()
     lost: bool = False
+    revision: Revision | None = None
+    rows: list[dict[str, str]] = []
+    """The revision and the rows are the job as it stood when `retry` was given."""
 
 
 class JobStore:
@@ -129,8 +160,10 @@ class JobStore:
         encode, database = msgspec.json.encode, self._database
         with self._writing():
             if replacing:
-                for table in ("jobs", "tasks", "requests"):
+                for table in ("jobs", "tasks"):
                     database.execute(f"DELETE FROM {table} WHERE owner = ?", (replacing.owner,))
+            earlier_keys = (self._unstored_key(job.label), replacing and replacing.owner)
+            database.execute("UPDATE requests SET owner = ? WHERE owner IN (?, ?)", (job.owner, *earlier_keys))
             row = (job.owner, self._inventory, encode(job))
             database.execute(
                 "INSERT INTO jobs VALUES (?, ?, ?) ON CONFLICT (owner) DO UPDATE SET body = excluded.body", row
@@ -140,18 +173,34 @@ class JobStore:
             )
             database.execute("DELETE FROM requests WHERE owner = ? AND id <= ?", (job.owner, answered))
 
-    def add_request(self, job: JobEntry, request: Request) -> None:
-        with self._writing():
-            self._database.execute(
-                "INSERT INTO requests VALUES (NULL, ?, ?)", (job.owner, msgspec.json.encode(request))
-            )
+    def _unstored_key(self, label: str) -> str:
+        """Stands for the owner in the requests to a job whose first run has not been stored yet."""
+        return f"{self._inventory.hex()} {label}"
 
-    def drop_requests(self, job: JobEntry) -> None:
+    def _request_key(self, label: str) -> str:
+        return next((job.owner for job in self.jobs() if job.label == label), self._unstored_key(label))
+
+    def add_request(self, label: str, request: Request) -> int:
+        """Returns its number. Numbers only ever rise."""
         with self._writing():
-            self._database.execute("DELETE FROM requests WHERE owner = ?", (job.owner,))
+            row = (self._request_key(label), msgspec.json.encode(request))
+            return self._database.execute("INSERT INTO requests VALUES (NULL, ?, ?)", row).lastrowid or 0
+
+    def answer(self, number: int) -> None:
+        with self._writing():
+            self._database.execute("DELETE FROM requests WHERE id = ?", (number,))
+
+    def is_answered(self, number: int) -> bool:
+        return not self._rows("SELECT NULL, id FROM requests WHERE id = ?", number)
+
+    def requests_for(self, label: str) -> dict[int, Request]:
+        return self._requests(self._request_key(label))
 
     def requests(self, job: JobEntry) -> dict[int, Request]:
-        rows = self._rows("SELECT body, id FROM requests WHERE owner = ? ORDER BY id", job.owner)
+        return self._requests(job.owner)
+
+    def _requests(self, key: str) -> dict[int, Request]:
+        rows = self._rows("SELECT body, id FROM requests WHERE owner = ? ORDER BY id", key)
         return {number: msgspec.json.decode(body, type=Request) for body, number in rows}
 
 

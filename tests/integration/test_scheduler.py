@@ -3,7 +3,7 @@
 import contextlib
 
 from fleetctl import inventory
-from fleetctl.jobs import entries
+from fleetctl.jobs import entries, revisions
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.resolved import ResolvedJob
@@ -22,7 +22,8 @@ async def test_two_jobs_share_a_gpu_in_order(lab, ctl):
                 for name in "ab":
                     resolved = ResolvedJob(controller.inventory, name, {})
                     job = ActiveJob(resolved, entries.new(resolved), Board([]))
-                    job.board.update_rows(resolved.rows(), has_then=False)
+                    job.update_rows(resolved, resolved.rows())
+                    revisions.adopt(job.entry, revisions.freeze(scheduler.session, resolved.job), [])
                     job.stored = True
                     scheduler.find_hosts(job)
                     await scheduler.survey(job, everyone=True)

@@ -290,7 +290,9 @@ class Host:
         return {p.argv[0].split()[1]: p.pid for p in self.processes() if p.argv[0].startswith("fleetctl-keeper ")}
 
     def agents(self):
-        return [p.pid for p in self.processes() if "-ISc" in p.argv]
+        """Not their forks, which look the same until they have become keepers."""
+        parents = {p.pid: p.parent for p in self.processes() if "-ISc" in p.argv}
+        return [pid for pid, parent in parents.items() if parent not in (1, *parents)]
 
     def state(self, pattern):
         """Files in root's state folder."""

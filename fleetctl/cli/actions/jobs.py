@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 import click
+from msgspec.structs import replace
 
 from fleetctl.cli.context import with_controller
 from fleetctl.cli.detach import Detached, report_begun, start_in_background, take_parent_pipe
@@ -10,6 +11,8 @@ from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.job_progress import progress_display
 from fleetctl.cli.output import print_report
 from fleetctl.cli.render.jobs import job_tables
+from fleetctl.cli.render.lines import hanging
+from fleetctl.cli.render.screen import Screen
 from fleetctl.commands.cancel import cancel
 from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.retry import retry
@@ -17,7 +20,7 @@ from fleetctl.commands.run import run
 from fleetctl.jobs.progress import Hooks
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
-from fleetctl.text import encodable
+from fleetctl.text import encodable, plain
 
 _DETACHED_PATIENCE_S = 86400.0
 
@@ -83,13 +86,28 @@ def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: 
     parent_pipe = take_parent_pipe()
     if detach and parent_pipe is None:
         return _detach(quiet)
+    shown: list[str] = []
+
+    def show_note(note: str) -> None:
+        shown.append(note)
+        _print_note(note)
+
     with progress_display(quiet) as on_progress:
-        hooks = Hooks(on_progress)
+        hooks = Hooks(on_progress, on_note=show_note)
         if parent_pipe is not None:
-            hooks.on_begun = lambda label: report_begun(parent_pipe, label)
+            hooks.on_begun = lambda label: report_begun(parent_pipe, label, shown)
             hooks.patience_s = _DETACHED_PATIENCE_S
         report = with_controller(lambda controller: work(controller, hooks))
+    if not current().as_json:
+        report = replace(report, notes=tuple(note for note in report.notes if note not in shown))
     return _print(report, quiet)
+
+
+def _print_note(note: str) -> None:
+    """These notes say that something else runs than the user may think, so they are shown even with --quiet."""
+    if not current().as_json:
+        stderr = Screen(stderr=True)
+        stderr.show(hanging([], [(plain(note), "yellow")], stderr.width))
 
 
 def _detach(quiet: bool) -> int:
@@ -99,7 +117,10 @@ def _detach(quiet: bool) -> int:
         return started
     label = started.label
     if as_json:
-        return _print(with_controller(lambda controller: list_jobs(controller, label, {})), quiet)
+        report = with_controller(lambda controller: list_jobs(controller, label, {}))
+        return _print(replace(report, notes=(*started.notes, *report.notes)), quiet)
+    for note in started.notes:
+        _print_note(note)
     if not quiet:
         click.echo(f"{label} runs in the background, and you can log out.")
         click.echo(f"  fleetctl jobs {label}\n  fleetctl cancel {label}")

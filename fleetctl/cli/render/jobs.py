@@ -38,14 +38,15 @@ def progress_lines(progress: Progress) -> list[Line]:
     return lines
 
 
-def _task_row(task: Task, dry_run: bool) -> list[Cell]:
+def _task_row(task: Task, dry_run: bool, with_revision: bool) -> list[Cell]:
     state = "would start" if dry_run and task.state == "waiting" and task.host else task.state
     style = _STYLES.get(state, "green" if dry_run else "red")
     if state == "failed" and task.exit_code:
         state += f" (exit {task.exit_code})"
     values = plain(" ".join(f"{name}={value}" for name, value in task.params.items()))
     tries = str(task.attempts) if task.attempts > 1 else ""
-    return [task.name, [(state, style)], task.host or "", ",".join(map(str, task.gpus)), tries, values[:200]]
+    revision = (task.revision or "") if with_revision else ""
+    return [task.name, [(state, style)], task.host or "", ",".join(map(str, task.gpus)), tries, revision, values[:200]]
 
 
 def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
@@ -54,8 +55,9 @@ def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
     if more > 0:
         # Not all tasks fit, so list first those that may need attention.
         tasks.sort(key=lambda task: (task.state == "done", task.state == "waiting" and not task.host))
-    rows = [_task_row(task, dry_run) for task in tasks[:MOST_TASK_ROWS]]
-    lines = table(["TASK", "STATE", "HOST", "GPU", ">TRIES", "VALUES"], rows, width)
+    mixed = len({task.revision for task in tasks if task.revision}) > 1
+    rows = [_task_row(task, dry_run, mixed) for task in tasks[:MOST_TASK_ROWS]]
+    lines = table(["TASK", "STATE", "HOST", "GPU", ">TRIES", "REVISION", "VALUES"], rows, width)
     if more > 0:
         lines.append([(f"... and {count(more, 'more task')}; --json has them all", "dim")])
     return lines
@@ -99,7 +101,7 @@ def job_tables(report: JobsReport, width: int | None, with_tasks: bool) -> list[
     for job in report.jobs:
         lines += _details(job, width, report.dry_run)
     for note in report.notes:
-        lines += hanging([], [(note, "yellow")], width)
+        lines += hanging([], [(plain(note), "yellow")], width)
     if not lines and report.ok:
         lines.append([("No job has been run from here yet.", "")])
     return lines

@@ -1,0 +1,160 @@
+"""Leases on a job's files, so that two jobs that need different contents at one path take turns.
+
+A *file set* record lists the paths and digests of one revision in one folder. It is in use while a task or a setup
+that names it runs, or while an agent holds a lease on it in order to copy the files and start tasks.
+
+When fleetctl writes other content to one of a file set's paths, it notes that beside the record, and the job puts its
+own file back. A file that something else has changed may be a task's output, so that one is only reported.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+
+from . import procs
+from .census import occupant_from_record, record_and_keeper
+from .environment import host_path
+from .records import Records, remove, write_failure
+from .transfer import differs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from . import Json
+    from .link import Link
+    from .messages import FileConflict, FileDifferences, LeaseFiles
+
+_UNUSED_KEPT_S = 86400
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns
+
+
+class _Lease:
+    def __init__(self, file_set: str, digests: dict[str, str], known: bool) -> None:
+        self.file_set = file_set
+        self.digests = digests
+        self.known = known
+        """The file set was on record before, so fleetctl's own writes to its paths have been noted."""
+        self.stamps: dict[str, object] = {}
+        """The files that are known to have the right content, each with its inode, size and mtime."""
+
+
+class Leases:
+    """The leases that this agent holds, by the job's owner."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._records = Records("leases")
+        self._file_sets = Records("file_sets")
+        self._held: dict[str, _Lease] = {}
+        self._digests: dict[str, dict[str, str]] = {}
+
+    def _overwritten_path(self, file_set: str) -> str:
+        return self._file_sets.path(file_set) + ".overwritten"
+
+    def _lease_name(self, owner: str) -> str:
+        return f"{owner}-{os.getpid()}"
+
+    def _digests_of(self, file_set: str) -> dict[str, str]:
+        if file_set not in self._digests:
+            record = self._file_sets.read(file_set)
+            if record is None:
+                return {}
+            self._digests[file_set] = record["digests"]
+        return self._digests[file_set]
+
+    def _in_use(self) -> dict[str, str]:
+        """The file sets that are in use, each with the name of a job that uses it."""
+        users, table = {}, procs.ProcessTable()
+        for records in (Records("tasks"), Records("setups")):
+            for found in filter(None, (record_and_keeper(records, name) for name in records.names())):
+                if "file_set" in found[0] and occupant_from_record(*found, table).pids:
+                    users[found[0]["file_set"]] = found[0]["pool"]
+        for name in self._records.names():
+            record, agent = record_and_keeper(self._records, name) or ({}, None)
+            if agent:
+                users[record["file_set"]] = record["pool"]
+            else:
+                remove(self._records.path(name))
+        return users
+
+    def take(self, request: LeaseFiles) -> FileConflict | None:
+        """Take a lease, unless other content is in use at one of the paths. The host lock must be held."""
+        owner, file_set, folder = request["owner"], request["file_set"], host_path(request["folder"])
+        previous = self._held.get(owner)
+        self.release(owner)
+        digests = {f"{folder}/{file['name']}": file["digest"] for file in request["files"]}
+        in_use = self._in_use()
+        for other, job in in_use.items():
+            for path, digest in self._digests_of(other).items():
+                if digests.get(path, digest) != digest:
+                    return {"job": job, "path": path}
+        for name in set(self._file_sets.names()) - {file_set, *in_use}:
+            if os.stat(self._file_sets.path(name)).st_mtime < time.time() - _UNUSED_KEPT_S:
+                remove(self._file_sets.path(name))
+                remove(self._overwritten_path(name))
+        lease = _Lease(file_set, digests, known=os.path.exists(self._file_sets.path(file_set)))
+        if previous and previous.file_set == file_set:
+            lease.stamps = previous.stamps
+        me = procs.find(os.getpid())
+        record: Json = {"name": self._lease_name(owner), "launch": owner, "pool": request["job"], "file_set": file_set}
+        try:
+            if not lease.known:
+                self._file_sets.write({"name": file_set, "launch": file_set, "digests": digests})
+            self._records.write({**record, "boot": procs.boot_id(), "keeper": me and me.identity})
+        except OSError as error:
+            raise write_failure(self._records.path(record["name"]), error) from None
+        self._held[owner] = lease
+        return None
+
+    def compare(self, request: LeaseFiles) -> FileDifferences:
+        """Find the leased files that do not have the right content. This may take long, so it needs no lock."""
+        lease, folder = self._held[request["owner"]], host_path(request["folder"])
+        notes = self._overwritten_path(lease.file_set)
+        overwritten = set(procs.read(notes).decode(errors="replace").splitlines())
+        remove(notes)
+        found: FileDifferences = {"displaced": [], "changed": [], "project_inode": None}
+        for index, file in enumerate(request["files"]):
+            path = f"{folder}/{file['name']}"
+            stamp = _stamp(path)
+            if stamp and (lease.stamps.get(path) == stamp or not differs(self._link, path, file)):
+                lease.stamps[path] = stamp
+                continue
+            lease.stamps.pop(path, None)
+            displaced = stamp is None or not lease.known or json.dumps(path) in overwritten
+            (found["displaced"] if displaced else found["changed"]).append(index)
+        if os.path.exists(f"{folder}/{request['inventory_name']}"):
+            found["project_inode"] = os.stat(folder).st_ino
+        return found
+
+    def release(self, owner: str) -> None:
+        if self._held.pop(owner, None):
+            remove(self._records.path(self._lease_name(owner)))
+
+    def undisturbed(self) -> list[str]:
+        """The owners whose leased files are still as they were compared or copied."""
+        return [
+            owner
+            for owner, lease in self._held.items()
+            if not os.path.exists(self._overwritten_path(lease.file_set))
+            and all(_stamp(path) == stamp for path, stamp in lease.stamps.items())
+        ]
+
+    def note_write(self, path: str, digest: str) -> None:
+        """Tell the file sets that want other content at this path. Call it both before and after the write."""
+        path = os.path.normpath(path)
+        for file_set in self._file_sets.names():
+            if self._digests_of(file_set).get(path, digest) != digest:
+                notes = os.open(self._overwritten_path(file_set), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                with open(notes, "wb") as file:
+                    file.write(json.dumps(path).encode() + b"\n")
+        for lease in self._held.values():
+            if lease.digests.get(path) == digest:
+                lease.stamps[path] = _stamp(path)

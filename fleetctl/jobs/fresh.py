@@ -1,0 +1,33 @@
+"""`run --fresh`: what a new run of a job must know about the run that it replaces."""
+
+from fleetctl.errors import FleetError
+from fleetctl.jobs import preview
+from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.scheduler import Scheduler
+from fleetctl.store.jobs import TaskEntry
+
+_MAX_FORMER_OWNERS = 20
+
+
+async def succeed(scheduler: Scheduler, old: ActiveJob, new: ActiveJob) -> None:
+    """Refuse while the old run's tasks are seen to run. Those on silent hosts are stopped when the hosts answer."""
+    scheduler.find_hosts(old)
+    old.hosts = {name: here for name, here in old.hosts.items() if here.attempts()}
+    await preview.catch_up(scheduler.session, old)
+    for name, here in old.hosts.items():
+        if here.live_tasks():
+            message = f"tasks of {old.label} still run on {name}"
+            raise FleetError("job_running", message, f"run `fleetctl cancel {old.label}` first")
+    new.entry.former_owners = [*old.entry.former_owners, old.entry.owner][-_MAX_FORMER_OWNERS:]
+
+
+def distrust_partial_outputs(old: ActiveJob, new: ActiveJob) -> None:
+    """A task that was seen not to finish may have left half a file, which `skip_existing` must not take as done."""
+
+    def outputs(job: ActiveJob, task: TaskEntry) -> list[object]:
+        return job.resolved_at(task.revision).output_keys(task, job.board.counts.total())
+
+    if new.definition.skip_existing:
+        unfinished = (t for t in old.board.tasks.values() if t.state != "done" and (t.attempts or t.forced))
+        partial = {key for task in unfinished for key in outputs(old, task)}
+        new.board.force(task for task in new.board.listed() if partial and not partial.isdisjoint(outputs(new, task)))

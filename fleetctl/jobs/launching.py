@@ -1,0 +1,57 @@
+"""Turning a placement into the launch spec of a job's next task."""
+
+from fleetctl.agent.messages import LaunchSpec
+from fleetctl.inventory.template import Value, fill
+from fleetctl.jobs.active import JobOnHost
+from fleetctl.jobs.outputs import BadRows, Columns, distinct
+from fleetctl.jobs.results import output_checker
+from fleetctl.model import Snapshot
+from fleetctl.plan.placement import Placement
+from fleetctl.remote.client import AgentClient
+from fleetctl.store.jobs import THEN, TaskEntry
+
+
+async def begin_task(
+    here: JobOnHost, agent: AgentClient, placement: Placement, snapshot: Snapshot
+) -> LaunchSpec | None:
+    """Open an attempt for the next task. Returns None if that task has failed already, for lack of its rows."""
+    job, board, host = here.job, here.job.board, here.host
+    resolved, revision, file_set = job.resolved, job.entry.revision, here.file_set
+    task = board.then if board.then and board.then_is_due else board.take()
+    attempt = board.begin(task, host, placement.gpus, revision)
+    try:
+        lists = {f"rows.{column}": tuple(found) for column, found in (await _columns(here, agent, task)).items()}
+    except BadRows as error:
+        board.failed(attempt.key, "failed", error.message, None, (), None)
+        return None
+    values: dict[str, Value] = {**resolved.values(task, board.counts.total(), host.name), **lists}
+    spec = resolved.launch_spec(task, attempt.key, job.entry.owner, host, snapshot, placement, values)
+    spec["extra"] |= {"file_set": file_set} if file_set else {}
+    return spec | {"secrets": job.secrets, "revision": revision}
+
+
+async def _columns(here: JobOnHost, agent: AgentClient, task: TaskEntry) -> Columns:
+    """The values of {rows.COLUMN}. They come from the task's own `expect.rows` file, or else from `each`."""
+    job, board = here.job, here.job.board
+    names, rows_file = job.definition.listed_columns(then=task.number == THEN), job.definition.expect
+    if not names:
+        return {}
+    if not (rows_file and rows_file.rows):
+        return job.columns_of_each()
+    if task.number == THEN:
+        return await _columns_of_all_tasks(here, agent, names)
+    path = fill(rows_file.rows, job.resolved.values(task, board.counts.total(), here.host.name))
+    if path not in here.columns:
+        here.columns[path] = distinct(await output_checker(here, agent).rows(task, required=True) or [], names)
+    return here.columns[path]
+
+
+async def _columns_of_all_tasks(here: JobOnHost, agent: AgentClient, names: list[str]) -> Columns:
+    """A task's columns were stored when it ended. One that `then` has come to use since is read from this host."""
+    checker, found = output_checker(here, agent), {name: list[str]() for name in names}
+    for task in here.job.board.listed():
+        stored = task.columns.keys() >= found.keys()
+        columns = task.columns if stored else distinct(await checker.rows(task, required=True) or [], names)
+        for name, values in found.items():
+            values += columns[name]
+    return {name: list(dict.fromkeys(values)) for name, values in found.items()}

@@ -1,0 +1,152 @@
+"""`cancel`, `retry` and `run` take effect in the order given, and a command that fails says so."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+from fleetctl import files
+from tests.driver import job_of, pool, task_states
+from tests.integration.test_jobs import GATED, began, go
+from tests.lab import until
+
+
+def waiting_requests():
+    with contextlib.closing(sqlite3.connect(files.state_folder() / "jobs.sqlite")) as database:
+        return database.execute("SELECT count(*) FROM requests").fetchone()[0]
+
+
+def held_up_run(ctl, host, *arguments):
+    """A `run` that has the job's lock, and is still making its first connection."""
+    sshd = next(
+        process.pid for process in host.processes() if process.argv[0].startswith(("sshd: /", "/usr/sbin/sshd"))
+    )
+    host.kill(sshd, signal_name="STOP")
+    run = ctl.start("run", "j", *arguments)
+    until(lambda: holds_a_job_lock(run))
+    return run, lambda: host.kill(sshd, signal_name="CONT")
+
+
+def open_files(process):
+    with contextlib.suppress(OSError):
+        return [str(path.readlink()) for path in Path(f"/proc/{process.pid}/fd").iterdir()]
+    return []
+
+
+def holds_a_job_lock(process):
+    return any("/locks/job-" in path for path in open_files(process))
+
+
+def test_a_cancel_during_the_first_connections_of_a_first_run(lab, ctl):
+    host = lab.add()
+    ctl.write(host, ssh={"timeout": 60}, jobs={"j": {"command": GATED, "shards": 2}})
+    run, let_in = held_up_run(ctl, host)
+    cancel = ctl.start("cancel", "j")
+    until(waiting_requests)
+    let_in()
+    assert (cancel.wait(), run.wait()) == (0, 1)
+    assert task_states(ctl.json("jobs")) == ["cancelled"] * 2 and began(host) == []
+
+
+def test_a_retry_during_the_first_connections_covers_what_failed_meanwhile(lab, ctl):
+    host = lab.add()
+    ctl.write(host, ssh={"timeout": 60}, jobs={"j": {"command": GATED + "; [ -e fixed ]", "shards": 2}})
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    run.kill()
+    go(host)
+    until(lambda: not host.keepers())
+    host.run("touch ~/fixed")
+    run, let_in = held_up_run(ctl, host)
+    retry = ctl.start("retry", "j")
+    until(waiting_requests)
+    let_in()
+    assert retry.wait() == 0 and run.wait() in (0, 1)
+    assert task_states(ctl.json("jobs")) == ["done"] * 2 and began(host) == ["0", "0", "1"]
+
+
+def test_a_retry_waits_for_a_cancel_of_tasks_that_are_slow_to_stop(lab, ctl):
+    host = lab.add()
+    slow = f"trap 'touch stopping; until [ -e leave ]; do sleep 0.05; done; exit 1' TERM; {GATED}"
+    ctl.write(host, jobs={"j": {"command": slow}})
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    cancel = ctl.start("cancel", "j")
+    until((host.folder / "root/stopping").exists)
+    retry = ctl.start("retry", "j")
+    until(lambda: waiting_requests() == 2)
+    assert began(host) == ["0"] and cancel.poll() is None
+    host.run("touch ~/leave")
+    assert (cancel.wait(), run.wait()) == (0, 1)
+    until(lambda: began(host) == ["0", "0"])
+    go(host)
+    assert retry.wait() == 0 and task_states(ctl.json("jobs")) == ["done"]
+
+
+def test_old_tasks_are_refused_by_fresh_and_stopped_by_cancel_after_the_workdir_changes(lab, ctl):
+    host = lab.add()
+    ctl.write(host, jobs={"j": {"command": GATED}}, encode=pool(per_host=0))
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    run.kill()
+    run.wait()
+    for command in (["stop", "j.0"], ["stop", "--pool", "j"], ["restart", "j.*"]):
+        assert "fleetctl cancel j" in ctl(*command, status=2).stderr
+    ctl.write(host, jobs={"j": {"command": "true", "workdir": "/tmp"}})
+    assert "still run on nc-048" in ctl("run", "j", "--fresh", status=1).stderr
+    ctl("cancel", "j")
+    assert not host.keepers()
+    ctl("run", "j", "--fresh")
+
+
+def test_fresh_stops_the_old_tasks_of_a_host_that_was_silent(lab, ctl, dead_port):
+    away, other = lab.add_many(["nc-001", "nc-002"])
+    ctl.write(away, jobs={"j": {"command": GATED}})
+    run = ctl.start("run", "j")
+    until(lambda: began(away))
+    run.kill()
+    run.wait()
+    jobs = {"j": {"command": "true", "workdir": "/tmp"}}
+    ctl.write(away.entry | {"port": dead_port}, other, jobs=jobs)
+    assert task_states(ctl.json("run", "j", "--fresh", status=1)) == ["done"]
+    ctl.write(away, other, jobs=jobs)
+    ctl("run", "j")
+    assert not away.keepers()
+
+
+def test_detach_says_at_once_that_a_job_cannot_run(lab, ctl):
+    host = lab.add()
+    ctl.write(host, jobs={"big": {"command": "true", "vram": "1 TiB"}, "lost": {"command": "true", "workdir": "/no"}})
+    assert "no GPU could ever hold" in ctl("run", "big", "--detach", status=1).output
+    assert ctl.json("run", "lost", "--detach", status=1)["errors"][0]["code"] == "no_workdir"
+
+
+def test_of_two_controllers_that_begin_together_one_wins(lab, ctl, relay, tmp_path):
+    hosts = lab.add_many(["nc-001", "nc-002"])
+    runs = []
+    # Each controller is close to one host, and would claim that one first.
+    for near, far in (hosts, hosts[::-1]):
+        ctl.folder = tmp_path / f"near-{near.name}"
+        ctl.folder.mkdir()
+        ctl.write(
+            near, far.entry | {"port": relay(far, rtt_s=0.2).ports[0]}, jobs={"j": {"command": GATED, "shards": 2}}
+        )
+        runs.append(ctl.start("run", "j"))
+    (loser,) = until(lambda: [run for run in runs if run.poll() is not None])
+    assert "belongs to another controller" in loser.output()
+    go(*hosts)
+    assert sorted(run.wait() for run in runs) == [0, 1] and began(*hosts) == ["0", "1"]
+
+
+def test_logs_shows_this_inventorys_job(lab, ctl, tmp_path):
+    host = lab.add()
+    for name, command in (("first", "echo first"), ("second", f"echo second; {GATED}")):
+        ctl.folder = tmp_path / name
+        ctl.folder.mkdir()
+        ctl.write(host, jobs={"j": {"command": command}})
+        ctl("run", "j") if name == "first" else ctl.start("run", "j")
+    until(lambda: began(host))
+    for name, other in (("first", "second"), ("second", "first")):
+        ctl.folder = tmp_path / name
+        log = ctl("logs", "j.0").stdout
+        assert name in log and other not in log
+    assert job_of(ctl.json("jobs"))["state"] == "running"
