@@ -3,7 +3,7 @@ import os
 import resource
 import sys
 
-from bench import jobs, pools
+from bench import jobs, pools, revisions
 from tests.lab import unavailable
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "scale": lambda: pools.scale(options.rounds),
     "refill": lambda: jobs.refill(options.rounds),
     "tasks": jobs.growth,
+    "freeze": lambda: revisions.freezing(options.rounds),
 }
 
 parser = argparse.ArgumentParser("scripts/bench")

@@ -1,4 +1,4 @@
-"""How soon a job uses a card that frees, and what a task costs as the job grows."""
+"""How soon a job uses a GPU that frees, and what a task costs as the job grows."""
 
 import itertools
 import random
@@ -35,7 +35,7 @@ def refill(rounds):
                 run.result()
             waits.append(float(stamps.read_text()) - freed)
         assert min(waits) > 0
-        print(f"a card that someone else frees is used in {statistics.median(waits):.1f} s, at most {max(waits):.1f} s")
+        print(f"a GPU that someone else frees is used in {statistics.median(waits):.1f} s, at most {max(waits):.1f} s")
 
 
 def _busy_s():

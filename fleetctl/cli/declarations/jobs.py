@@ -60,7 +60,7 @@ def run(
 def retry(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet: bool) -> int:
     """Run a job's failed tasks again, or the named ones.
 
-    They run with the command as the inventory now has it.
+    They run with the command, the rows and the files as they are now.
     """
     from fleetctl.cli.actions.jobs import retry_job
 
