@@ -8,10 +8,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 import platformdirs
 
 from fleetctl.errors import FleetError
+
+T = TypeVar("T")
 
 MAX_FILE_BYTES = 64 << 20
 _OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
@@ -96,6 +100,23 @@ def write_private(path: Path, text: str) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise cannot_write(path, error) from None
+
+
+def read_json(path: Path, kind: type[T], known_format: int) -> T | None:
+    """Read one of fleetctl's own JSON files, which has a `version`. Returns None if there is no such file."""
+    if not os.path.exists(path):
+        return None
+    try:
+        document = json.loads(read_generated(path))
+        if document["version"] > known_format:
+            raise newer_format(path, document["version"], known_format)
+        return msgspec.convert(document, kind)
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+        raise FleetError("file", f"{path} is damaged", "restore it from a backup, or delete it") from None
+
+
+def write_json(path: Path, document: object) -> None:
+    write_private(path, json.dumps(msgspec.to_builtins(document)) + "\n")
 
 
 def cannot_write(path: Path, error: OSError) -> FleetError:

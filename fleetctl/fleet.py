@@ -15,6 +15,7 @@ from fleetctl.commands.logs import logs
 from fleetctl.commands.ps import ps
 from fleetctl.commands.restart import restart
 from fleetctl.commands.retry import retry
+from fleetctl.commands.rollback import rollback
 from fleetctl.commands.run import run
 from fleetctl.commands.stop import stop
 from fleetctl.jobs.progress import Hooks
@@ -88,8 +89,12 @@ class Fleet:
         adopted: bool = False,
         batch: int | None = None,
         dry_run: bool = False,
+        rollback: bool = True,
     ) -> Report:
-        """Replace one worker, then one on each host (or `batch` in all) at a time. It halts at the first failure."""
+        """Replace one worker of each pool, then one on each host (or `batch` in all) at a time.
+
+        It halts at the first failure, and puts the previous revision back unless `rollback` is false.
+        """
         return await restart(
             self._controller,
             Selection(selectors, pool, gpu),
@@ -97,8 +102,20 @@ class Fleet:
             outdated=outdated,
             adopted=adopted,
             batch=batch,
+            rollback=rollback,
             dry_run=dry_run,
         )
+
+    async def rollback(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        batch: int | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Roll out each pool's previous good revision, and reject the present one. It edits no local file."""
+        return await rollback(self._controller, Selection(selectors, pool, gpu), batch, dry_run)
 
     async def drain(self, *hosts: str, dry_run: bool = False) -> Report:
         """Start nothing new on these hosts, from any controller. What runs there goes on."""

@@ -49,6 +49,18 @@ class Store(Struct, frozen=True):
 DEFAULT_STORES = (Store("keyring"), Store("file"), Store("env"))
 
 
+class SecretChanges(Struct, frozen=True):
+    """When this controller last changed each secret. Nothing in it depends on a secret's value."""
+
+    controller: str = ""
+    """A random id, by which a controller knows its own stamps."""
+    changed_at: dict[str, float] = {}
+
+    @property
+    def stamp(self) -> str | None:
+        return f"{self.controller} {max(self.changed_at.values())!r}" if self.changed_at else None
+
+
 class Route(Struct, frozen=True):
     address: str
     port: int | None = None
@@ -184,6 +196,8 @@ class ObservedWorker(Occupant, frozen=True, kw_only=True):
     """The first value of its `progress` counter in this run."""
     recipe: str | None = None
     """A digest of the pool's command, by which a renamed pool is recognised."""
+    secret_stamp: Short | None = None
+    """The latest change of a secret that its controller had made when it read the worker's secrets."""
     adoption: Adoption | None = None
 
     @property
@@ -214,6 +228,27 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
     """The last lines of its log, once it has ended."""
 
 
+class Verdict(Struct, frozen=True):
+    """A rejection of a pool's revision, or the lifting of one."""
+
+    rejected: bool
+    serial: Annotated[int, Meta(ge=0)]
+    """Of two verdicts on one revision, the one with the higher serial counts."""
+    settings: Short = ""
+    """A digest of the revision's `setup` and `ready`, which its name does not cover. If empty, any are meant."""
+
+
+class PoolHistory(Struct, frozen=True, kw_only=True):
+    """What a host remembers about a pool's revisions. The lists have the newest last."""
+
+    good: Annotated[tuple[Name, ...], Meta(max_length=100)] = ()
+    stored: Annotated[tuple[Name, ...], Meta(max_length=100)] = ()
+    """The revisions whose definitions the host has."""
+    verdicts: Annotated[dict[Name, Verdict], Meta(max_length=100)] = {}
+    installed: Name | None = None
+    """The revision that last wrote files there."""
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     """Everything that the agent observed on one host at one moment."""
 
@@ -227,6 +262,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """For each claim that the request named and the host has, the owner."""
     leases: tuple[str, ...] = ()
     """Under the lock: the owners of the jobs whose files this agent has leased, and finds undisturbed."""
+    pools: dict[str, PoolHistory] = {}
+    clock_s: Seconds = 0
+    """The time of the count, by the host's clock."""
     locked: bool = False
     drained: bool = False
     no_workdir: tuple[str, ...] = ()

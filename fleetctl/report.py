@@ -57,6 +57,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     used_mib: int | None
     per_hour: float | None = None
     """Units of the pool's `progress` counter."""
+    revision: str | None = None
+    """The revision of its pool or job that it was started from. An adopted worker has none."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from . import RequestError, adopt, procs
+from . import RequestError, adopt, pool_history, procs
 from .environment import host_path
 from .gpus import read_gpus
 from .records import Records
@@ -82,6 +82,7 @@ def _worker_fields(record: Json) -> Json:
         "launched_at": record.get("turn"),
         "failures": record.get("failures", 0),
         "recipe": record.get("recipe"),
+        "secret_stamp": record.get("secret_stamp"),
         "adoption": {"fits": [], "guessed": False} if record.get("adopted") else None,
     }
 
@@ -170,6 +171,8 @@ class Census:
             "workers": [occupant.observed for occupant in self.workers.values()],
             "tasks": [self._task(key, occupant, owners) for key, occupant in self.tasks.items()],
             "claims": {name: record["launch"] for name, record in claims.items() if record},
+            "pools": {pool["name"]: pool_history.read(pool["name"]) for pool in self.view["pools"]},
+            "clock_s": time.time(),
             "drained": os.path.exists(f"{self.records.folder}/drained"),
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }

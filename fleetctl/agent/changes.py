@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from . import procs
+from . import RequestError, pool_history, procs
 from .launch import Launcher, StartupCheck
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import RequestError
     from .census import Census
     from .link import Link
     from .locks import Locks
-    from .messages import Apply, Outcome
+    from .messages import Apply, Outcome, PoolNote
 
 _KILL_WAIT_S = 10
 
@@ -20,26 +19,42 @@ class Changes:
     def __init__(self, link: Link, locks: Locks, census: Census, request: Apply, error: RequestError | None) -> None:
         """Signal the workers to stop, and fork the keepers of the new ones. With an `error`, nothing starts."""
         self._link = link
+        self._locks = locks
         self._before = census
         self._request = request
         self._outcomes: dict[str, Outcome] = {}
         self._starting: dict[str, StartupCheck] = {}
         launcher = Launcher(link, census.records, locks, {**census.tasks, **census.workers})
         self._stopping = {spec["name"]: launcher.stop(spec) for spec in request["stops"]}
+        self._take_notes([{**note, "good": False} for note in request["notes"]])
+        for startup in request["resumed"]:
+            launched = census.workers[startup["name"]].record
+            self._starting[startup["name"]] = StartupCheck(census.records, launched, startup, request["must_stay"])
         for spec in request["starts"]:
             record, problem = (None, error.problem) if error else launcher.try_start(spec)
             if record:
-                self._starting[spec["name"]] = StartupCheck(census.records, record, spec)
+                self._starting[spec["name"]] = StartupCheck(census.records, record, spec, request["must_stay"])
             else:
                 self._outcomes[spec["name"]] = {"ok": False, "problem": problem}
 
     def wait(self) -> None:
         wait_s, records = self._request["wait_s"], self._before.records
         self._await_starts(wait_s)
+        started = (*self._request["starts"], *self._request["resumed"])
+        settled = {spec["pool"] for spec in started if self._outcomes[spec["name"]] == {"ok": True}}
+        good = [note for note in self._request["notes"] if note["good"] and note["pool"] in settled]
+        self._take_notes([{**note, "definition": None} for note in good])
         self._await_stops(wait_s)
         for _ in self._link.polls(min(wait_s, 60)):
             if not any((records.read(name) or {}).get("state") == "stopping" for name in self._request["awaited"]):
                 break
+
+    def _take_notes(self, notes: list[PoolNote]) -> None:
+        try:
+            if notes:
+                pool_history.take_notes(self._link, self._locks, notes)
+        except RequestError:
+            pass  # The workers matter more than their history, and the next start brings the same notes.
 
     def _await_starts(self, wait_s: float) -> None:
         for _ in self._link.polls(wait_s):

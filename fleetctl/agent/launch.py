@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .census import LocalOccupant
     from .link import Link
     from .locks import Locks
-    from .messages import LaunchSpec, Outcome, Problem, StopSpec
+    from .messages import LaunchSpec, Outcome, Problem, Startup, StopSpec
     from .records import Records
 
 FREE_PORT = "\0"
@@ -205,31 +205,39 @@ class Launcher:
 
 
 class StartupCheck:
-    """Watches a new worker until it has run for `settle`, printed its `ready` line, or ended."""
+    """Watches a new worker until it has printed its `ready` line, if it needs one, and has then run for `settle`."""
 
-    def __init__(self, records: Records, launched: Json, spec: LaunchSpec) -> None:
+    def __init__(self, records: Records, launched: Json, spec: Startup, must_stay: bool) -> None:
         self.records = records
         self.launched = launched
         self.settle_s = spec["settle_s"]
+        self.must_stay = must_stay
         self.follower = Follower(launched["log"], launched["log_start"], spec["ready"]) if spec["ready"] else None
+        self.ready_at: float | None = None
 
     def outcome(self) -> Outcome | None:
         """Return the result of the start, or None if it is too early to tell."""
-        record, keeper = record_and_keeper(self.records, self.launched["name"]) or (self.launched, None)
-        ours = record["launch"] == self.launched["launch"]
-        if ours and keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):
-            return self.close({"ok": True}) if record["state"] == "running" and self._has_started(record) else None
-        if ours and record["state"] == "finished" and not self.follower and "left_processes" not in record:
+        record, keeper = record_and_keeper(self.records, self.launched["name"]) or (None, None)
+        if record is None or record["launch"] != self.launched["launch"]:
+            return self.close({"ok": True, "interrupted": True})
+        if record.get("intent") and "failures" not in record:
+            # It was told to stop before any run of it had ended by itself.
+            return self.close({"ok": True, "interrupted": True})
+        if keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):
+            return self.close({"ok": True}) if record["state"] == "running" and self._has_settled(record) else None
+        if record["state"] == "finished" and not self.must_stay and "left_processes" not in record:
             return self.close({"ok": True, "exit_code": 0})
-        return self.close({"ok": False, "exit_code": record.get("exit_code") if ours else None})
+        return self.close({"ok": False, "exit_code": record.get("exit_code")})
 
-    def _has_started(self, record: Json) -> bool:
-        if self.follower:
-            return any(not line.startswith(NOTE) for line in self.follower.poll())
-        return bool(time.time() - record["ran_at"] >= self.settle_s)
+    def _has_settled(self, record: Json) -> bool:
+        if self.follower is None:
+            return bool(time.time() - record["ran_at"] >= self.settle_s)
+        if self.ready_at is None and any(not line.startswith(NOTE) for line in self.follower.poll()):
+            self.ready_at = time.monotonic()
+        return self.ready_at is not None and time.monotonic() - self.ready_at >= self.settle_s
 
     def give_up(self) -> Outcome:
-        return self.close({"ok": False, "not_ready": True} if self.follower else {"ok": True})
+        return self.close({"ok": False, "not_ready": True} if self.follower and self.ready_at is None else {"ok": True})
 
     def close(self, result: Outcome) -> Outcome:
         if self.follower:

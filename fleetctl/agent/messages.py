@@ -123,11 +123,42 @@ class StopSpec(TypedDict):
     stop_timeout_s: float
 
 
+class Startup(TypedDict):
+    """What a new worker must do to count as started."""
+
+    name: str
+    pool: str
+    ready: str | None
+    settle_s: float
+
+
+class Verdict(TypedDict):
+    rejected: bool
+    serial: int
+    settings: str
+
+
+class PoolNote(TypedDict):
+    """What the host should add to its history of a pool."""
+
+    pool: str
+    verdicts: dict[str, Verdict]
+    revision: str | None
+    definition: str | None
+    good: bool
+
+
 class Apply(TypedDict):
     stops: list[StopSpec]
     starts: list[LaunchSpec]
+    resumed: list[Startup]
+    """Workers that an earlier request started, whose reply was lost."""
     awaited: list[str]
     wait_s: float
+    must_stay: bool
+    """A new worker that exits with status 0 before it has settled has failed."""
+    notes: list[PoolNote]
+    """They are stored before anything starts, but `good` counts only once a worker of that pool has settled."""
 
 
 class _Outcome(TypedDict):
@@ -139,6 +170,7 @@ class Outcome(_Outcome, total=False):
 
     exit_code: int | None
     not_ready: bool
+    interrupted: bool
     log: list[str]
     problem: Problem | None
 
@@ -306,6 +338,61 @@ class FileChunk(TypedDict):
     index: int
     data: str | None
     """None ends the file."""
+
+
+# Revisions of pools.
+
+
+class NotePools(TypedDict):
+    notes: list[PoolNote]
+
+
+class ReadDefinition(TypedDict):
+    pool: str
+    revision: str
+
+
+class Project(TypedDict):
+    """How to recognise the folder of the controller's inventory, if the host has it too."""
+
+    inventory: str
+    inode: int
+    outside: list[str]
+    """The names of the files that come from other folders."""
+
+
+class PoolFiles(TypedDict):
+    pool: str
+    revision: str | None
+    folder: str | None
+    files: list[FileFacts]
+    project: Project
+
+
+class Restore(PoolFiles):
+    modes: list[int]
+    undone: list[str]
+    """Revisions whose files must go, even if they were good once."""
+    dry_run: bool
+
+
+class Restored(TypedDict):
+    restored: list[str]
+    missing: list[int]
+    """The positions of the files whose content the host has not kept."""
+    edited: list[int]
+    """The positions of the files that were left alone, because fleetctl did not write what they hold."""
+
+
+class DescribeFiles(TypedDict):
+    folder: str | None
+    names: list[str]
+
+
+class FoundVersion(TypedDict):
+    digest: str
+    size: int
+    mode: int
 
 
 # Logs, commands and checks.

@@ -99,6 +99,33 @@ class Requests:
         self.link.send("event", chunk)
         self.link.pause(0)
 
+    # Revisions of pools.
+
+    def do_note_pools(self, request: messages.NotePools) -> None:
+        from .pool_history import take_notes
+
+        take_notes(self.link, self.locks, request["notes"])
+
+    def do_read_definition(self, request: messages.ReadDefinition) -> messages.FileContent:
+        from .pool_history import read_definition
+
+        return {"data": read_definition(request["pool"], request["revision"])}
+
+    def do_stage(self, request: messages.PoolFiles) -> list[int]:
+        from .pool_files import Workdir
+
+        return Workdir(self.link, self.locks, request, self.leases.note_write).stage()
+
+    def do_restore(self, request: messages.Restore) -> messages.Restored:
+        from .pool_files import Workdir
+
+        return Workdir(self.link, self.locks, request, self.leases.note_write).restore(request)
+
+    def do_describe_files(self, request: messages.DescribeFiles) -> list[messages.FoundVersion | None]:
+        from .pool_files import found_at
+
+        return [found_at(self.link, f"{host_path(request['folder'])}/{name}") for name in request["names"]]
+
     # Setups.
 
     def do_is_set_up(self, request: messages.SetUp) -> bool:

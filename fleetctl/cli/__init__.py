@@ -19,7 +19,7 @@ from fleetctl.cli.invocation import Invocation
 _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Begin": (setup.demo, setup.init, secrets.secret, setup.doctor, setup.completion, setup.schema),
     "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events),
-    "Run workers": (workers.top_up, workers.stop, workers.restart, workers.drain, workers.undrain),
+    "Run workers": (workers.top_up, workers.stop, workers.restart, workers.rollback, workers.drain, workers.undrain),
     "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),
     "Leave it running": (automation.rebalance, automation.cron),
     "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull),

@@ -1,9 +1,17 @@
 """`top-up` and `rebalance`: bringing every GPU to its target."""
 
+import asyncio
+import functools
+
+from msgspec.structs import replace
+
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
-from fleetctl.pools.reconcile import reconcile
+from fleetctl.pools.catalog import Catalog
+from fleetctl.pools.confirm import confirm
+from fleetctl.pools.host import HostPools
+from fleetctl.pools.reconcile import reconcile, remove_rejected_files
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Report
 from fleetctl.session import fanout
@@ -24,13 +32,25 @@ async def rebalance(controller: Controller, selection: Selection, dry_run: bool)
 
 async def _fill(controller: Controller, selection: Selection, dry_run: bool, rebalancing: bool) -> Report:
     async def fill_host(visit: Visit, agent: AgentClient) -> None:
-        await reconcile(session, visit, agent, session.goal(visit.host, rebalancing))
+        host = hosts[visit]
+        goal = replace(
+            session.goal(visit.host, rebalancing), tried=frozenset(name for name, _ in host.started.values())
+        )
+        await reconcile(host, agent, goal)
+        await remove_rejected_files(host, agent, goal)
+
+    async def confirm_host(visit: Visit) -> None:
+        await confirm(hosts[visit], session.goal(visit.host, rebalancing), functools.partial(fill_host, visit))
 
     if not controller.inventory.pools:
         raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
     async with open_session(controller, selection, dry_run) as session:
         _ = session.pool_files  # Hashing blocks, so it is done before any login can time out over it.
+        catalog = Catalog(session)
+        hosts = {visit: HostPools(session, catalog, visit) for visit in session.visits}
         await fanout.on_each_host(session, fill_host, changes=True)
+        await asyncio.gather(*(confirm_host(visit) for visit, host in hosts.items() if host.unconfirmed))
+        catalog.remember_pass()
         if rebalancing:
             await recording.record_rebalance(session)
         else:

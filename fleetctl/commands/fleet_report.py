@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from fleetctl.inventory.gpu_names import short_name
 from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant
 from fleetctl.plan.names import name_order
-from fleetctl.plan.pools import is_outdated, on_model, plan
+from fleetctl.plan.pools import Goal, is_outdated, on_model, plan
+from fleetctl.plan.revisions import rejects
 from fleetctl.plan.room import Room, unusable
 from fleetctl.plan.slots import Slot
 from fleetctl.report import Gpu, HostReport, Report, Worker
@@ -50,11 +51,20 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
 
 def _notes(session: Session) -> tuple[str, ...]:
     listing = session.listing
-    return tuple(
+    unmatched = (
         f"The pool {pool.name} is for {', '.join(pool.hosts or ['no hosts'])}, which matches no host."
         for pool in session.inventory.pools
         if pool.hosts is not None and not listing.problems and not any(map(pool.runs_on, listing.hosts))
     )
+    revisions = session.pool_files.revisions if session.verdicts else {}
+    rejections = (
+        f"Revision {revisions[name]} of the pool {name} is rejected. New workers run the last good one until"
+        " you change the pool or its files, or run `fleetctl restart`."
+        for name, verdicts in session.verdicts.items()
+        if name in revisions and rejects(verdicts, revisions[name], session.pools[name])
+    )
+    of_hosts = (note for visit in session.visits for note in visit.notes)
+    return tuple(dict.fromkeys([*unmatched, *rejections, *session.notes, *of_hosts]))
 
 
 def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
@@ -63,7 +73,8 @@ def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostRep
     reason = visit.reason
     if snapshot:
         chosen = sorted(session.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
-        workers = tuple(_worker(session, worker, rates.get((host.name, worker.name))) for worker in chosen)
+        goal = replace(session.goal(host), old_secrets=visit.old_secrets)
+        workers = tuple(_worker(goal, worker, rates.get((host.name, worker.name))) for worker in chosen)
         listed = sorted(session.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
         tasks = tuple(_task(task) for task in listed)
         reason = snapshot.gpus_problem.message if snapshot.gpus_problem else None
@@ -124,11 +135,12 @@ def _occupant(occupant: Occupant) -> Worker:
         exit_code=occupant.exit_code,
         age_s=occupant.age_s and round(occupant.age_s, 1),
         used_mib=occupant.used_mib,
+        revision=occupant.revision,
     )
 
 
-def _worker(session: Session, worker: ObservedWorker, rate: float | None) -> Worker:
-    outdated = is_outdated(worker, session.pool_files.revisions)
+def _worker(goal: Goal, worker: ObservedWorker, rate: float | None) -> Worker:
+    outdated = is_outdated(worker, goal)
     return replace(_occupant(worker), adopted=worker.adopted, outdated=outdated, per_hour=rate and round(rate, 2))
 
 

@@ -1,10 +1,19 @@
 """`restart`: replacing workers in a rollout."""
 
+from msgspec.structs import replace
+
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
-from fleetctl.pools.rollout import roll_out
+from fleetctl.model import ObservedWorker
+from fleetctl.plan.pools import is_outdated
+from fleetctl.plan.revisions import history_of
+from fleetctl.pools.announce import announce
+from fleetctl.pools.catalog import Catalog
+from fleetctl.pools.put_back import changes_of, halt, to_blame
+from fleetctl.pools.rollout import HostRollout, Rollout
 from fleetctl.report import Report
+from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
@@ -19,6 +28,7 @@ async def restart(
     outdated: bool,
     adopted: bool,
     batch: int | None,
+    rollback: bool,
     dry_run: bool,
 ) -> Report:
     if not (selection.selectors or selection.pools or selection.models or everything or outdated):
@@ -31,6 +41,42 @@ async def restart(
             # Without a pool's files, nothing says which of its workers are outdated.
             unreadable = session.pool_files.unreadable
             session.problems += [unreadable[name] for name in selection.pools or session.pools if name in unreadable]
-        await roll_out(session, outdated, adopted, batch)
+        catalog = Catalog(session)
+        await fanout.on_each_host(session, fanout.observe)
+        if not selection.mismatch():
+            rollout = Rollout(session, catalog, adopted, trial=True)
+            pools = rollout.choose(lambda part, w: not outdated or (adopted and w.adopted) or _is_due(part, w))
+            await _roll_out(rollout, pools & catalog.current.keys(), batch, rollback)
+        catalog.remember_pass()
         recording.record_steps(session)
     return report_of(session, sample_rates(session))
+
+
+def _is_due(part: HostRollout, worker: ObservedWorker) -> bool:
+    """Whether it is outdated, or is down on a revision that an interrupted rollout left here untested."""
+    good = history_of(part.before, worker.pool or "").good
+    untested = worker.state in ("backoff", "failed") and bool(good) and worker.revision not in (None, *good)
+    return untested or is_outdated(worker, replace(part.replacer.goal, old_secrets=part.visit.old_secrets))
+
+
+async def _roll_out(rollout: Rollout, pools: set[str], batch: int | None, rollback: bool) -> None:
+    session, catalog = rollout.session, rollout.catalog
+    retried = set(filter(catalog.is_rejected, pools))
+    for pool in sorted(pools):
+        catalog.freeze(pool)
+        if catalog.current[pool].name in catalog.rejected(pool):
+            catalog.judge(pool, catalog.current[pool].name, rejected=False)
+    await announce(session, catalog, retried)
+    await rollout.run(batch)
+    changes = changes_of(rollout)
+    # A rejected revision that was tried again stays rejected unless it has now passed.
+    unproven = retried if rollout.failures else retried - rollout.passed
+    blamed = {pool: catalog.current[pool].name for pool in unproven} | to_blame(rollout, changes)
+    for pool, revision in blamed.items():
+        catalog.judge(pool, revision, rejected=True)
+    if rollout.failures:
+        changes = {pool: {revision} for pool, revision in blamed.items()} | changes if changes else {}
+        await halt(rollout, changes, set(blamed), rollback)
+    else:
+        await announce(session, catalog, blamed)
+        await rollout.record_success()

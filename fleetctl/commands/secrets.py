@@ -1,6 +1,7 @@
 """Store, remove and list secrets. No error message from this module contains a secret's value."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.schema import Inventory
 from fleetctl.inventory.values import VARIABLE
 from fleetctl.model import DEFAULT_STORES
-from fleetctl.secrets import Secrets, flaw
+from fleetctl.secrets import Secrets, changes, flaw
 from fleetctl.secrets.stores import Backend, parse_dotenv
 
 _WRITABLE_KINDS = ("keyring", "file")
@@ -89,6 +90,16 @@ def parse_env_file(text: str, path: str) -> EnvFile:
     return EnvFile(values, empty=tuple(name for name in found if name not in values))
 
 
+async def _present_value(destination: Destination, name: str) -> str | None:
+    """The value in the destination, or else the one that a lookup finds, so that moving a secret is no change."""
+    stores = destination.all_stores.backends
+    for backend in (destination.backend, *(other for other in stores if other is not destination.backend)):
+        with contextlib.suppress(FleetError):
+            if value := await backend.get(name):
+                return value
+    return None
+
+
 async def store(destination: Destination, values: Mapping[str, str], dry_run: bool) -> Stored:
     """Store the values. If any name or value is invalid, none is stored."""
     _check_values(values)
@@ -96,11 +107,14 @@ async def store(destination: Destination, values: Mapping[str, str], dry_run: bo
     if dry_run:
         return Stored(tuple(values), backend.place, {})
     for name, value in values.items():
+        changed = value != await _present_value(destination, name)
         try:
             await backend.put(name, value)
         except FleetError as error:
             message = f"{name} was not stored: {backend.label}: {error.message}"
             raise FleetError(error.code, message, error.fix) from None
+        if changed:
+            changes.note(backend, name, time.time())
     shadowed_by = {}
     if backend is not stores.backends[0]:
         for name in values:

@@ -6,7 +6,7 @@ from fleetctl.events import recording
 from fleetctl.plan import reasons
 from fleetctl.plan.pools import Move
 from fleetctl.plan.stops import plan_stop
-from fleetctl.pools.apply import apply_moves, report_moves
+from fleetctl.pools.apply import apply_stops, report_moves
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Report
 from fleetctl.session import fanout
@@ -29,7 +29,7 @@ async def stop(controller: Controller, selection: Selection, everything: bool, a
                     Move.hold(task, reasons.IsTask(task.pool or "") if task.owner else reasons.RUNS_IN_TERMINAL)
                 )
             if not dry_run:
-                await apply_moves(session, visit, lock, [move for move in moves if move.action == "stop"])
+                await apply_stops(session, visit, lock, [move for move in moves if move.action == "stop"])
         report_moves(session, visit, [move for move in moves if dry_run or move.action == "hold"])
 
     if not (selection.selectors or selection.pools or selection.models or everything):

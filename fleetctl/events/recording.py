@@ -28,7 +28,7 @@ def _step_events(session: Session, now: float) -> list[Event]:
         Event(now, step.action if step.ok else f"{step.action}_failed", visit.host.name, step.worker, step.reason)
         for visit in session.visits
         for step in visit.steps
-        if step.action != "hold"
+        if step.action != "hold" and step.ok is not None
     ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetctl.inventory.gpu_names import covers
 from fleetctl.inventory.pool import Pool
@@ -12,7 +13,7 @@ from fleetctl.model import Host, ObservedWorker, Occupant, Snapshot
 from fleetctl.plan import reasons
 from fleetctl.plan.names import free_names, is_lettered, name_order
 from fleetctl.plan.reasons import Reason, SimpleObstacle, SimpleReason
-from fleetctl.plan.room import Room
+from fleetctl.plan.room import LOADING_S, Room
 from fleetctl.plan.slots import Slot, slots_of
 from fleetctl.report import Problem
 from fleetctl.text import some
@@ -53,6 +54,8 @@ class Goal(Struct, frozen=True, kw_only=True):
     rebalance: bool = False
     rollout: bool = False
     """This is a `restart`, so each replacement must print its pool's `ready` line."""
+    trial: bool = False
+    """The rollout tests its revision, so a replacement that exits with status 0 before it has settled has failed."""
     may_stop: bool = True
     """False while a source of hosts cannot be listed, because a host's tags, and so its targets, may be incomplete."""
     pools: tuple[str, ...] = ()
@@ -64,6 +67,14 @@ class Goal(Struct, frozen=True, kw_only=True):
     blocked: Mapping[str, Problem] = {}
     """Pools that cannot start anything now, and why."""
     revisions: Mapping[str, str] = {}
+    earlier: frozenset[str] = frozenset()
+    """Pools that run an earlier revision here, in place of the inventory's."""
+    old_secrets: frozenset[str] = frozenset()
+    """Workers that were launched before one of their secrets changed."""
+    revived: frozenset[str] = frozenset()
+    """The stopped workers that a rollout was asked for by name. It leaves every other stopped worker alone."""
+    budgeted: frozenset[str] = frozenset()
+    """Workers whose replacements a rollout has already found room for, all together."""
 
 
 class Plan(Struct, frozen=True):
@@ -73,9 +84,10 @@ class Plan(Struct, frozen=True):
     """Workers that are still stopping, and must be replaced once they have ended."""
 
 
-def is_outdated(worker: Occupant, revisions: Mapping[str, str]) -> bool:
-    """Whether it was started from another revision of its pool than the current one."""
-    return worker.revision is not None and revisions.get(worker.pool or "", worker.revision) != worker.revision
+def is_outdated(worker: Occupant, goal: Goal) -> bool:
+    """Whether it was started from another revision of its pool than the wanted one, or with a secret's old value."""
+    wanted = goal.revisions.get(worker.pool or "", worker.revision)
+    return worker.revision is not None and (wanted != worker.revision or worker.name in goal.old_secrets)
 
 
 def on_model(indices: Sequence[int], snapshot: Snapshot, models: Sequence[str]) -> bool:
@@ -84,8 +96,18 @@ def on_model(indices: Sequence[int], snapshot: Snapshot, models: Sequence[str]) 
     return not models or any(covers(model, gpu.name or "", gpu.total_mib) for gpu in gpus for model in models)
 
 
+def _as_loaded(snapshot: Snapshot, names: frozenset[str]) -> Snapshot:
+    """Treat these workers as having taken their memory.
+
+    Where the driver cannot tell which process holds what, a new worker's `vram` is counted as still to be taken, on
+    top of what the GPU has in use. A rollout that counted its own replacements twice like that would run out of room.
+    """
+    workers = (replace(w, age_s=LOADING_S) if w.name in names else w for w in snapshot.workers)
+    return replace(snapshot, workers=tuple(workers)) if names else snapshot
+
+
 def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> Plan:
-    room = Room(snapshot, {pool.name: pool.vram_mib for pool in pools})
+    room = Room(_as_loaded(snapshot, goal.budgeted), {pool.name: pool.vram_mib for pool in pools})
     taken = {worker.name for worker in snapshot.workers}
     result = Plan([], {}, [])
     for pool in pools:
@@ -111,7 +133,7 @@ def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) 
             message = f"the pool {worker.pool}, which the inventory does not name, runs the same command as {pool.name}"
             fix = f"call the pool {worker.pool} again, or end its workers with `fleetctl stop --pool {worker.pool}`"
             return Problem("renamed_pool", message, fix=fix)
-    if pool.name in snapshot.no_workdir and not pool.needs_preparing:
+    if pool.name in snapshot.no_workdir and not pool.needs_preparing and pool.name not in goal.earlier:
         return Problem("no_workdir", f"the folder {pool.workdir} does not exist", fix="create it, or correct `workdir`")
     return goal.blocked.get(pool.name)
 
@@ -171,15 +193,17 @@ class _PoolPlanner:
         """Whether a new worker may take over from this one.
 
         top-up replaces any worker that is not running. rebalance replaces only lost or outdated ones, and never one
-        that a person stopped.
+        that a person stopped. A rollout replaces a stopped one only if it was named, and was stopped already then.
         """
         if worker.running or worker.state == "stopping" or worker.name in self.goal.tried:
             return False
         if self.goal.only and not self.goal.only(worker.name):
             return False
+        if self.goal.rollout and worker.state == "stopped":
+            return worker.name in self.goal.revived
         if not self.goal.rebalance or worker.state == "lost":
             return True
-        return worker.state != "stopped" and is_outdated(worker, self.goal.revisions)
+        return worker.state != "stopped" and is_outdated(worker, self.goal)
 
     def _ended_replaceable(self, slot: Slot) -> list[ObservedWorker]:
         """The slot's workers that have ended completely and may be replaced."""

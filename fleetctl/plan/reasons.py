@@ -179,6 +179,7 @@ class SimpleReason(_Sentence):
     RESTART = "restart"
     RESTART_ASKED_FOR = "restart: asked for"
     RESTART_OUTDATED = "restart: it is outdated"
+    RESTART_PUT_BACK = "restart: back to the last good revision"
     HAS_LEFTOVERS = "it is dead, and its children must end before it is replaced"
     STILL_STOPPING = "it is still stopping, and keeps its place"
     KEEPS_EXITING = "it keeps exiting"

@@ -64,11 +64,14 @@ def plan_restart(
 ) -> tuple[list[Move], list[Move], list[Move]]:
     """Return the stops, the starts that follow them, and the holds. A worker that cannot be replaced is not stopped."""
     chosen = [worker for worker in snapshot.workers if worker.name in names]
+    stopped = [worker for worker in chosen if worker.state == "stopped" and worker.name not in goal.revived]
+    chosen = [worker for worker in chosen if worker not in stopped]
     after = plan(pools, host, _without(snapshot, chosen, pools), goal)
     replacements = {move.replaces: move for move in after.moves if move.action == "start"}
-    stops, starts, holds = [], [], []
+    stops, starts, holds = [], [], [Move.hold(worker, SimpleReason.STOPPED_BY_HAND) for worker in stopped]
     for worker in chosen:
-        why = SimpleReason.RESTART_OUTDATED if is_outdated(worker, goal.revisions) else SimpleReason.RESTART_ASKED_FOR
+        why = SimpleReason.RESTART_OUTDATED if is_outdated(worker, goal) else SimpleReason.RESTART_ASKED_FOR
+        why = SimpleReason.RESTART_PUT_BACK if worker.pool in goal.earlier else why
         if worker.name in replacements:
             starts.append(replace(replacements[worker.name], reason=SimpleReason.RESTART))
             if worker.present or worker.leftovers:

@@ -1,18 +1,14 @@
 """Bringing one host to its targets: count under the host lock, plan, and apply. `top-up` and `rebalance` do this."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
-from fleetctl.errors import FleetError
 from fleetctl.inventory.pool import Pool
 from fleetctl.plan.pools import Goal, Plan, plan
+from fleetctl.plan.revisions import history_of
 from fleetctl.pools.apply import apply_moves, report_moves
+from fleetctl.pools.host import HostPools
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import WHOLE_SETUP_S
-from fleetctl.report import Problem
-from fleetctl.session.session import Session
-from fleetctl.session.visit import Visit
 
 _MAX_ROUNDS = 3
 """A round that waited for workers to end is followed by one that replaces them."""
@@ -22,9 +18,10 @@ _REBALANCE_SETUP_WAIT_S = 240
 """A slow setup on one host must not make a timer skip its passes over all the others."""
 
 
-async def reconcile(session: Session, visit: Visit, agent: AgentClient, goal: Goal) -> None:
+async def reconcile(host: HostPools, agent: AgentClient, goal: Goal) -> None:
+    session, visit = host.session, host.visit
     for _ in range(_MAX_ROUNDS):
-        planned = await _plan_and_apply(session, visit, agent, goal)
+        planned = await _plan_and_apply(host, agent, goal)
         if session.dry_run:
             report_moves(session, visit, planned.moves)
             return
@@ -40,59 +37,53 @@ async def reconcile(session: Session, visit: Visit, agent: AgentClient, goal: Go
     report_moves(session, visit, [move for move in planned.moves if move.action == "hold" and move.worker not in ended])
 
 
-async def _plan_and_apply(session: Session, visit: Visit, agent: AgentClient, goal: Goal) -> Plan:
+async def _plan_and_apply(host: HostPools, agent: AgentClient, goal: Goal) -> Plan:
     """Secrets, files and setups are needed only by pools that have something to start, so the plan comes first.
 
     Whatever is slow then happens without the lock, and the host is counted again afterwards.
     """
+    session, visit = host.session, host.visit
     setup_wait_s = _REBALANCE_SETUP_WAIT_S if goal.rebalance else WHOLE_SETUP_S
     while True:
         async with agent.lock(not session.dry_run) as lock:
-            while True:
-                planned = plan(session.inventory.pools, visit.host, lock.snapshot, goal)
-                pools = _pools_that_start(session, planned)
+            have_secrets, pools = True, []
+            while not host.unchosen():
+                planned = plan(host.pools(), visit.host, lock.snapshot, host.refine(goal))
+                pools = _pools_that_start(host, planned)
+                if not goal.rollout and await host.learns_of_rejection(pools):
+                    continue
                 secret_names = [name for pool in pools for name in pool.secrets]
                 have_secrets = await session.secrets.ready(secret_names, None if session.dry_run else _SECRET_WAIT_S)
-                if not have_secrets or not (blocked := await _blocked(session, visit, pools)):
+                if not have_secrets or not (blocked := await host.missing_secrets(pools)):
                     break
                 goal = replace(goal, blocked={**goal.blocked, **blocked})
-            unprepared = [pool for pool in pools if pool.needs_preparing and pool.name not in visit.prepared]
-            if have_secrets and not unprepared:
+            unchosen = not host.is_as_planned()
+            unprepared = [pool for pool in pools if not host.is_prepared(pool.name)]
+            if have_secrets and not unchosen and not unprepared:
                 if not session.dry_run:
                     moves = [move for move in planned.moves if move.action != "hold"]
-                    await apply_moves(session, visit, lock, moves, planned.awaited, await_ready=goal.rollout)
+                    await apply_moves(host, lock, moves, planned.awaited, goal)
                 return planned
-        if have_secrets:
+        if unchosen:
+            await host.choose_revisions(agent)
+        elif have_secrets:
             for pool in unprepared:
-                await prepare_pool(session, visit, agent, pool, setup_wait_s)
+                await host.prepare(agent, pool.name, setup_wait_s)
         else:
             await session.secrets.ready(secret_names, None)
 
 
-def _pools_that_start(session: Session, planned: Plan) -> list[Pool]:
+def _pools_that_start(host: HostPools, planned: Plan) -> list[Pool]:
     names = {move.pool for move in planned.moves if move.action == "start"}
-    return [pool for pool in session.inventory.pools if pool.name in names]
+    return [pool for pool in host.pools() if pool.name in names]
 
 
-async def _blocked(session: Session, visit: Visit, pools: list[Pool]) -> dict[str, Problem]:
-    unprepared = {pool.name: problem for pool in pools if (problem := visit.prepared.get(pool.name))}
-    return unprepared | await missing_secrets(session, pools)
-
-
-async def missing_secrets(session: Session, pools: Iterable[Pool]) -> dict[str, Problem]:
-    """The pools that lack a secret, each with the problem."""
-    blocked = {}
-    for pool in pools:
-        try:
-            await session.secrets.get(pool.secrets)
-        except FleetError as error:
-            blocked[pool.name] = error.problem()
-    return blocked
-
-
-async def prepare_pool(session: Session, visit: Visit, agent: AgentClient, pool: Pool, wait_s: float) -> Problem | None:
-    """Copy a pool's files and run its setup, once for each host in a pass. Returns what went wrong, if anything did."""
-    if pool.name not in visit.prepared:
-        files = session.pool_files.files[pool.name]
-        visit.prepared[pool.name] = await session.preparer(visit, agent).prepare(pool, files, wait_s)
-    return visit.prepared[pool.name]
+async def remove_rejected_files(host: HostPools, agent: AgentClient, goal: Goal) -> None:
+    """Finish putting back files that an interrupted rollout left, before a keeper's next restart loads them."""
+    snapshot = host.visit.snapshot
+    assert snapshot
+    for pool in goal.pools or host.session.pools:
+        installed = history_of(snapshot, pool).installed
+        in_use = any(w.pool == pool and w.revision == installed and w.running for w in snapshot.workers)
+        if installed in host.catalog.avoided(pool) and host.catalog.goes_back(pool) and not in_use:
+            await host.put_files_back(agent, pool)

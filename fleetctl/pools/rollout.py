@@ -1,117 +1,219 @@
-"""Replacing workers: one first, then batches, halting at the first failure.
+"""A rollout: a canary for each pool, then batches, while all the workers replaced so far are watched.
 
-An old worker is stopped with the intent `vacate`. If the controller dies before the replacement starts, the worker
-reads as lost, and the next `rebalance` replaces it.
+It ends at the first failure, and leaves the decision about putting things back to its caller.
 """
 
 import asyncio
 import collections
-import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetctl.model import ObservedWorker
-from fleetctl.plan import reasons
-from fleetctl.plan.names import name_order
-from fleetctl.plan.pools import Move, is_outdated
-from fleetctl.plan.stops import plan_restart, protected
-from fleetctl.pools.apply import apply_moves, report_moves
-from fleetctl.pools.reconcile import missing_secrets, prepare_pool, reconcile
+from fleetctl.model import ObservedWorker, Snapshot
+from fleetctl.plan import reasons, rollout
+from fleetctl.plan.pools import Move
+from fleetctl.plan.stops import protected
+from fleetctl.pools.apply import report_moves
+from fleetctl.pools.catalog import Catalog
+from fleetctl.pools.host import HostPools
+from fleetctl.pools.replace import Replacer
 from fleetctl.remote.client import AgentClient
-from fleetctl.remote.prepare import WHOLE_SETUP_S
 from fleetctl.report import Problem
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
-from fleetctl.text import count
 
-Batch = list[tuple[Visit, ObservedWorker]]
-
-
-def _workers_to_replace(session: Session, visit: Visit, outdated: bool, adopted: bool) -> list[ObservedWorker]:
-    snapshot, named = visit.snapshot, session.selection.selectors
-    if snapshot is None:
-        return []
-    chosen = []
-    for worker in session.selection.workers(visit.host, snapshot):
-        if outdated and not is_outdated(worker, session.pool_files.revisions) and not (adopted and worker.adopted):
-            continue
-        hold = protected(worker, named, adopted)
-        if worker.pool not in session.pools:
-            hold = Move.hold(worker, reasons.UNKNOWN_POOL)
-        elif worker.state == "stopped" and worker.name not in named:
-            hold = Move.hold(worker, reasons.STOPPED_BY_HAND)
-        if hold:
-            report_moves(session, visit, [hold])
-        else:
-            chosen.append(worker)
-    # A worker that is broken already is the cheapest one to try the new revision on.
-    return sorted(chosen, key=lambda w: (w.state not in ("backoff", "failed", "lost"), name_order(w.name)))
+_RECOUNTS_PER_BATCH = 64
+"""After each batch, at most this many other hosts are counted again, in turn. At the end, all of them are."""
 
 
-def _batches(queues: list[Batch], size: int | None) -> Iterator[Batch]:
-    """One worker first. Then one from each host's queue at a time, or `size` in all."""
-    rounds = [[entry for entry in row if entry] for row in itertools.zip_longest(*queues)]
-    if not rounds:
-        return
-    first = min(rounds[0], key=lambda entry: entry[1].running or entry[1].state == "finished")
-    rounds[0].remove(first)
-    yield [first]
-    rest = [entry for row in rounds for entry in row]
-    yield from (rest[start : start + size] for start in range(0, len(rest), size)) if size else filter(None, rounds)
+class Failure(Struct, frozen=True):
+    pool: str
+    revision: str
+    changed: bool
+    """The worker had run another revision before."""
+    rejects: bool
+    """The revision is to blame, as opposed to the host, the connection or a lack of work."""
 
 
-async def _replace(
-    session: Session, workers: list[ObservedWorker], adopted: bool, visit: Visit, agent: AgentClient
-) -> None:
-    names = {worker.name for worker in workers}
-    pools = [session.pools[name] for name in {worker.pool for worker in workers} if name]
-    goal = replace(session.goal(visit.host), only=names.__contains__, rollout=True)
-    # Whatever could keep a replacement from starting is found out before anything is stopped.
-    blocked = await missing_secrets(session, pools)
-    drained = (await agent.observe()).drained
-    for pool in pools:
-        wanted = pool.needs_preparing and pool.name not in {*blocked, *goal.blocked} and not drained
-        if wanted and (problem := await prepare_pool(session, visit, agent, pool, WHOLE_SETUP_S)):
-            blocked[pool.name] = problem
-    goal = replace(goal, blocked={**goal.blocked, **blocked})
-    async with agent.lock(not session.dry_run) as lock:
-        # A worker that had ended when it was chosen may be a running, adopted worker by now.
-        for worker in lock.snapshot.workers:
-            if worker.name in names and (hold := protected(worker, session.selection.selectors, adopted)):
-                names.remove(worker.name)
-                report_moves(session, visit, [hold])
-        stops, starts, holds = plan_restart(session.inventory.pools, visit.host, lock.snapshot, goal, names)
-        if session.dry_run:
-            report_moves(session, visit, [*stops, *starts, *holds])
-            return
-        await apply_moves(session, visit, lock, stops)
-    report_moves(session, visit, holds)
-    if starts:
-        replaced = {move.replaces for move in starts}
-        await reconcile(session, visit, agent, replace(goal, only=replaced.__contains__))
+class HostRollout:
+    """One host's part in a rollout."""
+
+    def __init__(self, host: HostPools, before: Snapshot, replacer: Replacer) -> None:
+        self.host = host
+        self.visit = host.visit
+        self.before = before
+        self.replacer = replacer
+        self.queue: list[ObservedWorker] = []
+        self.tried: list[ObservedWorker] = []
+        self.watched: dict[str, float | None] = {}
+        """The launch times of the new workers that have been healthy, by name."""
+        self.predecessors: dict[str, ObservedWorker] = {}
+
+    def wanted(self, worker: ObservedWorker) -> str | None:
+        revision = self.host.revision(worker.pool or "")
+        return revision.name if revision else None
+
+    def failure(self, worker: ObservedWorker, rejects: bool) -> Failure:
+        wanted = self.wanted(worker) or ""
+        return Failure(worker.pool or "", wanted, worker.revision != wanted, rejects)
 
 
-async def roll_out(session: Session, outdated: bool, adopted: bool, batch_size: int | None) -> None:
-    await fanout.on_each_host(session, fanout.observe)
-    if session.selection.mismatch():
-        return
-    queues = [[(v, worker) for worker in _workers_to_replace(session, v, outdated, adopted)] for v in session.visits]
-    batches = list(_batches([queue for queue in queues if queue], batch_size))
-    total, done = sum(map(len, batches)), 0
-    for batch in batches:
-        session.controller.on_progress(done, total)
-        by_host = collections.defaultdict[Visit, list[ObservedWorker]](list)
-        for visit, worker in batch:
-            by_host[visit].append(worker)
-        problems_before = sum(len(visit.problems) for visit in by_host)
-        work = {visit: functools.partial(_replace, session, workers, adopted) for visit, workers in by_host.items()}
-        await asyncio.gather(*(fanout.on_host(session, visit, work[visit]) for visit in work))
-        done += len(batch)
-        if sum(len(visit.problems) for visit in by_host) > problems_before and done < total:
-            message = f"the restart halted at its first failure, and left {count(total - done, 'worker')} as they were"
-            fix = "mend the failure, then run `fleetctl restart --outdated`"
-            session.problems.append(Problem("halted", message, fix=fix))
-            return
+class Rollout:
+    def __init__(self, session: Session, catalog: Catalog, adopted: bool, trial: bool) -> None:
+        """The hosts must have been counted. With `trial`, a new worker that exits with status 0 is not healthy."""
+        self.session = session
+        self.catalog = catalog
+        self.parts: list[HostRollout] = []
+        self.failures: list[Failure] = []
+        self.passed: set[str] = set()
+        """The pools whose canary was healthy."""
+        self._adopted = adopted
+        self._recounts = collections.deque[HostRollout]()
+        for visit in session.visits:
+            if snapshot := visit.snapshot:
+                stopped = (worker.name for worker in snapshot.workers if worker.state == "stopped")
+                revived = frozenset(session.selection.selectors).intersection(stopped)
+                goal = replace(session.goal(visit.host), rollout=True, trial=trial, revived=revived)
+                host = HostPools(session, catalog, visit)
+                self.parts.append(HostRollout(host, snapshot, Replacer(host, goal, adopted)))
+
+    @property
+    def left(self) -> int:
+        """How many of the chosen workers it has not reached."""
+        return sum(len(part.queue) for part in self.parts)
+
+    def choose(self, wanted: Callable[[HostRollout, ObservedWorker], bool]) -> set[str]:
+        """Choose among the selected workers, and return the pools of those that were chosen."""
+        session, named = self.session, self.session.selection.selectors
+        for part in self.parts:
+            for worker in session.selection.workers(part.visit.host, part.before):
+                if not wanted(part, worker):
+                    continue
+                hold = protected(worker, named, self._adopted)
+                if worker.pool not in session.pools:
+                    hold = Move.hold(worker, reasons.UNKNOWN_POOL)
+                if hold:
+                    report_moves(session, part.visit, [hold])
+                else:
+                    part.queue.append(worker)
+        return {worker.pool or "" for part in self.parts for worker in part.queue}
+
+    async def run(self, batch_size: int | None) -> None:
+        for part in self.parts:
+            await self._leave_out_held(part)
+        total, chosen = self.left, {part: list(part.queue) for part in self.parts}
+        for pool in self.session.pools:
+            for entry in self._canaries(pool):
+                if pool in self.passed or self.failures:
+                    break
+                self.session.controller.on_progress(total - self.left, total)
+                await self._run_batch([entry])
+        queues = [[(part, w) if w in part.queue else None for w in workers] for part, workers in chosen.items()]
+        for batch in rollout.batches(queues, batch_size):
+            if self.failures:
+                return
+            self.session.controller.on_progress(total - self.left, total)
+            await self._run_batch(batch)
+        if not self.failures and len(self._recounts) > _RECOUNTS_PER_BATCH:
+            await self._watch(list(self._recounts))
+
+    async def _leave_out_held(self, part: HostRollout) -> None:
+        """Find room for all of a host's replacements together, and report the workers that cannot be replaced."""
+        _, starts, holds = await part.replacer.plan(part.before, {worker.name for worker in part.queue})
+        report_moves(self.session, part.visit, holds)
+        replaceable = {move.replaces for move in starts}
+        part.queue = rollout.in_order((w for w in part.queue if w.name in replaceable), part.wanted)
+        budgeted = frozenset(worker.name for worker in part.queue if worker.running)
+        part.replacer.goal = replace(part.replacer.goal, budgeted=budgeted)
+
+    def _canaries(self, pool: str) -> list[tuple[HostRollout, ObservedWorker]]:
+        """The pool's workers, in the order in which they get the canary's turn until one really is replaced."""
+        entries = [(part, worker) for part in self.parts for worker in part.queue if worker.pool == pool]
+        return sorted(entries, key=lambda entry: rollout.order(entry[1], entry[0].wanted(entry[1])))
+
+    async def _run_batch(self, batch: Iterable[tuple[HostRollout, ObservedWorker]]) -> None:
+        by_host = collections.defaultdict[HostRollout, list[ObservedWorker]](list)
+        for part, worker in batch:
+            part.queue.remove(worker)
+            if part.visit.snapshot:
+                by_host[part].append(worker)
+                part.tried.append(worker)
+        await asyncio.gather(*(part.replacer.replace([w.name for w in workers]) for part, workers in by_host.items()))
+        for part, workers in by_host.items():
+            for worker in workers:
+                self._judge(part, worker)
+        if not self.failures:
+            others = [part for part in self._recounts if part not in by_host]
+            await self._watch(others[:_RECOUNTS_PER_BATCH], counted=by_host)
+
+    def _judge(self, part: HostRollout, worker: ObservedWorker) -> None:
+        """Take in how a replacement went. A worker that was held, with nothing sent or stopped, is no failure."""
+        pool, snapshot = worker.pool or "", part.visit.snapshot
+        begun, now = worker.name in part.replacer.begun, {w.name: w for w in snapshot.workers} if snapshot else {}
+        name, outcome = part.host.started.get(worker.name, (worker.name, None))
+        unprepared = part.host.preparing_problem(pool)
+        if self.session.dry_run:
+            self.passed.update([pool] if begun else [])
+        elif outcome and not outcome.ok:
+            rejects = outcome.problem is None and (outcome.not_ready or outcome.exit_code not in (0, None))
+            self.failures.append(part.failure(worker, rejects))
+        elif outcome and not outcome.interrupted:
+            self.passed.add(pool)
+            if name in now:
+                self._recounts.extend([] if part.watched else [part])
+                part.watched[name], part.predecessors[name] = now[name].launched_at, worker
+        elif unprepared and unprepared.code != "no_good_revision":
+            self.failures.append(part.failure(worker, rejects=unprepared.code == "setup_failed"))
+        elif snapshot is None:
+            self.failures += [part.failure(worker, rejects=False)] if begun or pool in part.host.sent else []
+        elif begun and not outcome and name in now and now[name].state == "lost":
+            self.failures.append(part.failure(worker, rejects=False))
+
+    async def _watch(self, parts: list[HostRollout], counted: Iterable[HostRollout] = ()) -> None:
+        """Count these hosts again, and look for new workers that have died on them, or on those just `counted`."""
+        await asyncio.gather(*(fanout.on_host(self.session, part.visit, fanout.observe) for part in parts))
+        fresh = dict.fromkeys(part for part in (*parts, *counted) if part.watched)
+        self._recounts = collections.deque([*(part for part in self._recounts if part not in fresh), *fresh])
+        for part in fresh:
+            for worker in rollout.deaths(part.visit.snapshot, part.watched) if part.visit.snapshot else ():
+                if worker.failures or part.replacer.goal.trial:
+                    self.failures.append(part.failure(part.predecessors[worker.name], rejects=worker.failures > 0))
+                    await _report_death(self.session, part.visit, worker)
+
+    async def record_success(self) -> None:
+        """Make the new revisions the last good ones, on the hosts where they run and on the controller."""
+        proven = set[tuple[str, str]]()
+
+        async def tell(part: HostRollout) -> None:
+            pools = {worker.pool or "" for worker in part.predecessors.values()}
+            revisions = [revision for pool in sorted(pools) if (revision := part.host.revision(pool))]
+            proven.update((revision.pool.name, revision.name) for revision in revisions)
+
+            async def work(_: Visit, agent: AgentClient) -> None:
+                await agent.ping()
+                await agent.note_pools([self.catalog.note(r.pool.name, r, good=True) for r in revisions])
+
+            await fanout.on_host(self.session, part.visit, work)
+
+        await asyncio.gather(*(tell(part) for part in self.parts if part.watched))
+        for pool, current in self.catalog.current.items():
+            if (pool, current.name) in proven and not self.catalog.goes_back(pool):
+                self.catalog.remember_good(pool)
+
+
+async def _report_death(session: Session, visit: Visit, worker: ObservedWorker) -> None:
+    log: list[str] = []
+
+    async def read_log(_: Visit, agent: AgentClient) -> None:
+        if any(other.name == worker.name for other in (await agent.observe()).workers):
+            request = agent.logs({"names": [worker.name], "paths": {}, "lines": 8, "pattern": None, "follow": False})
+            async for reply in request:
+                log.extend(reply.lines or ())
+
+    await fanout.on_host(session, visit, read_log)
+    status = "" if worker.exit_code is None else f" with status {worker.exit_code}"
+    message = f"a new worker of the pool {worker.pool} had settled, and then exited{status}"
+    fix = "correct the pool or the program, then run `fleetctl restart --outdated`"
+    visit.add_problem(Problem("start_failed", message, None, fix, worker.name, tuple(log[-8:])))

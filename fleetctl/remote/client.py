@@ -24,6 +24,11 @@ def _hashing_s(files: list[messages.FileFacts]) -> float:
     return sum(file["size"] for file in files) / _HASHED_BYTES_PER_S + len(files) / 100
 
 
+def _keeping_s(files: list[messages.FileFacts]) -> float:
+    """The time allowed for hashing and copying the files that these replace, whose sizes only the host knows."""
+    return 300 + 4 * sum(file["size"] for file in files) / _HASHED_BYTES_PER_S + len(files) / 25
+
+
 class HostLock:
     """A count of the host, and the right to act on it. Each action releases the lock, so there is at most one."""
 
@@ -103,6 +108,26 @@ class AgentClient:
     async def ping(self) -> None:
         """A request that only reads. As the first of a visit, it reopens a connection that has died while idle."""
         await self._channel.do("nothing")
+
+    # Revisions of pools.
+
+    async def note_pools(self, notes: list[messages.PoolNote]) -> None:
+        await self._channel.do("note_pools", **messages.NotePools(notes=notes))
+
+    async def read_definition(self, pool: str, revision: str) -> bytes | None:
+        request = messages.ReadDefinition(pool=pool, revision=revision)
+        return (await self._channel.call("read_definition", replies.FileContent, 60, **request)).data
+
+    async def stage(self, request: messages.PoolFiles) -> set[int]:
+        """Like `compare`, but the host also keeps the files that differ, so that they can be put back."""
+        return set(await self._channel.call("stage", list[int], _keeping_s(request["files"]), **request))
+
+    async def restore(self, request: messages.Restore) -> replies.Restored:
+        return await self._channel.call("restore", replies.Restored, _keeping_s(request["files"]), **request)
+
+    async def describe_files(self, folder: str | None, names: list[str]) -> list[replies.FoundVersion | None]:
+        request = messages.DescribeFiles(folder=folder, names=names)
+        return await self._channel.call("describe_files", list[replies.FoundVersion | None], 600, **request)
 
     # Setups.
 

@@ -11,7 +11,6 @@ from fleetctl.remote.replies import SetupResult
 from fleetctl.report import Problem, Step
 from fleetctl.secrets import Secrets
 from fleetctl.text import count, encodable, some
-from fleetctl.transport.channel import Refused
 
 WHOLE_SETUP_S = SETUP_TIMEOUT_S + 60
 """Long enough to see any setup end."""
@@ -26,15 +25,6 @@ class Preparer:
         self._secrets = secrets
         self._dry_run = dry_run
         self._on_step = on_step
-
-    async def prepare(self, program: Program, files: Sequence[LocalFile], wait_s: float) -> Problem | None:
-        """Returns what keeps the program from starting on this host, if anything does."""
-        try:
-            if files:
-                await self.send(program, await copy.differing(self._agent, workdir_of(program, self._host), files))
-            return await self.set_up(program, files, wait_s) if program.setup else None
-        except Refused as error:
-            return error.problem()
 
     def _report(self, action: str, program: Program, reason: str, ok: bool) -> None:
         result = None if self._dry_run else ok

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from fleetctl.model import Amount, Short, Snapshot
+from fleetctl.model import Amount, Name, Short, Snapshot
 from fleetctl.report import Problem
 
 
@@ -12,6 +12,8 @@ class Outcome(Struct, frozen=True):
     ok: bool
     exit_code: int | None = None
     not_ready: bool = False
+    interrupted: bool = False
+    """Another command stopped or replaced the new worker before it had settled."""
     log: tuple[str, ...] = ()
     problem: Problem | None = None
 
@@ -42,6 +44,18 @@ class Leased(Struct, frozen=True):
     displaced: frozenset[int] = frozenset()
     changed: frozenset[int] = frozenset()
     project_inode: int | None = None
+
+
+class Restored(Struct, frozen=True):
+    restored: tuple[str, ...]
+    missing: tuple[int, ...]
+    edited: tuple[int, ...]
+
+
+class FoundVersion(Struct, frozen=True):
+    digest: Name
+    size: Amount
+    mode: Amount
 
 
 class FoundFile(Struct, frozen=True):

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory.program import Program
-from fleetctl.model import Host, LocalFile, Snapshot
+from fleetctl.model import Host, LocalFile, Snapshot, Verdict
 from fleetctl.plan.pools import Goal
+from fleetctl.plan.revisions import merged, workers_with_old_secrets
 from fleetctl.remote import manifest
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import Preparer
 from fleetctl.report import Problem
-from fleetctl.secrets import Secrets
+from fleetctl.secrets import Secrets, changes
 from fleetctl.session.controller import Controller
 from fleetctl.session.pool_files import PoolFiles
 from fleetctl.session.selection import Selection
@@ -36,6 +37,13 @@ class Session:
         self.problems = [*filter(None, [controller.bad_edit]), *listing.problems]
         """The problems that belong to no one host."""
         self.visits: list[Visit] = []
+        self.notes: list[str] = []
+        self.verdicts: dict[str, dict[str, Verdict]] = {}
+        """By pool and revision, the latest verdict that any host has shown."""
+        self.proven: set[tuple[str, str]] = set()
+        """The pools and revisions that some host has shown as good."""
+        self.secret_changes = changes.read(secrets.backends)
+        """They are read before any secret is, so that a worker's stamp is never newer than its values."""
         self._accounts: dict[str, Host] = {}
 
     def select_hosts(self, workers: bool) -> None:
@@ -57,6 +65,11 @@ class Session:
             raise FleetError("duplicate_host", message, "take one of the two out of the inventory")
         self.selection.note(snapshot)
         visit.counted(snapshot)
+        visit.old_secrets = workers_with_old_secrets(snapshot, self.pools, self.secret_changes, self.clock.time())
+        for pool, history in snapshot.pools.items():
+            if history.verdicts and pool in self.pools:
+                self.verdicts[pool] = merged(self.verdicts.get(pool, {}), history.verdicts)
+            self.proven.update((pool, revision) for revision in history.good)
 
     def forget_host(self, visit: Visit) -> None:
         """The host has left the listing, or will come back under another address."""

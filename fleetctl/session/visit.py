@@ -17,8 +17,8 @@ class Visit:
         self.problems: list[Problem] = []
         self.notes: list[str] = []
         """Sentences for the report, such as which line of a setup failed."""
-        self.prepared: dict[str, Problem | None] = {}
-        """The pools whose files and setup have been seen to, each with the problem that this met."""
+        self.old_secrets: frozenset[str] = frozenset()
+        """The workers of the last count that were launched before one of their secrets changed."""
         self.endpoint: tuple[str | None, int | None, str | None] = (None, None, None)
         """The address, port and user that were dialled, or would be."""
         self.tried = False
@@ -39,6 +39,12 @@ class Visit:
         self.state = error.code if error.code in ("unreachable", "busy") else "error"
         self.reason, self.snapshot, self.tried = error.message, None, True
         self.add_problem(error.problem())
+
+    def reopen(self) -> list[Problem]:
+        """Let a host that has failed be tried again. Its problems with the connection are taken out, and returned."""
+        lost = [problem for problem in self.problems if problem.code == "unreachable"]
+        self.state, self.problems = "listed", [problem for problem in self.problems if problem not in lost]
+        return lost
 
     def gpu_problems(self) -> list[Problem]:
         """A problem for a driver that cannot be read, or for each faulty GPU that we may use."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import json
 import random
 import threading
 import time
@@ -96,14 +97,27 @@ def test_the_host_lock_is_not_held_while_a_secret_store_thinks(lab, ctl):
 def test_a_lost_reply_is_counted_again_and_not_resent(lab, ctl, relay):
     host = lab.add()
     line = relay(host)
-    ctl.write(host.entry | {"port": line.ports[0]}, encode=pool(settle="1m"))
+    command = f"echo {{worker}} >>starts; {pool()['command']}"
+    ctl.write(host.entry | {"port": line.ports[0]}, encode=pool(command=command, settle=4))
     run = ctl.start("top-up")
     until(lambda: len(host.workers()) == 2)
     line.cut()
+    assert run.wait() == 0, run.output()
+    assert "Started 2 workers" in run.output() and line.connections == 2
+    assert sorted(host.path("/srv/app/starts").read_text().split()) == ["nc-048a", "nc-048b"]
+    assert [event["kind"] for event in ctl.json("events")["events"]] == ["start", "start"]
+
+
+def test_a_start_that_cannot_be_counted_again_is_unknown_and_not_failed(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool(settle="1m"))
+    run = ctl.start("top-up", "--json")
+    until(lambda: len(host.workers()) == 2)
+    host.halt()
     assert run.wait() == 1
-    assert "the reply was lost" in run.output()
-    assert acted(ctl.json("top-up"), "start") == []
-    assert len(host.workers()) == 2
+    found = json.loads(run.output())["hosts"][0]
+    assert (found["state"], [step["ok"] for step in found["steps"]]) == ("unreachable", [None, None])
+    assert ctl.json("events")["events"] == []
 
 
 def test_a_short_chaos_run(lab, tmp_path):

@@ -92,19 +92,19 @@ def test_a_setup_runs_once_though_controllers_overlap_and_die(lab, ctl):
     assert (len(host.workers()), host.path("/srv/app/setups").read_text()) == (2, "run\n")
 
 
-def test_a_rollout_of_a_broken_command_stops_after_its_first_worker(lab, ctl):
+def test_a_rollout_of_a_broken_command_halts_at_its_canary_and_puts_it_back(lab, ctl):
     hosts = lab.add_many(["nc-001", "nc-002", "nc-003"])
     ctl.write(*hosts, encode=pool())
     ctl("top-up")
     before = pids(*hosts)
-    ctl.write(*hosts, encode=pool(command="python3 wroker.py", settle=60))
+    ctl.write(*hosts, encode=pool(command="python3 wroker.py", settle=2))
     assert len(acted(ctl.json("restart", "--outdated", "--dry-run"), "stop")) == 6
     assert pids(*hosts) == before
     report = ctl.json("restart", "--outdated", status=1)
     assert codes(report) == [(None, "halted"), ("nc-001", "start_failed")]
     assert "left 5 workers" in report["errors"][0]["message"]
-    del before["nc-001a"]
-    assert pids(*hosts) == before
+    after = pids(*hosts)
+    assert [name for name in before if after[name] != before[name]] == ["nc-001a"]
     ctl.write(*hosts, encode=pool("--fixed 1"))
     assert "Restarted 6 workers" in ctl("restart", "--outdated").stdout
     assert [worker.option("--fixed") for host in hosts for worker in host.workers()] == ["1"] * 6

@@ -1,4 +1,4 @@
-"""`top-up`, `stop`, `restart`, `drain` and `undrain`."""
+"""`top-up`, `stop`, `restart`, `rollback`, `drain` and `undrain`."""
 
 from fleetctl.cli.context import with_controller
 from fleetctl.cli.invocation import Names
@@ -7,6 +7,7 @@ from fleetctl.cli.render import steps
 from fleetctl.commands import fill
 from fleetctl.commands.drain import set_drained
 from fleetctl.commands.restart import restart
+from fleetctl.commands.rollback import rollback
 from fleetctl.commands.stop import stop
 from fleetctl.session.selection import Selection
 
@@ -37,6 +38,7 @@ def restart_workers(
     outdated: bool,
     adopted: bool,
     batch: int | None,
+    rollback_on_failure: bool,
     dry_run: bool,
     quiet: bool,
 ) -> int:
@@ -48,9 +50,19 @@ def restart_workers(
             outdated=outdated,
             adopted=adopted,
             batch=batch,
+            rollback=rollback_on_failure,
             dry_run=dry_run,
         ),
         "Restarting",
+    )
+    return print_report(
+        report, lambda _, width: steps.changes(steps.as_restarts(report), width, quiet, with_summary=False)
+    )
+
+
+def roll_back(selectors: Names, pool: Names, gpu: Names, batch: int | None, dry_run: bool, quiet: bool) -> int:
+    report = with_controller(
+        lambda controller: rollback(controller, Selection(selectors, pool, gpu), batch, dry_run), "Rolling back"
     )
     return print_report(
         report, lambda _, width: steps.changes(steps.as_restarts(report), width, quiet, with_summary=False)

@@ -9,7 +9,7 @@ from fleetctl.cli.invocation import Invocation
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_STARTS_PROCESSES = ("top-up", "restart", "rebalance", "run", "retry")
+_STARTS_PROCESSES = ("top-up", "restart", "rollback", "rebalance", "run", "retry")
 
 
 def _note_inventory(context: click.Context, _: click.Parameter, path: str | None) -> None:

@@ -7,6 +7,9 @@ from fleetctl.cli.declarations.options import SELECTORS
 from fleetctl.cli.invocation import Names
 
 adopted_option = click.option("--adopted", is_flag=True, help="Include workers that fleetctl did not start.")
+batch_option = click.option(
+    "--batch", type=click.IntRange(1), metavar="N", help="This many at a time. Default: one on each host."
+)
 
 
 @click.command("top-up", epilog=SELECTORS)
@@ -48,8 +51,9 @@ def stop(
 @click.command(epilog=SELECTORS)
 @options.selecting
 @click.option("--all", "everything", is_flag=True, help="Every worker that fleetctl started, but the stopped ones.")
-@click.option("--outdated", is_flag=True, help="Those whose command, folder, environment or files have changed.")
-@click.option("--batch", type=click.IntRange(1), metavar="N", help="This many at a time. Default: one on each host.")
+@click.option("--outdated", is_flag=True, help="Those whose command, folder, env, files or secrets have changed.")
+@batch_option
+@click.option("--no-rollback", is_flag=True, help="After a failure, leave the new revision in place for debugging.")
 @adopted_option
 @options.changing
 def restart(
@@ -59,17 +63,35 @@ def restart(
     everything: bool,
     outdated: bool,
     batch: int | None,
+    no_rollback: bool,
     adopted: bool,
     dry_run: bool,
     quiet: bool,
 ) -> int:
     """Replace workers in batches, halting at the first failure.
 
-    One worker goes first. Each batch waits for the pool's `ready` line, or else for its `settle` time.
+    One worker of each pool goes first. A new worker must print the pool's `ready` line, if it has one, and then keep
+    running for its `settle` time. After a failure, the previous revision is put back.
     """
     from fleetctl.cli.actions import workers
 
-    return workers.restart_workers(selectors, pool, gpu, everything, outdated, adopted, batch, dry_run, quiet)
+    return workers.restart_workers(
+        selectors, pool, gpu, everything, outdated, adopted, batch, not no_rollback, dry_run, quiet
+    )
+
+
+@click.command(epilog=SELECTORS)
+@options.selecting
+@batch_option
+@options.changing
+def rollback(selectors: Names, pool: Names, gpu: Names, batch: int | None, dry_run: bool, quiet: bool) -> int:
+    """Go back to a pool's previous good revision.
+
+    The present revision is rejected, so that no top-up or rebalance starts it again. Your own files are not changed.
+    """
+    from fleetctl.cli.actions import workers
+
+    return workers.roll_back(selectors, pool, gpu, batch, dry_run, quiet)
 
 
 def _drain_command(name: str, drained: bool, purpose: str) -> click.Command:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fleetctl.cli.render import summary
-from fleetctl.cli.render.lines import Cell, Line, stacked
+from fleetctl.cli.render.lines import Cell, Line, hanging, stacked
 from fleetctl.cli.render.tables import table
 from fleetctl.cli.render.workers import fold_names
 from fleetctl.report import Report, Step
@@ -21,6 +21,7 @@ _PAST_TENSE = {
     "restart": "restarted",
     "stop": "stopped",
     "copy": "copied",
+    "restore": "restored",
     "setup": "set up",
     "drain": "drained",
     "undrain": "undrained",
@@ -47,19 +48,18 @@ def as_restarts(report: Report) -> Report:
 
 
 def _merge_restarts(steps: Sequence[Step]) -> tuple[Step, ...]:
-    stops = {step.worker: step for step in steps if step.action == "stop" and step.ok is not False}
-    restarted = {step.worker for step in steps if step.action == "start" and step.worker in stops}
-    merged = []
-    for step in steps:
-        if step.worker not in restarted:
-            merged.append(step)
-        elif step.action == "start":
+    """A worker that was put back has been stopped and started twice, so each start is paired with the last stop."""
+    merged: dict[int, Step] = {}
+    stopped_at: dict[str | None, int] = {}
+    for position, step in enumerate(steps):
+        if step.action == "stop" and step.ok is not False:
+            stopped_at[step.worker] = position
+        elif step.action == "start" and step.worker in stopped_at:
             # Only cosmetic: the STEP column already says "restart", so the reason need not repeat it.
-            reason = stops[step.worker].reason.removeprefix("restart: ")
-            merged.append(replace(step, action="restart", reason=reason))
-        elif step is not stops[step.worker]:
-            merged.append(step)
-    return tuple(merged)
+            reason = merged.pop(stopped_at.pop(step.worker)).reason.removeprefix("restart: ")
+            step = replace(step, action="restart", reason=reason)
+        merged[position] = step
+    return tuple(merged.values())
 
 
 class _HostStep(NamedTuple):
@@ -114,6 +114,10 @@ def _outcome(report: Report) -> str:
     return text.capitalize() + "."
 
 
+def _notes(report: Report, width: int | None) -> list[Line]:
+    return [line for note in report.notes for line in hanging([], [(note, "yellow")], width)]
+
+
 def changes(report: Report, width: int | None, quiet: bool, with_summary: bool = True) -> list[Line]:
     steps = []
     for host in report.hosts:
@@ -124,5 +128,5 @@ def changes(report: Report, width: int | None, quiet: bool, with_summary: bool =
     rows = _table(steps, width)
     if quiet:
         return rows
-    totals = summary.summary_table(report, width, with_starts=True) if with_summary else []
+    totals = summary.summary_table(report, width, with_starts=True) if with_summary else _notes(report, width)
     return stacked(rows, totals, [[(_outcome(report), "bold")]])

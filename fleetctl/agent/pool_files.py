@@ -1,0 +1,187 @@
+"""Keep the files that a pool's revision is about to overwrite, and put them back.
+
+One record lists every path that a pool has written, with the contents that fleetctl wrote there. Putting back changes
+a file only while it holds one of those, so it never overwrites what a person has edited.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from . import RequestError, pool_history
+from .environment import host_path
+from .records import Records, remove, write_failure
+from .transfer import CHUNK_BYTES, Receiver, differs, file_digest, read_chunks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from . import Json
+    from .link import Link
+    from .locks import Locks
+    from .messages import FoundVersion, PoolFiles, Restore, Restored
+
+_KEPT_CONTENTS = 4
+"""How many overwritten contents are kept for one path."""
+_KEPT_DIGESTS = 12
+
+
+def found_at(link: Link, path: str) -> FoundVersion | None:
+    """Describe the regular file at a path, or return None if there is none."""
+    if not os.path.isfile(path):
+        return None
+    info = os.stat(path)
+    digest = file_digest(path, lambda: link.pause(0))
+    return {"digest": digest, "size": info.st_size, "mode": stat.S_IMODE(info.st_mode) & 0o777}
+
+
+class Workdir:
+    """A pool's folder, and the revision whose files it should hold."""
+
+    def __init__(self, link: Link, locks: Locks, request: PoolFiles, note_write: Callable[[str, str], None]) -> None:
+        """`note_write` is told of each file that is written or removed, as a `Receiver` would tell it."""
+        self._note_write = note_write
+        self._link = link
+        self._locks = locks
+        self._request = request
+        self._folder = host_path(request["folder"])
+        self._records = Records("overwritten")
+        project = request["project"]
+        # Over NFS the device number differs from one machine to the next, but the inode does not.
+        self._is_project = (
+            os.path.isfile(f"{self._folder}/{project['inventory']}")
+            and os.stat(self._folder).st_ino == project["inode"]
+        )
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+    def _kept_path(self, digest: str) -> str:
+        return f"{self._records.folder}/overwritten/contents/{digest}"
+
+    def _is_source(self, name: str) -> bool:
+        """Whether this is the very file that the controller reads, as on a `local` host that works in the project."""
+        return self._is_project and name not in self._request["project"]["outside"]
+
+    def _differing(self) -> list[int]:
+        files = self._request["files"]
+        return [index for index, file in enumerate(files) if differs(self._link, self._path(file["name"]), file)]
+
+    def _read_entries(self) -> Json:
+        record = self._records.load(self._records.path("files"), "paths")
+        return dict(record["paths"]) if record else {}
+
+    def stage(self) -> list[int]:
+        """Keep the files that differ from the revision's, and return their positions, so that they can be sent."""
+        positions = self._differing()
+        wanted = {self._request["files"][i]["name"]: self._request["files"][i]["digest"] for i in positions}
+        for name in filter(self._is_source, wanted):
+            raise RequestError("files", f"{name} has changed since the command began", "run the command again")
+        if wanted:
+            self._announce({self._path(name): digest for name, digest in wanted.items()})
+        return positions
+
+    def _announce(self, digests: dict[str, str]) -> None:
+        """Keep what these paths hold now, and record the contents that are about to be written there."""
+        pool, revision = self._request["pool"], self._request["revision"]
+        try:
+            found = {path: self._keep(path) for path in digests}
+            with pool_history.HistoryLock(self._link, self._locks):
+                entries, history, dropped = self._read_entries(), pool_history.read(pool), set()
+                for path, present in found.items():
+                    entry = entries.get(path, {"written": [], "kept": [], "revision": None})
+                    ours = present is None or present["digest"] in entry["written"]
+                    # After two bad revisions in a row, what is put back is what the first of them found.
+                    untried = entry["revision"] is not None and entry["revision"] not in history["good"]
+                    before = entry["before"] if ours and untried else present
+                    kept = [*entry["kept"], *(version["digest"] for version in (present, before) if version)]
+                    kept = list(dict.fromkeys(reversed(kept)))[::-1]
+                    dropped.update(kept[:-_KEPT_CONTENTS])
+                    entries[path] = {
+                        "pool": pool,
+                        "revision": revision,
+                        "before": before,
+                        "kept": kept[-_KEPT_CONTENTS:],
+                        "written": [*entry["written"], digests[path]][-_KEPT_DIGESTS:],
+                    }
+                self._records.save(self._records.path("files"), {"paths": entries})
+                pool_history.write(pool, {**history, "installed": revision})
+                for digest in dropped.difference(*(entry["kept"] for entry in entries.values())):
+                    remove(self._kept_path(digest))
+        except OSError as error:
+            raise write_failure(self._records.path("files"), error) from None
+
+    def _keep(self, path: str) -> FoundVersion | None:
+        found = found_at(self._link, path)
+        if found and not os.path.isfile(self._kept_path(found["digest"])):
+            os.makedirs(os.path.dirname(self._kept_path(found["digest"])), 0o700, exist_ok=True)
+            self._copy(path, self._kept_path(found["digest"]), {**found, "mode": 0o600})
+        return found
+
+    def _copy(self, source: str, target: str, version: FoundVersion) -> None:
+        receiver, count = Receiver(self._link, self._note_write), max(1, -(-version["size"] // CHUNK_BYTES))
+        for number, data in enumerate(read_chunks(source, version["size"]) if version["size"] else [""]):
+            digest = version["digest"] if number == count - 1 else None
+            receiver.put(
+                target, {"name": source, "mode": version["mode"], "data": data, "first": not number, "digest": digest}
+            )
+            self._link.pause(0)
+
+    def _has_kept(self, digest: str) -> bool:
+        found = found_at(self._link, self._kept_path(digest))
+        return found is not None and found["digest"] == digest
+
+    def restore(self, request: Restore) -> Restored:
+        """Bring back an earlier revision's files from the kept contents, and undo what later revisions added.
+
+        With no revision, only undo the later ones.
+        """
+        entries, files = self._read_entries(), request["files"]
+        result: Restored = {"restored": [], "missing": [], "edited": []}
+        writes: dict[str, FoundVersion | None] = {}
+        announced = {}
+        for index in self._differing():
+            file, path = files[index], self._path(files[index]["name"])
+            present = found_at(self._link, path)
+            ours = present is None or present["digest"] in [file["digest"], *entries.get(path, {}).get("written", ())]
+            if self._is_source(file["name"]) or not ours:
+                result["edited"].append(index)
+                continue
+            announced[path] = file["digest"]
+            if self._has_kept(file["digest"]):
+                writes[path] = {"digest": file["digest"], "size": file["size"], "mode": request["modes"][index]}
+            else:
+                result["missing"].append(index)
+        listed = {self._path(file["name"]) for file in files}
+        good = {request["revision"], *pool_history.read(request["pool"])["good"]}.difference(request["undone"])
+        for path, entry in entries.items():
+            if entry["pool"] == request["pool"] and entry["revision"] not in good and path not in listed:
+                present, before = found_at(self._link, path), entry["before"]
+                ours = present is not None and present != before and present["digest"] in entry["written"]
+                if ours and (before is None or self._has_kept(before["digest"])):
+                    writes[path] = before
+                    announced.update({path: before["digest"]} if before else {})
+        result["restored"] = sorted(path.replace(f"{self._folder}/", "", 1) for path in writes)
+        if not request["dry_run"]:
+            self._write(writes, announced)
+        return result
+
+    def _write(self, writes: dict[str, FoundVersion | None], announced: dict[str, str]) -> None:
+        pool = self._request["pool"]
+        for path, version in writes.items():
+            if version is None:
+                remove(path)
+                self._note_write(path, "")
+            else:
+                self._copy(self._kept_path(version["digest"]), path, version)
+        with pool_history.HistoryLock(self._link, self._locks):
+            entries, history = self._read_entries(), pool_history.read(pool)
+            for path, digest in announced.items():
+                entry = entries.setdefault(path, {"pool": pool, "before": None, "kept": [], "written": []})
+                entry.update(revision=self._request["revision"], written=[*entry["written"], digest][-_KEPT_DIGESTS:])
+            if announced:
+                self._records.save(self._records.path("files"), {"paths": entries})
+            if history["installed"] not in (None, self._request["revision"]):
+                pool_history.write(pool, {**history, "installed": self._request["revision"]})

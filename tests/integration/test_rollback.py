@@ -1,0 +1,246 @@
+"""Rollouts that fail: the canary, putting the previous revision back, rejected revisions and `rollback`."""
+
+import json
+
+import pytest
+
+from tests.driver import acted, codes, pool, states, steps
+from tests.lab import until
+from tests.releases import CRASH, app, release, versions
+
+
+def other_controller(ctl):
+    return {"XDG_STATE_HOME": str(ctl.folder.parent / "other-state")}
+
+
+def message(report, code):
+    return next(error["message"] for error in report["errors"] if error["code"] == code)
+
+
+def state_files(host):
+    return {path: path.stat().st_mtime_ns for path in host.state("**/*") if path.is_file() and path.suffix != ".log"}
+
+
+def test_a_file_that_crashes_after_its_ready_line_is_put_back_and_stays_rejected(lab, ctl):
+    drained, canary, untouched, rental = hosts = lab.add_many(["nc-001", "nc-002", "nc-003", "nc-004"])
+    keys = {"files": ["app.py", "lib"], "setup": "cat lib/* >>setups"}
+    (ctl.folder / "lib").mkdir()
+    (ctl.folder / "lib/a").write_text("1")
+    release(ctl, "good")
+    ctl.write(*hosts[:3], encode=app(**keys))
+    good = ctl.json("top-up")["hosts"][0]["workers"][0]["revision"]
+    ctl("drain", "nc-001")
+    release(ctl, "bad", CRASH)
+    (ctl.folder / "lib/added").write_text("2")
+
+    report = ctl.json("restart", "--outdated", status=1)
+    assert codes(report) == [(None, "halted"), ("nc-002", "start_failed")]
+    assert "previous revision was put back" in message(report, "halted") and "out of luck" in report["errors"][1]["log"]
+    assert acted(report, "start") == ["nc-002a", "nc-002a"]
+    assert [host["name"] for host in report["hosts"] if steps({"hosts": [host]}, "copy")] == ["nc-002"]
+    assert {worker["revision"] for host in report["hosts"] for worker in host["workers"]} == {good}
+    assert versions(drained, canary, untouched) == {"good": 6}
+    assert "'good'" in canary.path("/srv/app/app.py").read_text() and not canary.path("/srv/app/lib/added").exists()
+    assert canary.path("/srv/app/setups").read_text() == "1" + "12" + "1"
+    assert "'bad'" in (ctl.folder / "app.py").read_text()
+
+    ctl("undrain", "nc-001")
+    before = state_files(canary)
+    assert "is rejected" in ctl.json("rebalance")["notes"][0]
+    assert state_files(canary) == before
+
+    for host in hosts[:3]:
+        host.reboot()
+    assert "is rejected, so it runs" in steps(ctl.json("rebalance", "nc-002"), "start")[0]["reason"]
+    # The second controller has only what the hosts tell it, and nothing good to give the new rental.
+    ctl.write(*hosts, encode=app(**keys))
+    report = ctl.json("rebalance", env=other_controller(ctl), status=1)
+    assert codes(report) == [("nc-004", "no_good_revision")]
+    assert versions(*hosts) == {"good": 6} and not rental.path("/srv/app/app.py").exists()
+    assert codes(ctl.json("top-up", "nc-004", env=other_controller(ctl), status=1)) == [("nc-004", "no_good_revision")]
+    ctl("top-up", "nc-004")
+    assert versions(*hosts) == {"good": 8}
+
+    release(ctl, "fixed")
+    ctl("restart", "--outdated")
+    assert versions(*hosts) == {"fixed": 8}
+
+
+def test_each_kind_of_bad_release_leaves_the_host_as_it_was(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    base = {"setup": "echo good >setup", "secrets": ["TOKEN"]}
+    ctl.env["TOKEN"] = "FAKE-SECRET"
+    ctl.write(host, encode=app(**base))
+    ctl("top-up")
+    second_kills_first = (
+        "if sys.argv[2][-1] == 'b': open('die', 'w')\nwhile not os.path.exists('die'): time.sleep(0.02)"
+    )
+    cases = {
+        "exits 0": ("sys.exit()", {"ready": None}, "start_failed", False),
+        "another command": (
+            "",
+            {"command": "exit 3", "env": {"MODE": "+"}, "workdir": "/srv/new"},
+            "start_failed",
+            True,
+        ),
+        "setup": ("", {"setup": "echo bad >setup; false"}, "setup_failed", True),
+        "dies later": (f"{second_kills_first}\nif sys.argv[2][-1] == 'a': sys.exit('late')", {}, "start_failed", True),
+    }
+    for name, (body, keys, code, rejected) in cases.items():
+        release(ctl, name, body)
+        ctl.write(host, encode=app(**base | keys))
+        report = ctl.json("restart", "--outdated", status=1)
+        assert codes(report) == [(None, "halted"), ("nc-048", code)], name
+        assert ("is rejected" in message(report, "halted")) is rejected, name
+        assert versions(host) == {"good": 2}, name
+        assert "'good'" in host.path("/srv/app/app.py").read_text(), name
+        assert host.path("/srv/app/setup").read_text() == "good\n", name
+    assert "late" in report["errors"][1]["log"]
+    stored = [*host.state("**/*"), *(ctl.folder.parent / "home").rglob("*")]
+    assert not [path for path in stored if path.is_file() and b"FAKE-SECRET" in path.read_bytes()]
+
+
+def test_two_bad_revisions_in_a_row_go_back_to_the_good_one(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    ctl.write(host, encode=app())
+    ctl("top-up")
+    release(ctl, "first", CRASH)
+    (ctl.folder / "added").write_text("first")
+    ctl.write(host, encode=app(files=["app.py", "added"]))
+    assert "nothing was put back" in message(ctl.json("restart", "--all", "--no-rollback", status=1), "halted")
+    assert "'first'" in host.path("/srv/app/app.py").read_text()
+    release(ctl, "second", CRASH)
+    (ctl.folder / "added").write_text("second")
+    ctl("restart", "--outdated", env=other_controller(ctl), status=1)
+    assert versions(host) == {"good": 2} and not host.path("/srv/app/added").exists()
+
+
+def test_each_pool_has_its_own_canary(lab, ctl):
+    hosts = lab.add_many(["nc-001", "nc-002"])
+    for name in ("a.py", "b.py"):
+        release(ctl, "1", name=name)
+    ctl.write(*hosts, pools={"a": app("a.py", per_gpu=1), "b": app("b.py", per_gpu=1)})
+    ctl("top-up")
+    release(ctl, "2", name="a.py")
+    release(ctl, "2", CRASH, name="b.py")
+    report = ctl.json("restart", "--outdated", status=1)
+    assert report["hosts"][1]["steps"] == []
+    assert versions(*hosts, name="a.py") == versions(*hosts, name="b.py") == {"1": 2}
+    assert len(report["notes"]) == 1 and "pool b is rejected" in report["notes"][0]
+
+
+def test_rollback_goes_back_one_revision_and_restart_lifts_the_rejection(lab, ctl):
+    host = lab.add()
+    release(ctl, "1")
+    ctl.write(host, encode=app(settle=0.3))
+    ctl("top-up")
+    assert codes(ctl.json("rollback", status=1)) == [(None, "no_good_revision")]
+    release(ctl, "2")
+    ctl.write(host, encode=app(settle=0.3, env={"MODE": "+"}))
+    ctl("restart", "--outdated")
+    before = state_files(host)
+    planned = ctl.json("rollback", "--dry-run")
+    assert (acted(planned, "start"), len(steps(planned, "restore"))) == (["nc-048a", "nc-048b"], 1)
+    assert (versions(host), state_files(host)) == ({"2+": 2}, before)
+    assert "Restarted 2 workers" in ctl("rollback", "--pool", "encode", env=other_controller(ctl)).stdout
+    assert versions(host) == {"1": 2} and "'2'" in (ctl.folder / "app.py").read_text()
+    ctl("stop", "nc-048a")
+    ctl("top-up")
+    assert versions(host) == {"1": 2}
+    ctl("restart", "--outdated")
+    host.reboot()
+    assert ctl.json("rebalance", env=other_controller(ctl))["notes"] == []
+    assert versions(host) == {"2+": 2}
+
+
+def test_a_controller_killed_while_it_puts_back_is_made_good(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    wait = "touch waiting; until [ -e go ]; do sleep 0.05; done"
+    ctl.write(host, encode=app(setup=f"if [ -e failed ]; then {wait}; fi"))
+    ctl("top-up")
+    release(ctl, "bad", "open('failed', 'w'); sys.exit(1)")
+    rollout = ctl.start("restart", "--outdated")
+    until(host.path("/srv/app/waiting").exists)
+    rollout.kill()
+    host.path("/srv/app/go").touch()
+    ctl("rollback", env=other_controller(ctl))
+    assert versions(host) == {"good": 2}
+    assert {worker["revision"] for worker in ctl.json("ps")["hosts"][0]["workers"]} == {
+        json.loads(host.state("pools/encode.json")[0].read_text())["good"][-1]
+    }
+
+
+def test_putting_back_never_overwrites_the_users_own_folder(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    ctl.write(host, encode=app(workdir="/srv/app"))
+    # The project is the host's workdir, as it would be on NFS.
+    project = host.folder / "srv/app"
+    for path in ctl.folder.iterdir():
+        path.rename(project / path.name)
+    ctl.folder = project
+    ctl("top-up")
+    release(ctl, "bad", CRASH)
+    report = ctl.json("restart", "--outdated", status=1)
+    assert "fleetctl did not write what app.py holds" in message(report, "no_good_revision")
+    assert "could not be put back on nc-048" in message(report, "halted")
+    assert "'bad'" in (project / "app.py").read_text() and versions(host)["good"] == 1
+
+
+def test_a_stop_during_a_rollout_is_never_undone(lab, ctl):
+    host = lab.add()
+    slow = "trap 'touch {worker}.ending; until [ -e {worker}.go ]; do sleep 0.05; done; exit' TERM"
+    ctl.write(host, encode=pool(per_gpu=3, command=f"{slow}; while :; do sleep 1; done"))
+    ctl("top-up")
+    ctl.write(host, encode=pool(per_gpu=3))
+    rollout = ctl.start("restart", "--outdated")
+    until(host.path("/srv/app/nc-048a.ending").exists)
+    # One is being stopped by the rollout already, and the other has not been reached.
+    stop = ctl.start("stop", "nc-048a", "nc-048c")
+    until(host.path("/srv/app/nc-048c.ending").exists)
+    for letter in "abc":
+        host.path(f"/srv/app/nc-048{letter}.go").touch()
+    assert (rollout.wait(), stop.wait()) == (0, 0), rollout.output()
+    assert ctl.states() == {"nc-048a": "stopped", "nc-048b": "running", "nc-048c": "stopped"}
+
+
+@pytest.mark.parametrize("command", ["stop", "restart"])
+def test_a_worker_that_another_command_stops_while_it_settles_has_not_crashed(lab, ctl, command):
+    host = lab.add()
+    ctl.write(host, encode=pool(per_gpu=1, settle="1m"), notify={"command": "cat >>told"})
+    timer = ctl.start("rebalance")
+    until(host.workers)
+    ctl.write(host, encode=pool(per_gpu=1))
+    ctl(command, "--all")
+    assert timer.wait() == 0, timer.output()
+    assert {event["kind"] for event in ctl.json("events")["events"]} == {"start", "stop"}
+    assert not (ctl.folder / "told").exists()
+
+
+def test_a_full_gpu_in_a_container_is_restarted_whole(lab, ctl):
+    host = lab.add(container=True)
+    ctl.write(host, encode=pool("--vram 3000", per_gpu=6, vram="3 GiB"))
+    report = ctl.json("top-up")
+    assert {worker["used_mib"] for worker in report["hosts"][0]["workers"]} == {None}
+    for options in (["--dry-run"], []):
+        assert acted(ctl.json("restart", "--all", *options), "start") == sorted(states(report))
+
+
+def test_a_changed_secret_outdates_the_workers_that_were_launched_before(lab, ctl):
+    def outdated(**options):
+        return [worker["name"] for worker in ctl.json("ps", **options)["hosts"][0]["workers"] if worker["outdated"]]
+
+    host = lab.add()
+    ctl.write(host, pools={"a": pool(secrets=["TOKEN"]), "b": pool(command="sleep 1000", per_host=1)})
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET-1")
+    ctl("top-up", "nc-048", env=other_controller(ctl))
+    ctl("restart", "nc-048a")
+    ctl("secret", "import", "-", "--store", "file", input="TOKEN=FAKE-SECRET-1\nOTHER=FAKE-SECRET\n")
+    assert outdated() == []
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET-2")
+    assert (outdated(), outdated(env=other_controller(ctl))) == (["nc-048a", "nc-048b"], [])
+    assert acted(ctl.json("restart", "--outdated"), "start") == ["nc-048a", "nc-048b"]
+    assert (outdated(), {worker.env["TOKEN"] for worker in host.workers()}) == ([], {"FAKE-SECRET-2"})
