@@ -69,6 +69,7 @@ def occupant_from_record(record: Json, keeper: list[int] | None, table: procs.Pr
         pid=root and root.pid,
         age_s=max(0, time.time() - record["since"]) if state == record["state"] else root and root.age_s,
         restarts=record["restarts"],
+        notes=record.get("notes", []),
         exit_code=None if state == "running" else record.get("exit_code"),
         leftovers=keeper is None and root is None and any(map(procs.find, pids)),
     )
@@ -81,6 +82,7 @@ def _worker_fields(record: Json) -> Json:
         "ordinal": record.get("place"),
         "launched_at": record.get("turn"),
         "failures": record.get("failures", 0),
+        "notes": [record["failure"]] if record.get("failure") else record.get("notes", []),
         "recipe": record.get("recipe"),
         "secret_stamp": record.get("secret_stamp"),
         "adoption": {"fits": [], "guessed": False} if record.get("adopted") else None,
@@ -153,6 +155,7 @@ class Census:
             observed.update(
                 began="ran_at" in record, cut_short=cut_short, log=run_output_tail(record["log"], record["log_start"])
             )
+            observed["failure"] = record.get("failure")
             observed["ran_s"] = max(0, record["since"] - record.get("ran_at", record["since"]))
         return observed
 

@@ -7,7 +7,7 @@ import signal
 import time
 
 from . import procs
-from .environment import host_path, inherited, shell_command
+from .environment import find_bash, host_path, inherited, shell_command
 from .keeper import become_command, exit_code_of
 
 TYPE_CHECKING = False
@@ -24,7 +24,7 @@ def run(link: Link, spec: CommandSpec, timeout_s: float) -> CommandResult:
 
     def become() -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        become_command(shell_command(spec["script"], env), env, host_path(spec["workdir"]), sink)
+        become_command(shell_command(spec, find_bash(env)), env, host_path(spec["workdir"]), sink)
 
     child = procs.fork(become)
     os.close(sink)

@@ -6,6 +6,10 @@ import os
 
 from . import procs
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .messages import CommandSpec
+
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/games")
 # These variables describe the SSH connection or another worker, so a new command must not inherit them.
 _DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER", procs.LAUNCH_MARK)
@@ -28,8 +32,14 @@ def inherited(container_env: bool) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name not in _DROPPED}
 
 
-def shell_command(script: str, environ: dict[str, str]) -> list[str]:
+def find_bash(environ: dict[str, str]) -> str | None:
     for folder in [*environ.get("PATH", "").split(":"), "/bin", "/usr/bin"]:
         if folder.startswith("/") and os.access(f"{folder}/bash", os.X_OK):
-            return [f"{folder}/bash", "--norc", "-c", script]
-    return ["/bin/sh", "-c", script]
+            return f"{folder}/bash"
+    return None
+
+
+def shell_command(spec: CommandSpec, bash: str | None) -> list[str]:
+    if bash is None:
+        return ["/bin/sh", "-c", spec["script"]]
+    return [bash, "--norc", "-c", (spec["checks"] or spec)["script"]]

@@ -13,6 +13,7 @@ import signal
 import time
 
 from . import RequestError, procs
+from .shell_report import DESCRIPTOR, MAX_NOTES, ShellReport
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ SIGNALS = {*INTENTS.values(), GIVE_WAY, signal.SIGCHLD, signal.SIGINT, signal.SI
 
 FIRST_DELAY_S, LONGEST_DELAY_S, GOOD_RUN_S = 1.0, 300.0, 600.0
 _LEFTOVER_GRACE_S = 5.0
+_NO_BASH = "this host has no bash, so a failing line, a failing stage of a pipeline or a stray `&` goes unnoticed"
 
 
 def backoff_s(failures: int, jitter: float) -> float:
@@ -41,10 +43,11 @@ def backoff_s(failures: int, jitter: float) -> float:
 class Command:
     """What a keeper executes, with every path and placeholder resolved for this host."""
 
-    def __init__(self, argv: list[str], env: dict[str, str], workdir: str) -> None:
+    def __init__(self, argv: list[str], env: dict[str, str], workdir: str, in_bash: bool) -> None:
         self.argv = argv
         self.env = env
         self.workdir = workdir
+        self.in_bash = in_bash
 
 
 class TreeStopper:
@@ -56,6 +59,7 @@ class TreeStopper:
         self.intent: str | None = record.get("intent")
         self.asked_to_give_way = False
         self.output: int | None = None
+        self.report_pipe: int | None = None
         self._signal_pipe, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in SIGNALS:
@@ -68,7 +72,7 @@ class TreeStopper:
 
     def sleep(self, seconds: float | None) -> None:
         """Sleep until a signal arrives, the worker prints something, or the time is up."""
-        watched = [self._signal_pipe] if self.output is None else [self._signal_pipe, self.output]
+        watched = [pipe for pipe in (self._signal_pipe, self.output, self.report_pipe) if pipe is not None]
         ready = select.select(watched, [], [], None if seconds is None else max(0, seconds))[0]
         if self.output in ready:
             self.copy_output()
@@ -80,9 +84,14 @@ class TreeStopper:
                 if number in numbers and self.intent != "stop":
                     self.intent = intent
             self.reap()
+        if self.report_pipe in ready:
+            self.read_report()
 
     def copy_output(self) -> bool:
         return False
+
+    def read_report(self) -> None:
+        pass
 
     def reap(self) -> bool:
         """Collect the children that have exited, and return whether any are still alive."""
@@ -155,6 +164,7 @@ class Keeper(TreeStopper):
         self.exit_code: int | None = None
         self.last_output_at = 0.0
         self.interrupted = False
+        self.report = ShellReport([], [])
 
     def run(self) -> None:
         self.wait_between_runs(self.record["turn"] - time.time())
@@ -191,6 +201,7 @@ class Keeper(TreeStopper):
 
     def run_once(self) -> bool:
         """Run the command until it and all of its descendants have ended, and return whether it succeeded."""
+        self.record.update(notes=[], failure=None)
         try:
             self.spawn()
         except OSError as error:
@@ -199,6 +210,7 @@ class Keeper(TreeStopper):
             return False
         cut_short = self.watch()
         grace_s, self.interrupted = self.record["stop_timeout_s"], self.child is not None
+        self.finish_report()
         # At shutdown the keeper's SIGTERM may arrive just after the command's. Wait, so that it is not seen as a crash.
         self.sleep(0.2 if self.exit_code == 128 + signal.SIGTERM and not self.interrupted else 0)
         if self.child is not None:
@@ -206,11 +218,14 @@ class Keeper(TreeStopper):
             self.save(state="stopping", intent=self.intent)
             self.end_tree(grace_s)
         elif self.reap():
+            if self.exit_code == 0:
+                self.record["failure"] = self.report.abandoned_work({left.pid for left in self.live_processes([])})
             self.save(state="stopping", exit_code=self.exit_code)
             self.end_tree(min(grace_s, _LEFTOVER_GRACE_S))
             if self.exit_code == 0:
                 self.record["left_processes"] = True
-                self.log.note("ended the processes that it left behind; the work itself must stay in the foreground")
+                ended = "ended the processes that it left behind; the work itself must stay in the foreground"
+                self.log.note(self.record["failure"] or ended)
         # Copy the remaining output. The loop is bounded because a process outside the tree may hold the pipe.
         for _ in range(64):
             if not self.copy_output():
@@ -219,7 +234,7 @@ class Keeper(TreeStopper):
         path = f"; PATH was {self.command.env.get('PATH')}" if self.exit_code == 127 else ""
         self.log.note(f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
-        return self.exit_code == 0 and not cut_short
+        return self.exit_code == 0 and not cut_short and not self.record["failure"]
 
     def watch(self) -> str | None:
         """Sleep until the command ends or must be stopped.
@@ -240,13 +255,23 @@ class Keeper(TreeStopper):
     def spawn(self) -> None:
         """Fork the command, but let it start only once its pid is recorded on disk."""
         (output, sink), (gate, opener) = os.pipe(), os.pipe()
+        checks, theirs = self.spec["checks"], [sink, gate, opener]
+        reporter = None
 
         def run() -> None:
             os.close(opener)
+            if reporter is not None:
+                os.dup2(reporter, DESCRIPTOR)
             become_command(self.command.argv, self.command.env, self.command.workdir, sink, gate)
 
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
+            if checks and self.command.in_bash:
+                self.report = ShellReport(checks["lines"], list(self.spec["secrets"].values()))
+                self.close_report()
+                self.report_pipe, reporter = os.pipe()
+                theirs.append(reporter)
+                os.set_blocking(self.report_pipe, False)
             child = procs.fork(run)
             self.child, self.output, self.last_output_at = child, output, time.monotonic()
             os.set_blocking(output, False)
@@ -254,10 +279,12 @@ class Keeper(TreeStopper):
             run_log = [os.fstat(self.log.descriptor).st_ino, self.log.size]
             if process and self.save(state="running", roots=[process.identity], ran_at=time.time(), run_log=run_log):
                 self.log.note(f"started, pid {child}")
+                if checks:
+                    self.add_notes(checks["notes"] if self.command.in_bash else [_NO_BASH])
                 os.write(opener, b"1")
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-            for descriptor in (sink, gate, opener) if self.output == output else (sink, gate, opener, output):
+            for descriptor in theirs if self.output == output else [*theirs, output]:
                 os.close(descriptor)
 
     def copy_output(self) -> bool:
@@ -273,6 +300,39 @@ class Keeper(TreeStopper):
         else:
             self.close_output()
         return bool(chunk)
+
+    def read_report(self) -> None:
+        if self.report_pipe is None:
+            return
+        try:
+            chunk = os.read(self.report_pipe, 1 << 16)
+        except BlockingIOError:
+            return
+        if not chunk:
+            self.close_report()
+        self.add_notes(self.report.feed(chunk))
+
+    def finish_report(self) -> None:
+        """Read the rest of the report. Lines that fail from now on do so because they are being stopped."""
+        if self.child is None:
+            self.read_report()
+        self.close_report()
+
+    def close_report(self) -> None:
+        if self.report_pipe is not None:
+            os.close(self.report_pipe)
+            self.report_pipe = None
+
+    def add_notes(self, notes: list[str]) -> None:
+        """Write every note to the log, after the output that led to it. The record keeps the latest few."""
+        kept = self.record["notes"]
+        for note in notes:
+            self.copy_output()
+            self.log.note(note)
+            if note not in kept:
+                kept = [*kept[1 - MAX_NOTES :], note]
+        if kept != self.record["notes"]:
+            self.save(notes=kept)
 
     def close_output(self) -> None:
         if self.output is not None:

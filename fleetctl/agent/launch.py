@@ -8,7 +8,7 @@ import time
 
 from . import RequestError, procs
 from .census import occupant_from_record, record_and_keeper
-from .environment import host_path, inherited, shell_command
+from .environment import find_bash, host_path, inherited, shell_command
 from .keeper import GIVE_WAY, INTENTS, SIGNALS, Command, Keeper, TreeStopper
 from .logfile import NOTE, LogFile
 from .records import remove, write_failure
@@ -141,7 +141,11 @@ class Launcher:
         workdir, secrets = host_path(spec["workdir"]), spec["secrets"]
         env = {**inherited(spec["container_env"]), **{key: fill(text) for key, text in spec["env"].items()}}
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
-        command = Command(shell_command(fill(spec["script"]), env), env, workdir)
+        bash = find_bash(env)
+        if spec["needs_bash"] and not bash:
+            message = f"{spec['pool']} has `strict: true`, which needs bash, and this host has none"
+            raise RequestError("no_bash", message, "install bash on the host, or take out `strict`")
+        command = Command([*map(fill, shell_command(spec, bash))], env, workdir, in_bash=bool(bash))
         # Two inventories may each have a job of one name, so a task's log is also named for its job's owner.
         log_name = "{title}+{owner}".format_map(spec["extra"]) if "owner" in spec["extra"] else name
         path = host_path(fill(spec["log"]), workdir) if spec["log"] else self.records.log_path(log_name)

@@ -71,10 +71,21 @@ class Observe(TypedDict):
 # Starting and stopping.
 
 
+class Checks(TypedDict):
+    """A script with checks that report its failing lines. It needs bash."""
+
+    script: str
+    lines: list[list[str]]
+    """For each number that a check reports, where the line is and what it says."""
+    notes: list[str]
+
+
 class CommandSpec(TypedDict):
     """A shell script, and where it runs."""
 
     script: str
+    checks: Checks | None
+    """What to run in place of `script`, if the host has bash."""
     workdir: str | None
     container_env: bool
     env: dict[str, str]
@@ -96,6 +107,7 @@ class LaunchSpec(CommandSpec):
     pool: str
     gpus: list[AssignedGpu]
     secrets: dict[str, str]
+    needs_bash: bool
     log: str | None
     replaces: str | None
     place: int | None
@@ -196,6 +208,8 @@ class _SetupResult(TypedDict):
 class SetupResult(_SetupResult, total=False):
     exit_code: int | None
     timed_out: bool
+    notes: list[str]
+    failure: str | None
     log: list[str]
 
 

@@ -46,6 +46,8 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupRe
                 "exit_code": record.get("exit_code"),
                 "log": log,
                 "timed_out": "timed_out" in record,
+                "notes": record.get("notes", []),
+                "failure": record.get("failure"),
             }
         else:
             occupants = {name: occupant_from_record(record, None, ProcessTable())} if record else {}

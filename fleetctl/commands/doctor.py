@@ -30,11 +30,12 @@ from fleetctl.text import count, some
 LOW_DISK_MIB = 200
 _ACTIVATE_S = 60
 _MISSING = "fleetctl-misses "
+_NO_BASH = "fleetctl-has-no-bash"
 _LINGER = "logind removes your /dev/shm files at logout, which breaks data loaders; run `loginctl enable-linger`"
 _TOPICS = {
     "python": ("python", "agent"),
     "gpus": ("gpu_driver", "gpu_fault", "no_gpu", "no_room", "no_place"),
-    "commands": ("files", "no_workdir", "no_program", "activate_failed", "no_hosts"),
+    "commands": ("files", "no_workdir", "no_program", "no_bash", "activate_failed", "no_hosts"),
     "workers": ("ambiguous", "renamed_pool", "crash_loop", "stopping"),
     "disk": ("disk_full", "not_writable"),
     "logout": ("killed_at_logout",),
@@ -84,11 +85,16 @@ async def _try_program(agent: AgentClient, program: Program, host: Host) -> Prob
     if script.isprintable() and not {"$", "~"} & set(script):
         tests[script] = f"test -e {shlex.quote(script)}"
     lines = [f"{test} >/dev/null || echo {shlex.quote(_MISSING + name)}" for name, test in tests.items()]
+    if program.strict:
+        lines.append(f'test "${{BASH##*/}}" = bash || echo {_NO_BASH}')
     ran = await agent.run(command_spec("\n".join([*lines, "true"]), program, host), _ACTIVATE_S)
     if ran.exit_code != 0:
         conda = "begin it with `source ~/miniconda3/etc/profile.d/conda.sh &&`, since rc files are not read"
         fix = conda if "conda" in (program.activate or "") else "correct it; rc files are not read"
         return Problem("activate_failed", f"the `activate` of {program.name} fails", fix=fix, log=ran.lines[-4:])
+    if _NO_BASH in ran.lines:
+        message = f"{program.name} has `strict: true`, which needs bash, and this host has none"
+        return Problem("no_bash", message, fix="install bash on the host, or take out `strict`")
     for name in (line.removeprefix(_MISSING) for line in ran.lines if line.startswith(_MISSING)):
         fix = "correct `command` or `workdir`" if name == script else "install it, or add it to PATH with `activate:`"
         return Problem("no_program", f"{program.name} runs {name}, which is not there", fix=fix)

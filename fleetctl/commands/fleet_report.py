@@ -17,6 +17,7 @@ from fleetctl.session.visit import Visit
 from fleetctl.telemetry.idle import gpu_is_idle
 from fleetctl.telemetry.rates import Rates
 from fleetctl.telemetry.summary import summarise
+from fleetctl.text import some
 
 Slots = dict[str, list[Slot]]
 """By pool."""
@@ -44,12 +45,12 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
         dry_run=session.dry_run,
         errors=tuple(problems),
         hosts=tuple(hosts),
-        notes=_notes(session),
+        notes=(*_unmatched_pools(session), *_shell_notes(session)),
         summary=tuple(summarise(*key, by_model[key], rates or {}) for key in keys),
     )
 
 
-def _notes(session: Session) -> tuple[str, ...]:
+def _unmatched_pools(session: Session) -> tuple[str, ...]:
     listing = session.listing
     unmatched = (
         f"The pool {pool.name} is for {', '.join(pool.hosts or ['no hosts'])}, which matches no host."
@@ -65,6 +66,18 @@ def _notes(session: Session) -> tuple[str, ...]:
     )
     of_hosts = (note for visit in session.visits for note in visit.notes)
     return tuple(dict.fromkeys([*unmatched, *rejections, *session.notes, *of_hosts]))
+
+
+def _shell_notes(session: Session) -> list[str]:
+    """What the shells of setups and workers reported. A note that many have in common is given once."""
+    sources: dict[str, list[str]] = collections.defaultdict(list)
+    for visit in session.visits:
+        for note in dict.fromkeys(visit.notes):
+            sources[note].append(visit.host.name)
+        for worker in session.selection.workers(visit.host, visit.snapshot) if visit.snapshot else ():
+            for note in worker.notes:
+                sources[f"In the pool {worker.pool}, {note}."].append(worker.name)
+    return [f"{some(sorted(names, key=name_order), 3)}: {note}" for note, names in sources.items()]
 
 
 def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostReport:

@@ -38,6 +38,7 @@ _POOLS = """\
 pools:
   work:
     command: {command}
+    strict: true              # the command stops at a line that fails
     # workdir: /app           # default: the home folder
     # activate: source ~/venv/bin/activate
     per_gpu: 1                # or by model: {{RTX 4090: 4, RTX 3090: 3, default: 2}}

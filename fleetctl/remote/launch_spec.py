@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from fleetctl.agent.launch import FREE_PORT
-from fleetctl.agent.messages import AssignedGpu, CommandSpec, LaunchSpec
+from fleetctl.agent.messages import AssignedGpu, Checks, CommandSpec, LaunchSpec
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program, digest
 from fleetctl.inventory.template import Value, fill, fill_command, placeholders
 from fleetctl.model import Host, LocalFile, Snapshot
 from fleetctl.plan.pools import Move
 from fleetctl.remote.command_line import home_as_tilde
+from fleetctl.remote.shell_checks import PRELUDE, Checked, add_checks
 
 SETUP_TIMEOUT_S = 3600
 
@@ -50,12 +51,28 @@ def _with_activation(activate: str | None, command: str) -> str:
     return f"{{ {activate}\n}} || exit\n{command}" if activate else command
 
 
-def _run_once(command: CommandSpec, name: str, pool: str) -> LaunchSpec:
+def _checked(program: Program, key: str, text: str | None, after: Checked | None = None) -> Checked:
+    """The value of `activate`, `command` or `setup`, with the checks that the program's `strict` asks for."""
+    if not text or program.strict is False:
+        return Checked(text or "")
+    stops = bool(program.strict) or key == "setup"
+    return add_checks(text, key, stops, watch_jobs=key != "activate", first_number=len(after.lines) if after else 0)
+
+
+def _checks(script: str, *parts: Checked) -> Checks | None:
+    """`script` is made of the parts, with its placeholders filled in."""
+    lines = [list(line) for part in parts for line in part.lines]
+    notes = [part.note for part in parts if part.note]
+    return {"script": PRELUDE + script, "lines": lines, "notes": notes} if lines or notes else None
+
+
+def _run_once(command: CommandSpec, name: str, program: Program) -> LaunchSpec:
     """A spec with the defaults: run once, on no GPU."""
     return {
         **command,
         "name": name,
-        "pool": pool,
+        "pool": program.name,
+        "needs_bash": bool(program.strict),
         "gpus": [],
         "secrets": {},
         "log": None,
@@ -85,8 +102,11 @@ def program_spec(
     """The part that a worker's spec and a task's spec have in common."""
     values = {"port": FREE_PORT, **host_values(program, host), **_gpu_values(gpus, program.pin), **values}
     script = _with_activation(program.activate, program.command)
+    activation = _checked(program, "activate", program.activate)
+    work = _checked(program, "command", program.command, after=activation)
     command: CommandSpec = {
         "script": fill_command(script, values),
+        "checks": _checks(fill_command(_with_activation(activation.text, work.text), values), activation, work),
         "workdir": workdir_of(program, host),
         "container_env": program.container_env,
         "env": {
@@ -98,7 +118,7 @@ def program_spec(
             "FLEETCTL_WORKER": name,
         },
     }
-    return _run_once(command, name, program.name) | {
+    return _run_once(command, name, program) | {
         "gpus": assigned_gpus(gpus, snapshot),
         "log": program.log and fill(program.log, values),
         "wants_port": "port" in placeholders(" ".join([script, program.log or "", *program.env.values()])),
@@ -127,12 +147,14 @@ def worker_spec(move: Move, pool: Pool, host: Host, snapshot: Snapshot) -> Launc
 def command_spec(script: str, program: Program | None, host: Host, activate: bool = True) -> CommandSpec:
     """A command in a program's folder, with those of its variables that are the same for all its workers."""
     if program is None:
-        return {"script": script, "workdir": None, "container_env": True, "env": {}}
+        return {"script": script, "checks": None, "workdir": None, "container_env": True, "env": {}}
     values = host_values(program, host)
     shared = {name: value for name, value in program.env.items() if values.keys() >= set(placeholders(value))}
     activation = program.activate if activate and values.keys() >= set(placeholders(program.activate or "")) else None
+    checked = _checked(program, "activate", activation)
     return {
         "script": _with_activation(activation and fill_command(activation, values), script),
+        "checks": _checks(_with_activation(fill_command(checked.text, values), script), checked),
         "workdir": workdir_of(program, host),
         "container_env": program.container_env,
         "env": {name: fill(value, values) for name, value in shared.items()},
@@ -140,10 +162,15 @@ def command_spec(script: str, program: Program | None, host: Host, activate: boo
 
 
 def setup_spec(program: Program, host: Host, files: Sequence[LocalFile]) -> LaunchSpec:
-    # Here `activate` may fail, because the setup may be what creates its environment.
-    script = fill_command(f"{program.activate or ':'}\nset -e\n{program.setup}", host_values(program, host))
+    def whole(setup: str | None) -> str:
+        # Here `activate` may fail, because the setup may be what creates its environment.
+        return fill_command(f"{program.activate or ':'}\nset -e\n{setup}", host_values(program, host))
+
+    # The revision is a digest of the script without checks, so that a change to the checks reruns no setup.
+    script, setup = whole(program.setup), _checked(program, "setup", program.setup)
     command = command_spec(script, program, host, activate=False)
-    return _run_once(command, program.name, program.name) | {
+    return _run_once(command, program.name, program) | {
+        "checks": _checks(whole(setup.text), setup),
         "revision": digest(script, command["workdir"], [(file.name, file.digest) for file in files]),
         "timeout_s": SETUP_TIMEOUT_S,
     }

@@ -18,13 +18,20 @@ WHOLE_SETUP_S = SETUP_TIMEOUT_S + 60
 
 class Preparer:
     def __init__(
-        self, agent: AgentClient, host: Host, secrets: Secrets, dry_run: bool, on_step: Callable[[Step], None]
+        self,
+        agent: AgentClient,
+        host: Host,
+        secrets: Secrets,
+        dry_run: bool,
+        on_step: Callable[[Step], None],
+        on_note: Callable[[str], None],
     ) -> None:
         self._agent = agent
         self._host = host
         self._secrets = secrets
         self._dry_run = dry_run
         self._on_step = on_step
+        self._on_note = on_note
 
     def _report(self, action: str, program: Program, reason: str, ok: bool) -> None:
         result = None if self._dry_run else ok
@@ -55,9 +62,12 @@ class Preparer:
             fix = "it goes on by itself, and a later pass will start the workers"
             return Problem("setup_running", f"the setup of {program.name} is still running", fix=fix)
         self._report("setup", program, "new host, setup or files", result.state == "finished")
+        for note in result.notes:
+            self._on_note(f"In the setup of {program.name}, {note}.")
         if result.state == "finished":
             return None
         timed_out = f"took more than {SETUP_TIMEOUT_S // 60} minutes"
         how = timed_out if result.timed_out else f"exited with status {result.exit_code}"
+        how = f"failed: {result.failure}" if result.failure else how
         fix = "correct `setup` or the host; the next pass tries again"
         return Problem("setup_failed", f"the setup of {program.name} {how}", fix=fix, log=result.log[-8:])

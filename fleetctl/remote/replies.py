@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from fleetctl.model import Amount, Name, Short, Snapshot
+from fleetctl.model import Amount, Name, Notes, Short, Snapshot
 from fleetctl.report import Problem
 
 
@@ -27,6 +27,8 @@ class SetupResult(Struct, frozen=True):
     state: str
     exit_code: int | None = None
     timed_out: bool = False
+    notes: Notes = ()
+    failure: Short | None = None
     log: tuple[str, ...] = ()
 
 

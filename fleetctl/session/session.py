@@ -109,7 +109,7 @@ class Session:
         )
 
     def preparer(self, visit: Visit, agent: AgentClient) -> Preparer:
-        return Preparer(agent, visit.host, self.secrets, self.dry_run, visit.steps.append)
+        return Preparer(agent, visit.host, self.secrets, self.dry_run, visit.steps.append, visit.notes.append)
 
 
 @contextlib.asynccontextmanager
