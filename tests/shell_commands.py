@@ -131,6 +131,7 @@ CASES = {
     "a debug trap": bash("trap : DEBUG\nfail 3 | cat", unset=3, note="status 3"),
     "a signal trap": Case("trap 'say caught; exit 5' USR1\nkill -USR1 $$\nsay b", 5),
     "redirected output": earlier("exec >/dev/null 2>&1 3>&1 9>&1\nfail 3\nsay b", 3, "line 2"),
+    "read-only names": earlier("readonly stage=dev status=new\nfail 3\nsay b", 3, "line 2"),
     "no PATH": earlier("IFS=0; PATH=/nowhere\nfalse\necho b", 1, "line 2"),
     "PIPESTATUS": bash('set +e; fail 3 | fail 4 | cat\necho "${PIPESTATUS[@]}"', note="status 4"),
     "exit with PIPESTATUS": bash("fail 3 | cat; exit ${PIPESTATUS[0]}", 3, note="status 3"),

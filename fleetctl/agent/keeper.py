@@ -224,8 +224,9 @@ class Keeper(TreeStopper):
             self.end_tree(min(grace_s, _LEFTOVER_GRACE_S))
             if self.exit_code == 0:
                 self.record["left_processes"] = True
-                ended = "ended the processes that it left behind; the work itself must stay in the foreground"
-                self.log.note(self.record["failure"] or ended)
+                self.log.note("ended the processes that it left behind; the work itself must stay in the foreground")
+            if self.record["failure"]:
+                self.log.note(self.record["failure"])
         # Copy the remaining output. The loop is bounded because a process outside the tree may hold the pipe.
         for _ in range(64):
             if not self.copy_output():

@@ -18,29 +18,30 @@ from fleetctl.remote.shell_syntax import Command, Pipeline, Script, Statement, U
 # `_fleetctl_check LINE RULES OPTIONS` judges the pipeline that has just ended. RULES has a letter for each stage:
 # x allows no status but 0, p also allows SIGPIPE, and g also allows SIGPIPE and 1. Among the OPTIONS, s returns the
 # failure so that the caller exits, n reports SIGPIPE, z drops an allowed status, and r judges only a redirection.
-# `_fleetctl_tell` writes from a subshell, so that the script survives if the keeper is gone.
+# `_fleetctl_tell` writes from a subshell, so that the script survives if the keeper is gone. Even local names have a
+# prefix, because the script may have made a variable read-only.
 _FUNCTIONS = f"""
 _fleetctl_return() {{ return "$1"; }};
 _fleetctl_save() {{ _fleetctl_status=$?; }};
 _fleetctl_resume() {{ return "$_fleetctl_status"; }};
-_fleetctl_tell() {{ local own=$?; (builtin echo "$1" >&{DESCRIPTOR}); return "$own"; }};
+_fleetctl_tell() {{ local _f_own=$?; (builtin echo "$1" >&{DESCRIPTOR}); return "$_f_own"; }};
 _fleetctl_check() {{
-    local own=$? stages=("${{PIPESTATUS[@]}}") stage=0 status failed=0 where;
-    [[ $3 != *r* || $own != 0 ]] || return 0;
-    _fleetctl_stages=("${{stages[@]}}");
-    [[ $2 != ? ]] || stages=("$own");
-    for status in "${{stages[@]}}"; do
-        case ${{2:stage++:1}}$status in
+    local _f_own=$? _f_stages=("${{PIPESTATUS[@]}}") _f_stage=0 _f_status _f_failed=0 _f_where;
+    [[ $3 != *r* || $_f_own != 0 ]] || return 0;
+    _fleetctl_stages=("${{_f_stages[@]}}");
+    [[ $2 != ? ]] || _f_stages=("$_f_own");
+    for _f_status in "${{_f_stages[@]}}"; do
+        case ${{2:_f_stage++:1}}$_f_status in
             (?0 | g1) ;;
-            ([pg]141) [[ $3 != *n* ]] || _fleetctl_tell "sigpipe $1 $stage";;
-            (*) failed=$status where=$stage;;
+            ([pg]141) [[ $3 != *n* ]] || _fleetctl_tell "sigpipe $1 $_f_stage";;
+            (*) _f_failed=$_f_status _f_where=$_f_stage;;
         esac;
     done;
-    [[ $own != 0 && $3 != *z* ]] && _fleetctl_status=$own || _fleetctl_status=$failed;
-    [[ $failed != 0 ]] || return 0;
-    [[ $2 != ? ]] || where=0;
-    _fleetctl_tell "failed $1 $where $failed";
-    [[ $3 != *s* ]] || return "$failed";
+    [[ $_f_own != 0 && $3 != *z* ]] && _fleetctl_status=$_f_own || _fleetctl_status=$_f_failed;
+    [[ $_f_failed != 0 ]] || return 0;
+    [[ $2 != ? ]] || _f_where=0;
+    _fleetctl_tell "failed $1 $_f_where $_f_failed";
+    [[ $3 != *s* ]] || return "$_f_failed";
 }};
 """
 PRELUDE = re.sub(r"\n *", " ", _FUNCTIONS).lstrip()
