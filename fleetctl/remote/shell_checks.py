@@ -123,7 +123,9 @@ class _Writer:
     def _statement(self, statement: Statement, place: _Place) -> None:
         pipelines, background = statement.pipelines, statement.after_ampersand
         if place.watched and self._does_work(statement):
-            self._insert(statement.start, _quietly('_fleetctl_tell work "$_"') + "; ")
+            # Older versions of bash hand their pid to the last command only if it has a line to itself.
+            own_line = place.last and place.final and re.search(r"(?<!\\)\n\Z", self._text[: statement.start])
+            self._insert(statement.start, _quietly('_fleetctl_tell work "$_"') + ("\n" if own_line else "; "))
         if background is not None:
             for stage in (stage for pipeline in pipelines for stage in pipeline.stages):
                 self._inside(stage, _Place(judged=place.judged and len(pipelines) == 1, piped=True))
