@@ -140,11 +140,15 @@ def editing(path: Path) -> Iterator[None]:
         os.close(folder)
 
 
+def lock_path(purpose: str, inventory: Path, *words: str) -> Path:
+    key = hashlib.sha256(os.fsencode("\0".join([str(inventory.resolve()), *words]))).hexdigest()[:16]
+    return state_folder() / "locks" / f"{purpose}-{key}"
+
+
 @contextlib.contextmanager
 def held(purpose: str, inventory: Path, *words: str) -> Iterator[bool]:
     """Try to take a lock on this machine, and yield whether that worked. The lock ends if the process dies."""
-    key = hashlib.sha256(os.fsencode("\0".join([str(inventory.resolve()), *words]))).hexdigest()[:16]
-    path = state_folder() / "locks" / f"{purpose}-{key}"
+    path = lock_path(purpose, inventory, *words)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -214,6 +214,7 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
     """The controller that started it. A command in a terminal has none."""
     claim: str | None = None
     """The name under which its job is claimed on the host."""
+    keeper_is_gone: bool = False
     shares_mib: tuple[Amount, ...] = ()
     """When its `vram` is spread over a group of GPUs, the amount on each."""
     began: bool = True

@@ -145,6 +145,7 @@ class Census:
     def _task(self, key: str, occupant: LocalOccupant, owners: set[str]) -> Json:
         record = occupant.record
         observed = {**occupant.observed, "key": key, "owner": record.get("owner"), "claim": record.get("claim")}
+        observed["keeper_is_gone"] = occupant.keeper is None
         observed.update(
             shares_mib=[gpu["vram_mib"] for gpu in record["gpus"] if "vram_mib" in gpu], log_path=record["log"]
         )

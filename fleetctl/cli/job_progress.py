@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import click
 
+from fleetctl.cli.output import unread_output_ignored
 from fleetctl.cli.render.jobs import progress_lines
 from fleetctl.jobs.progress import Progress
 
@@ -21,7 +22,8 @@ class WaitNotice:
         # Only cosmetic: memory figures change at every poll, and would repeat the notice each time.
         without_sizes = [re.sub(r"[\d.]+ [MG]iB", "", reason) for reason in reasons]
         if without_sizes and without_sizes != self._last:
-            click.echo("\n  ".join(["Waiting for GPUs:", *reasons]), err=True)
+            with unread_output_ignored():
+                click.echo("\n  ".join(["Waiting for GPUs:", *reasons]), err=True)
         self._last = without_sizes
 
 
@@ -42,10 +44,12 @@ def progress_display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]
     live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
 
     def draw(progress: Progress) -> None:
-        live.start()  # Starting any earlier would draw over a prompt for a passphrase.
-        live.update(Text("\n").join(Text.assemble(*line) for line in progress_lines(progress)), refresh=True)
+        with unread_output_ignored():
+            live.start()  # Starting any earlier would draw over a prompt for a passphrase.
+            live.update(Text("\n").join(Text.assemble(*line) for line in progress_lines(progress)), refresh=True)
 
     try:
         yield draw
     finally:
-        live.stop()
+        with unread_output_ignored():
+            live.stop()

@@ -1,9 +1,10 @@
 """Prints results and errors, as text or as JSON, and chooses the exit status."""
 
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -65,6 +66,19 @@ def print_failure(problem: Problem) -> None:
 def discard_output() -> None:
     """Point a broken stdout at /dev/null. Otherwise Python's flush at exit would fail again and print a warning."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextlib.contextmanager
+def unread_output_ignored() -> Iterator[None]:
+    """For a job's controller, which goes on when its reader has left, its terminal has closed or its log is full."""
+    try:
+        yield
+    except OSError:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_error(error: Exception, as_json: bool) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fleetctl.jobs import entries, preview, reporting
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.control import has_controller
 from fleetctl.jobs.resolved import ResolvedJob
@@ -13,6 +14,7 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 from fleetctl.store.jobs import JobEntry, JobStore
+from fleetctl.text import duration
 
 
 async def list_jobs(controller: Controller, name: str | None, params: Mapping[str, str]) -> JobsReport:
@@ -25,8 +27,21 @@ async def list_jobs(controller: Controller, name: str | None, params: Mapping[st
         if board.open and not controlled:
             errors += await _ask_the_hosts(controller, entry, board)
         jobs.append(reporting.job_report(entry, board, controlled))
-        notes += reporting.notes_on(entry, board)
+        notes += [*_notes_on_the_controller(controller, entry, controlled), *reporting.notes_on(entry, board)]
     return JobsReport(ok=not errors, errors=tuple(dict.fromkeys(errors)), jobs=tuple(jobs), notes=tuple(notes))
+
+
+def _notes_on_the_controller(controller: Controller, entry: JobEntry, controlled: bool) -> list[str]:
+    beacon, now = Beacon(controller.inventory.path, entry.label), controller.clock.time()
+    status = beacon.status() if controlled else None
+    if status and beacon.is_silent(now):
+        return [f"The controller of {entry.label} has been silent for {duration(now - status.at)}. Is it suspended?"]
+    if status and status.trouble:
+        return [f"No task of {entry.label} can start, and this list is out of date, since {status.trouble}."]
+    if problem := None if controlled else entry.stopped_by:
+        fix = f"; fix: {problem.fix}" if problem.fix else ""
+        return [f"The controller of {entry.label} could not go on: {problem.message}{fix}."]
+    return []
 
 
 async def _ask_the_hosts(controller: Controller, entry: JobEntry, board: Board) -> list[Problem]:

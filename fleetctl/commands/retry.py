@@ -1,11 +1,11 @@
 """`retry`: running the failed tasks of a job again, or the named ones."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.jobs import entries, preview, reporting, requests, revisions
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.progress import Hooks
@@ -46,9 +46,12 @@ async def retry(
         number = None
         if not await control.lock(label, give_up=lambda: True):
             number = store.add_request(label, request)
-            await control.lock(label, give_up=functools.partial(store.is_answered, number))
+            ours = await _await_answer(controller, control, label, number)
             if store.is_answered(number):
                 return _taken_up(control, label)
+            if not ours:
+                message = f"the controller of {label} does not answer, and may be suspended; it has this request"
+                raise FleetError("job_running", message, "let that process go on, or end it and run this again")
         await control.answer_earlier_requests(present, before=number)
         job = control.stored_job(label)
         assert job
@@ -63,6 +66,14 @@ async def retry(
             again = f"Name the tasks to run again, or begin again with `fleetctl run {label} --fresh`."
             job.note(f"Every task of {label} is done, so its results are from before the change to {changed}. {again}")
         return await control.run(job, answering=number)
+
+
+async def _await_answer(controller: Controller, control: JobControl, label: str, number: int) -> bool:
+    """Wait until the job's controller has answered or fallen silent, or has left the job to us, which returns True."""
+    beacon = Beacon(controller.inventory.path, label)
+    return await control.lock(
+        label, lambda: control.store.is_answered(number) or beacon.is_silent(controller.clock.time())
+    )
 
 
 def _taken_up(control: JobControl, label: str) -> JobsReport:

@@ -37,7 +37,7 @@ async def run(
             raise FleetError("job_running", f"the job {label} has a controller on this machine already", fix)
 
         await control.answer_earlier_requests(resolved)
-        old = control.stored_job(label)
+        old = control.stored_job(label, skip_damaged_tasks=fresh)
         if old and not fresh:
             entries.check_resumable(old.entry, resolved)
         job = ActiveJob(resolved, old.entry, old.board) if old and not fresh else _new_job(resolved)

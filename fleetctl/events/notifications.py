@@ -90,6 +90,17 @@ async def _post(webhook: Webhook, secrets: Secrets, events: Sequence[Event]) -> 
         raise FleetError("notify", f"the webhook answered HTTP {status}")
 
 
+async def send(inventory: Inventory, secrets: Secrets, events: Sequence[Event]) -> Problem | None:
+    """Send these events now, without the journal."""
+    try:
+        if inventory.notify:
+            await _send(inventory.notify, inventory.path.parent, secrets, events)
+    except FleetError as error:
+        fix = error.fix or "check `notify`; the next pass tries again"
+        return Problem("notify", f"a notification was not delivered: {error.message}", fix=fix)
+    return None
+
+
 async def deliver(inventory: Inventory, secrets: Secrets) -> Problem | None:
     if inventory.notify is None:
         return None
@@ -98,11 +109,8 @@ async def deliver(inventory: Inventory, secrets: Secrets) -> Problem | None:
             unsent = journal.unsent() if ours else {}
         if not unsent:
             return None
-        try:
-            await _send(inventory.notify, inventory.path.parent, secrets, list(unsent.values()))
-        except FleetError as error:
-            fix = error.fix or "check `notify`; the next pass tries again"
-            return Problem("notify", f"a notification was not delivered: {error.message}", fix=fix)
+        if problem := await send(inventory, secrets, list(unsent.values())):
+            return problem
         with history.opened(inventory.path) as journal:
             journal.sent(unsent)
     return None

@@ -1,4 +1,4 @@
-"""Writing a pass or a job into the journal, and sending the notifications that follow from it.
+"""Writing a pass into the journal, and sending the notifications that follow from it.
 
 A failure here is reported as a problem of the pass. It undoes nothing that was done on the hosts.
 """
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from fleetctl.errors import FleetError
 from fleetctl.events import conditions, notifications
 from fleetctl.session.session import Session
-from fleetctl.session.visit import Visit
 from fleetctl.store import history
 from fleetctl.store.history import Event, Journal
 from fleetctl.text import count
@@ -73,24 +72,3 @@ async def record_rebalance(session: Session) -> None:
             session.problems.append(problem)
             with history.opened(session.inventory.path) as journal:
                 journal.note_pass(now, *_outcome(session))
-
-
-def record_health(session: Session, visit: Visit) -> None:
-    """For a job, which follows only whether a host answers and whether its GPUs are faulty."""
-    by_host = {visit.host.name: conditions.host_conditions(visit, ())}
-    with contextlib.suppress(FleetError), history.opened(session.inventory.path) as journal:
-        events = conditions.update(journal, by_host, session.clock.time(), ("unreachable", "sick_card"))
-        _announce(session, journal, events)
-
-
-async def deliver_quietly(session: Session) -> None:
-    """Send the unsent notifications. One that fails is tried again, and reported, when the job ends."""
-    with contextlib.suppress(FleetError):
-        await notifications.deliver(session.inventory, session.secrets)
-
-
-async def record_job_end(session: Session, state: str, message: str) -> None:
-    with _reporting_errors(session):
-        with history.opened(session.inventory.path) as journal:
-            _announce(session, journal, [Event(session.clock.time(), f"job_{state}", None, None, message)])
-        session.problems += filter(None, [await notifications.deliver(session.inventory, session.secrets)])

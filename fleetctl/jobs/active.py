@@ -37,6 +37,11 @@ class ActiveJob:
         self.hooks = Hooks()
         self.stored = False
         """Its changes are saved. Until then they stay on the board, as they do all through a dry run."""
+        self.entry_changed = False
+        self.answered = 0
+        """The number of the last request that has been carried out."""
+        self.lost_a_host = False
+        """A host has left it while it ran, so another listing may bring one back."""
         self.fresh = False
         """It replaces an earlier run, so that run's claims on the hosts do not count against it."""
         self.cancelling = False
@@ -174,7 +179,13 @@ class JobOnHost:
     def wanted(self) -> tuple[Job, int] | None:
         """What could start here, and how many of it."""
         job, board = self.job, self.job.board
-        if job.cancelling or self.blocked or self.former_tasks() or not job.definition.runs_on(self.host):
+        if (
+            job.cancelling
+            or self.blocked
+            or self.visit.retiring
+            or self.former_tasks()
+            or not job.definition.runs_on(self.host)
+        ):
             return None
         first = board.first()
         if board.then and board.then_is_due and first and first.host == self.host.name:

@@ -55,6 +55,10 @@ class Board:
         changed, self._changed = [self.tasks[number] for number in self._changed], set()
         return changed
 
+    def put_back(self, changes: Iterable[TaskEntry]) -> None:
+        """These changes could not be saved."""
+        self._changed.update(task.number for task in changes)
+
     def _set(self, task: TaskEntry, state: str) -> None:
         self._changed.add(task.number)
         if task.stale and state not in ("running", "lost"):
@@ -192,6 +196,11 @@ class Board:
                 attempt.silent_since = now
                 self._changed.add(task.number)
                 self._fall_back(task, "lost")
+
+    def time_out(self, key: str) -> None:
+        task, attempt = self.open[key]
+        attempt.timed_out = True
+        self._changed.add(task.number)
 
     def give_up(self, key: str, state: str = "waiting") -> None:
         """Let the task run elsewhere, although this attempt may still be running."""

@@ -9,14 +9,21 @@ import contextlib
 from collections.abc import Callable
 
 from fleetctl import files
+from fleetctl.errors import FleetError
 from fleetctl.jobs import claims, entries, finish, preview, requests
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.background import Halt
+from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.jobs.scheduler import Scheduler, open_scheduler
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
+from fleetctl.session.fanout import as_bug
+from fleetctl.store import sqlite
 from fleetctl.store.jobs import JobEntry, JobStore
+
+_SIGN_OF_LIFE_S = 2.0
 
 
 def has_controller(controller: Controller, label: str) -> bool:
@@ -27,12 +34,12 @@ def has_controller(controller: Controller, label: str) -> bool:
 class JobControl(contextlib.AsyncExitStack):
     """What one command holds until it ends: the job store, the job's lock and the scheduler."""
 
-    def __init__(self, controller: Controller, dry_run: bool) -> None:
+    def __init__(self, controller: Controller, dry_run: bool, store_wait_s: float = sqlite.WAIT_S) -> None:
         super().__init__()
         self._controller = controller
         self._dry_run = dry_run
         self._scheduler: Scheduler | None = None
-        self.store = self.enter_context(contextlib.closing(JobStore(controller.inventory.path)))
+        self.store = self.enter_context(contextlib.closing(JobStore(controller.inventory.path, store_wait_s)))
 
     async def lock(self, label: str, give_up: Callable[[], bool]) -> bool:
         """Wait for the job's lock, and say whether we may go on. A dry run needs no lock."""
@@ -40,11 +47,26 @@ class JobControl(contextlib.AsyncExitStack):
             with contextlib.ExitStack() as attempt:
                 if attempt.enter_context(files.held("job", self._controller.inventory.path, label)):
                     self.enter_context(attempt.pop_all())
+                    self._start_beacon(label)
                     break
             if give_up():
                 return False
             await asyncio.sleep(0.05)
         return True
+
+    def _start_beacon(self, label: str) -> None:
+        beacon = Beacon(self._controller.inventory.path, label)
+        beacon.reset()
+
+        async def show_signs_of_life() -> None:
+            while True:
+                trouble = self._scheduler.saver.trouble if self._scheduler else None
+                beacon.show(
+                    self._controller.clock.time(), f"{trouble.message}; fix: {trouble.fix}" if trouble else None
+                )
+                await asyncio.sleep(_SIGN_OF_LIFE_S)
+
+        self.callback(asyncio.create_task(show_signs_of_life()).cancel)
 
     async def scheduler(self) -> Scheduler:
         if self._scheduler is None:
@@ -53,11 +75,12 @@ class JobControl(contextlib.AsyncExitStack):
             )
         return self._scheduler
 
-    def stored_job(self, label: str) -> ActiveJob | None:
+    def stored_job(self, label: str, skip_damaged_tasks: bool = False) -> ActiveJob | None:
         entry = entries.labelled(self.store, label)
         if entry is None:
             return None
-        return ActiveJob(ResolvedJob.of_entry(self._controller.inventory, entry), entry, Board(self.store.tasks(entry)))
+        board = Board(self.store.tasks(entry, skip_damaged=skip_damaged_tasks))
+        return ActiveJob(ResolvedJob.of_entry(self._controller.inventory, entry), entry, board)
 
     async def answer_earlier_requests(self, resolved: ResolvedJob, before: int | None = None) -> None:
         """Carry out the requests that were waiting when we took the lock, or only those made `before` our own."""
@@ -97,20 +120,28 @@ class JobControl(contextlib.AsyncExitStack):
             return await preview.dry_run(scheduler, job)
         if board.state() in ("waiting", "running"):
             entry.announced = None
+        entry.stopped_by = None
         self.store.save(entry, board.take_changes(), replacing, answering or 0)
+        self.store.wait_only_briefly()
         job.stored = True
-        await claims.claim_first_host(scheduler.session, job)
-        await self._serve_to_the_end(job)
-        report = await finish.announce(scheduler.session, self.store, job)
-        if job.cancel_request:
-            self.store.answer(job.cancel_request)
-        return report
+        try:
+            await claims.claim_first_host(scheduler.session, job)
+            await self._serve_to_the_end(job)
+            return await finish.announce(scheduler, job)
+        except (Halt, Exception) as error:
+            cause = error.error if isinstance(error, Halt) else error
+            if job.hooks.patience_s and not job.hooks.on_begun:
+                await finish.announce_failure(scheduler, job, cause if isinstance(cause, FleetError) else as_bug(cause))
+            raise cause from None
 
     async def _serve_to_the_end(self, job: ActiveJob) -> None:
         scheduler = await self.scheduler()
         if not job.error:
             scheduler.serve(job)
-            await scheduler.next_ended()
+            try:
+                await scheduler.next_ended()
+            except Halt as halt:
+                raise halt.error from None
         if job.error:
             raise job.error
         await finish.release_hosts(scheduler.session, job)

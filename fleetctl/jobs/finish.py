@@ -1,19 +1,24 @@
 """Finish a job: write its marker file, release its hosts, notify, and build the report."""
 
 import asyncio
+import contextlib
 
-from fleetctl.events import recording
+from fleetctl.errors import FleetError
 from fleetctl.jobs import reporting
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.background import Halt
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.preparing import release_files
+from fleetctl.jobs.scheduler import Scheduler
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import JobsReport, Problem
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
-from fleetctl.store.jobs import JobStore
+from fleetctl.store import sqlite
 from fleetctl.text import count
+
+_BACKGROUND_JOURNAL_WAIT_S = 300.0
 
 
 async def release_hosts(session: Session, job: ActiveJob) -> None:
@@ -41,16 +46,38 @@ async def release_hosts(session: Session, job: ActiveJob) -> None:
         session.problems.append(Problem("marker", message, fix="run the job again once the host is back"))
 
 
-async def announce(session: Session, store: JobStore, job: ActiveJob) -> JobsReport:
+async def announce(scheduler: Scheduler, job: ActiveJob) -> JobsReport:
     board, entry, label = job.board, job.entry, job.label
     state, problems = board.state(), reporting.failures(label, board)
     if (board.counts["waiting"] or board.then_is_due) and not job.cancelling:
         problems.append(reporting.nowhere_to_run(job))
     elif state == "cancelled":
         problems.append(Problem("cancelled", f"the job {label} was cancelled", fix="`fleetctl run` resumes it"))
+    gave_up = state in UNDER_WAY and not job.cancelling
+    entry.stopped_by = next((p for p in reversed(problems) if p.code in ("no_place", "task_lost") and gave_up), None)
     if entry.announced != state:
         done = f"{board.counts['done']:,} of {count(board.counts.total(), 'task')} done"
-        await recording.record_job_end(session, state, f"the job {label} has ended, {state}: {done}")
-    entry.announced, entry.waiting_for = state, []
-    store.save(entry, [])
-    return reporting.result(session, job, problems)
+        why = f"; {entry.stopped_by.message}" if entry.stopped_by else ""
+        scheduler.outbox.add(f"job_{state}", f"the job {label} has ended, {state}: {done}{why}")
+    problems += await scheduler.outbox.flush(_journal_patience_s(job))
+    entry.announced, entry.waiting_for, job.entry_changed = state, [], True
+    job.answered = job.cancel_request or job.answered
+    while scheduler.saver.save(job) is None and not job.cancelling:
+        await asyncio.sleep(1)
+    return reporting.result(scheduler.session, job, problems)
+
+
+async def announce_failure(scheduler: Scheduler, job: ActiveJob, error: FleetError) -> None:
+    """The controller cannot go on, and nobody may be watching. Say so in `jobs`, in `events` and through `notify`."""
+    await scheduler.close()
+    job.entry.stopped_by, job.entry_changed = error.problem(), True
+    with contextlib.suppress(Halt):
+        scheduler.saver.save(job)
+    fix = f"; fix: {error.fix}" if error.fix else ""
+    scheduler.outbox.add("job_stopped", f"the controller of the job {job.label} has stopped: {error.message}{fix}")
+    await scheduler.outbox.flush(_journal_patience_s(job))
+
+
+def _journal_patience_s(job: ActiveJob) -> float:
+    """A background controller waits longer, since no person would see that the event was not written."""
+    return 0 if job.cancelling else _BACKGROUND_JOURNAL_WAIT_S if job.hooks.patience_s else sqlite.WAIT_S

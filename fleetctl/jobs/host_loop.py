@@ -5,6 +5,7 @@ the host lock. And it is taken not to have happened only when a count under that
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -39,8 +40,11 @@ class Dispatcher(Protocol):
     def choose(self, jobs: Sequence[JobOnHost], snapshot: Snapshot) -> Choices:
         """Where tasks should start on this host now. It changes no board."""
 
-    def save(self) -> None:
-        """Store the changes on the boards."""
+    def save(self) -> bool:
+        """Store the changes on the boards, and say whether that worked."""
+
+    def save_starts(self, jobs: Sequence[JobOnHost]) -> bool:
+        """Store the attempts that these jobs have just opened, and say whether they may be sent."""
 
     def note_health(self, visit: Visit) -> None:
         """The host has been counted, or has failed."""
@@ -53,6 +57,7 @@ class HostLoop:
         self._dispatcher = dispatcher
         self._woken = asyncio.Event()
         self._watching: AgentClient | None = None
+        self._next_timeout_s = math.inf
 
     def wake(self) -> None:
         """Have the loop count its host now, because there is new work or something to stop."""
@@ -105,9 +110,9 @@ class HostLoop:
             await results.settle_ended(here, agent, snapshot)
             if here not in unprepared and not here.attempts() and not self._woken.is_set():
                 release_files(here, agent)
-        self._dispatcher.save()
-        # Only now that the results are stored may the host delete their records.
-        if spent := [key for here in jobs if not here.job.error for key in results.spent_records(here, snapshot)]:
+        spent = [key for here in jobs if not here.job.error for key in results.spent_records(here, snapshot)]
+        # Only once the results are stored may the host delete their records.
+        if self._dispatcher.save() and spent:
             agent.forget_tasks(spent)
         self._dispatcher.note_health(visit)
 
@@ -142,7 +147,7 @@ class HostLoop:
         urgent, wanted = self._woken.is_set() or unconfirmed, any(here.wanted() for here in jobs)
         self._woken.clear()
         keys = {*(attempt.key for attempt in attempts), *(task.key for here in jobs for task in here.live_tasks())}
-        wait_s = 0 if urgent else POLL_S if wanted else _IDLE_POLL_S
+        wait_s = 0 if urgent else min(POLL_S if wanted else _IDLE_POLL_S, self._next_timeout_s)
         watch = Watch(keys=list(keys), wait_s=wait_s, lock_at_an_end=wanted)
         self._watching = agent
         try:
@@ -163,6 +168,7 @@ class HostLoop:
         for here in jobs:
             here.job.error = here.job.error or foreign_claim(here, snapshot)
         jobs = [here for here in jobs if here in self._jobs()]
+        self._next_timeout_s = min((results.enforce_timeouts(here, snapshot) for here in jobs), default=math.inf)
         for here in jobs:
             results.confirm_attempts(here, snapshot)
             results.drop_missing_attempts(here, snapshot)
@@ -187,8 +193,10 @@ class HostLoop:
                         started.append((here, spec))
                     else:
                         self._woken.set()
-        if started:
-            self._dispatcher.save()
+        if started and not self._dispatcher.save_starts([here for here, _ in started]):
+            for here, spec in started:
+                here.job.board.vanished(spec["name"], started=False)
+        elif started:
             problems = await lock.start_tasks([spec for _, spec in started])
             for here, key in ((here, spec["name"]) for here, spec in started if spec["name"] in problems):
                 if problem := problems[key]:

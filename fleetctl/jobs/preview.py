@@ -37,6 +37,10 @@ async def catch_up(session: Session, job: ActiveJob, outputs: bool = False) -> N
             await results.search_for_outputs(here, agent)
 
     await asyncio.gather(*(fanout.on_host(session, here.visit, read) for here in job.hosts.values()))
+    silence_unread_hosts(session, job)
+
+
+def silence_unread_hosts(session: Session, job: ActiveJob) -> None:
     for host in {attempt.host for _, attempt in job.board.open.values()}:
         if host not in job.hosts or job.hosts[host].visit.snapshot is None:
             job.board.silence(host, session.clock.time())

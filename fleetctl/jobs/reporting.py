@@ -82,7 +82,8 @@ def result(
 ) -> JobsReport:
     errors = (*session.problems, *_host_problems(job), *problems)
     report = job_report(job.entry, job.board, False, planned)
-    notes = (*job.notes, *notes_on(job.entry, job.board), *notes)
+    of_hosts = dict.fromkeys(note for here in job.hosts.values() for note in here.visit.notes)
+    notes = (*job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes)
     return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
 
 

@@ -1,6 +1,7 @@
 """Bringing a job's board up to date with what a host reports about its tasks."""
 
 import contextlib
+import math
 
 from fleetctl.agent.messages import Intent
 from fleetctl.jobs.active import JobOnHost
@@ -41,11 +42,25 @@ def tasks_to_stop(here: JobOnHost, snapshot: Snapshot) -> dict[str, Intent]:
     for task in snapshot.tasks:
         ours = task.owner == job.entry.owner
         unwanted = ours and (task.key not in board.open or board.open[task.key][0].state in ("done", "cancelled"))
-        if task.running and (unwanted or task in cancelled):
+        overdue = task.key in board.open and board.open[task.key][1].timed_out
+        if task.running and (unwanted or overdue or task in cancelled):
             intents[task.key] = "stop"
         elif task.leftovers and (ours or task in cancelled):
             intents[task.key] = "stop" if task.state == "stopped" else "vacate"
     return intents
+
+
+def enforce_timeouts(here: JobOnHost, snapshot: Snapshot) -> float:
+    """A keeper enforces its task's timeout. Mark the overdue tasks that have none, and return the time to the next."""
+    board, left_s = here.job.board, [math.inf]
+    for task in snapshot.tasks:
+        if task.running and task.keeper_is_gone and task.key in board.open:
+            timeout_s = board.open[task.key][1].timeout_s or math.inf
+            if (task.age_s or 0) >= timeout_s:
+                board.time_out(task.key)
+            else:
+                left_s.append(timeout_s - (task.age_s or 0))
+    return min(left_s)
 
 
 def spent_records(here: JobOnHost, snapshot: Snapshot) -> list[str]:
@@ -69,7 +84,9 @@ async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> N
     resolved = here.job.resolved_at(attempt.revision)
     if task.state != "done":
         task.notes = ended.notes
-    if ended.state == "lost":
+    if attempt.timed_out:
+        board.failed(ended.key, "failed", _LIMITS["timed_out"], None, ended.log[-8:], None)
+    elif ended.state == "lost":
         board.vanished(ended.key, started=ended.began)
     elif ended.state == "stopped":
         board.cancelled(ended.key)

@@ -3,21 +3,22 @@
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.progress import Progress
+from fleetctl.jobs.roster import Roster
+from fleetctl.model import Login
 from fleetctl.plan import reasons
 from fleetctl.plan.placement import describe_obstacles
-from fleetctl.sources import Listing
 
 _MAX_LINES = 20
 _QUICK_FAILURE_S = 5.0
 
 
-def has_begun(job: ActiveJob, served_s: float) -> bool:
+def has_begun(job: ActiveJob, roster: Roster, served_s: float) -> bool:
     """Whether `--detach` may report success. A job that cannot run at all ends before this is true."""
     started = any(attempt.confirmed and attempt.silent_since is None for _, attempt in job.board.open.values())
     if started or any(here.successes for here in job.hosts.values()):
         return True
     waits = any(h.claimed and h.could_take_a_task() and (h.files_in_use or not h.offers) for h in job.hosts.values())
-    return waits or (served_s >= _QUICK_FAILURE_S and patience_s(job) != 0)
+    return waits or (served_s >= _QUICK_FAILURE_S and patience_s(job, roster) != 0)
 
 
 def has_ended(job: ActiveJob) -> bool:
@@ -34,37 +35,44 @@ def _hosts_are_quiet(job: ActiveJob) -> bool:
     return True
 
 
-def patience_s(job: ActiveJob) -> float | None:
-    """None while the job can make progress. Otherwise, how long it is worth waiting for a silent host to come back."""
+def patience_s(job: ActiveJob, roster: Roster) -> float | None:
+    """None while the job can make progress. Otherwise, how long it is worth waiting for a host to come back."""
     hosts = job.hosts.values()
     if not _hosts_are_quiet(job) or any(not here.visit.tried or here.visit.state == "busy" for here in hosts):
         return None
     if job.cancelling:
         return 0
-    silent = any(not attempt.given_up for _, attempt in job.board.open.values())
+    silent = [attempt for _, attempt in job.board.open.values() if not attempt.given_up]
     if any(here.could_take_a_task() for here in hosts) or (silent and job.definition.lost_after_s is not None):
         return None
-    expected_back = [
-        here.host
+    if any(attempt.instance and roster.is_in_doubt(attempt.instance) for attempt in silent):
+        return None
+    timeouts_s = [
+        here.host.login.timeout_s
         for here in hosts
         if here.visit.snapshot is None and (here.visit.was_up or job.board.on_host(here.host.name))
     ]
-    if not expected_back:
-        return 0
-    return job.hooks.patience_s or 2 * max(host.login.timeout_s for host in expected_back)
+    if timeouts_s or job.lost_a_host:
+        return job.hooks.patience_s or 2 * max(timeouts_s, default=Login().timeout_s)
+    return (job.hooks.patience_s or 0) if hosts_not_ready(job, roster) else 0
 
 
-def give_up_on_lost_attempts(job: ActiveJob, listing: Listing, now: float) -> None:
-    """Let a silent host's tasks run elsewhere, after `lost_after` or once the provider no longer lists the host."""
+def hosts_not_ready(job: ActiveJob, roster: Roster) -> list[str]:
+    """While a job has no host at all, a line for each that is listed for it and is not running, as yet."""
+    listed = () if job.hosts else roster.listing.hosts
+    return [f"{host.name}: {host.skipped}" for host in listed if host.skipped and job.definition.runs_on(host)]
+
+
+def give_up_on_lost_attempts(job: ActiveJob, roster: Roster, now: float) -> None:
+    """Let a silent host's tasks run elsewhere, after `lost_after` or once its rental is gone."""
     board, after_s = job.board, job.definition.lost_after_s
-    listed = {host.instance for host in (*listing.hosts, *listing.excluded)}
     for key, (_, attempt) in list(board.open.items()):
         here = job.hosts.get(attempt.host)
         if here is None or here.host.instance != attempt.instance:
             board.silence(attempt.host, now, key)
         if attempt.silent_since is None or attempt.given_up:
             continue
-        if attempt.instance is not None and attempt.instance not in listed and not listing.problems:
+        if attempt.instance is not None and roster.is_gone(attempt.instance):
             board.vanished(key, started=True)
         elif after_s is not None and now - attempt.silent_since >= after_s:
             board.give_up(key)
@@ -85,11 +93,11 @@ def obstacles(job: ActiveJob) -> list[str]:
     return lines
 
 
-def progress(job: ActiveJob) -> Progress:
+def progress(job: ActiveJob, roster: Roster) -> Progress:
     hopeful = any(here.visit.snapshot is None or here.could_take_a_task() for here in job.hosts.values())
     counts, then, remaining_s = job.board.counts, job.board.then, None
     if job.durations_s and counts["running"]:
         mean_s = sum(job.durations_s) / len(job.durations_s)
         remaining_s = mean_s * (counts["waiting"] / counts["running"] + 0.5)
-    waiting_for = obstacles(job)[:_MAX_LINES] if hopeful else []
+    waiting_for = (obstacles(job) if hopeful else hosts_not_ready(job, roster))[:_MAX_LINES]
     return Progress(job.label, +counts, then.state if then else None, remaining_s, waiting_for)

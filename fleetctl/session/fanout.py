@@ -39,10 +39,10 @@ async def on_host(session: Session, visit: Visit, work: Work) -> None:
     except BrokenPipeError:
         raise  # Our own output has been closed.
     except Exception as error:
-        visit.fail(_bug(error))
+        visit.fail(as_bug(error))
 
 
-def _bug(error: Exception) -> FleetError:
+def as_bug(error: Exception) -> FleetError:
     """The text of an exception could quote a secret, so only its type and its line are reported."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = f"fleetctl failed with {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"

@@ -24,6 +24,8 @@ class Visit:
         self.tried = False
         """The host has answered or failed at least once."""
         self.was_up = False
+        self.retiring = False
+        """It has left the listing while jobs run, so it gets no more tasks."""
 
     def add_problem(self, problem: Problem) -> None:
         problem = replace(problem, host=self.host.name)

@@ -112,12 +112,12 @@ class Journal:
 
 
 @contextlib.contextmanager
-def opened(inventory: Path | None = None) -> Iterator[Journal]:
+def opened(inventory: Path | None = None, wait_s: float = sqlite.WAIT_S) -> Iterator[Journal]:
     """One transaction on one inventory's part of the journal."""
     path = files.state_folder() / "journal.sqlite"
     with (
         sqlite.explained(path),
-        contextlib.closing(sqlite.connect(path, MIGRATIONS)) as database,
+        contextlib.closing(sqlite.connect(path, MIGRATIONS, wait_s)) as database,
         sqlite.transaction(database),
     ):
         yield Journal(database, inventory)

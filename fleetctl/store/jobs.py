@@ -7,6 +7,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -50,6 +51,9 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     instance: str | None = None
     gpus: tuple[int, ...] = ()
     revision: str | None = None
+    timeout_s: float | None = None
+    timed_out: bool = False
+    """The controller stopped it at its timeout, because its keeper was gone."""
     confirmed: bool = False
     """The host has said that it started."""
     silent_since: float | None = None
@@ -107,6 +111,8 @@ class JobEntry(Struct, kw_only=True):
     announced: str | None = None
     """The final state that was last notified."""
     waiting_for: list[str] = []
+    stopped_by: Problem | None = None
+    """Why its last controller could not go on."""
     refusal: Problem | None = None
     """Why its controller could not take up the last `retry`."""
 
@@ -122,14 +128,20 @@ class Request(Struct, frozen=True):
     """The revision and the rows are the job as it stood when `retry` was given."""
 
 
+_Body = TypeVar("_Body", JobEntry, TaskEntry, Request)
+
+
 class JobStore:
-    def __init__(self, inventory: Path) -> None:
+    def __init__(self, inventory: Path, wait_s: float = sqlite.WAIT_S) -> None:
         self._path = files.state_folder() / "jobs.sqlite"
         self._inventory = os.fsencode(inventory.resolve())
         with sqlite.explained(self._path):
-            self._database = sqlite.connect(self._path, MIGRATIONS)
+            self._database = sqlite.connect(self._path, MIGRATIONS, wait_s)
             # WAL would be faster, but it fails on the NFS homes of lab servers. This saves creating a file each time.
             self._database.execute("PRAGMA journal_mode = TRUNCATE")
+
+    def wait_only_briefly(self) -> None:
+        self._rows(f"PRAGMA busy_timeout = {sqlite.BRIEF_WAIT_S * 1000:.0f}")
 
     def close(self) -> None:
         self._database.close()
@@ -143,15 +155,29 @@ class JobStore:
         with sqlite.explained(self._path):
             return self._database.execute(query, arguments).fetchall()
 
-    def jobs(self) -> list[JobEntry]:
-        rows = self._rows("SELECT body, 0 FROM jobs WHERE inventory = ? ORDER BY rowid", self._inventory)
-        return [msgspec.json.decode(body, type=JobEntry) for body, _ in rows]
+    def _decode(self, body: bytes, kind: type[_Body], row: str, fix: str) -> _Body:
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (msgspec.DecodeError, TypeError) as error:
+            message = f"{row} is damaged in {self._path}: {error}"
+            raise sqlite.StoreError("journal", message, f"restore the file from a backup, or {fix}") from None
 
-    def tasks(self, job: JobEntry, number: int | None = None) -> list[TaskEntry]:
+    def jobs(self) -> list[JobEntry]:
+        rows = self._rows("SELECT body, rowid FROM jobs WHERE inventory = ? ORDER BY rowid", self._inventory)
+        fix = "forget that job with the SQL `DELETE FROM jobs WHERE rowid = {}`"
+        return [self._decode(body, JobEntry, "the entry of a job", fix.format(rowid)) for body, rowid in rows]
+
+    def tasks(self, job: JobEntry, number: int | None = None, skip_damaged: bool = False) -> list[TaskEntry]:
         which = "" if number is None else f"AND number = {number:d}"
-        rows = self._rows(f"SELECT body, 0 FROM tasks WHERE owner = ? {which} ORDER BY number", job.owner)
-        decoder = msgspec.json.Decoder(TaskEntry)
-        return [decoder.decode(body) for body, _ in rows]
+        rows = self._rows(f"SELECT body, number FROM tasks WHERE owner = ? {which} ORDER BY number", job.owner)
+        fix, tasks = f"begin again with `fleetctl run {job.label} --fresh`", []
+        for body, found in rows:
+            try:
+                tasks.append(self._decode(body, TaskEntry, f"task {found} of {job.label}", fix))
+            except sqlite.StoreError:
+                if not skip_damaged:
+                    raise
+        return tasks
 
     def save(
         self, job: JobEntry, tasks: Iterable[TaskEntry], replacing: JobEntry | None = None, answered: int = 0
@@ -201,7 +227,8 @@ class JobStore:
 
     def _requests(self, key: str) -> dict[int, Request]:
         rows = self._rows("SELECT body, id FROM requests WHERE owner = ? ORDER BY id", key)
-        return {number: msgspec.json.decode(body, type=Request) for body, number in rows}
+        fix = "drop it with the SQL `DELETE FROM requests WHERE id = {}`"
+        return {number: self._decode(body, Request, "a request", fix.format(number)) for body, number in rows}
 
 
 def exists() -> bool:

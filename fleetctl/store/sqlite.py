@@ -17,12 +17,28 @@ Migration = str | Callable[[sqlite3.Connection], None]
 """SQL statements separated by semicolons, or a function."""
 
 
-def connect(path: Path, migrations: Sequence[Migration]) -> sqlite3.Connection:
+WAIT_S = 30.0
+"""How long a command waits for another process's lock on a database."""
+BRIEF_WAIT_S = 0.5
+"""The same for a running scheduler, whose hosts all wait meanwhile. It tries again later."""
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+
+class StoreError(FleetError):
+    """A database cannot be used."""
+
+
+class Unavailable(StoreError):
+    """It is healthy, and cannot be used for now: it is locked, or its disk is full or read-only."""
+
+
+def connect(path: Path, migrations: Sequence[Migration], wait_s: float = WAIT_S) -> sqlite3.Connection:
     """Open a database that only its owner can read, creating it if need be. The caller begins transactions."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not path.exists():
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-    database = sqlite3.connect(path, timeout=30, isolation_level=None)
+    database = sqlite3.connect(path, timeout=wait_s, isolation_level=None)
     try:
         while (version := _version(database)) < len(migrations):
             _migrate(database, version, migrations[version])
@@ -65,5 +81,12 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
-        fix = "free some space; if the file is damaged, move it away"
-        raise FleetError("journal", f"the journal {path} cannot be used: {error}", fix) from None
+        message, code = f"the journal {path} cannot be used: {error}", getattr(error, "sqlite_errorcode", -1)
+        if code == sqlite3.SQLITE_READONLY_DBMOVED:
+            raise StoreError("journal", f"the journal {path} was moved or deleted", "put it back") from None
+        if code & 0xFF in _DAMAGED:
+            fix = "it is damaged: restore it from a backup, or move it away, which loses what it holds"
+            raise StoreError("journal", message, fix) from None
+        locked = "another process holds its lock: wait for that to finish, or end it"
+        fix = locked if code & 0xFF in _LOCKED else "free some space on its disk, and check that it is writable"
+        raise Unavailable("journal", message, fix) from None

@@ -93,18 +93,12 @@ def test_a_host_that_comes_back_keeps_its_task_and_a_reboot_runs_it_again(lab, c
     assert job_of(ctl.json("jobs"))["tasks"][0]["attempts"] == 2
 
 
-@pytest.mark.parametrize("why", ["lost_after", "unlisted"])
-def test_a_lost_task_runs_elsewhere_after_lost_after_or_once_its_rental_is_gone(lab, ctl, provider, why):
+def test_a_lost_task_runs_elsewhere_after_lost_after(lab, ctl):
     gone, other = lab.add_many(["nc-001", "nc-002"])
-    provider.serve_vast([vast_row(gone), vast_row(other)])
-    ctl.env["VAST_API_KEY"] = KEY
-    job = {"command": GATED, "shards": 2} | ({"lost_after": 1} if why == "lost_after" else {})
-    ctl.write(sources=[{"type": "vast", "url": provider.url}], jobs={"j": job})
+    ctl.write(gone, other, jobs={"j": {"command": GATED, "shards": 2, "lost_after": 1}})
     run = ctl.start("run", "j")
     until(lambda: len(began(gone)) == len(began(other)) == 1)
     gone.halt()
-    if why == "unlisted":
-        provider.serve_vast([vast_row(other)])
     go(other)
     run.wait()
     assert (began(other), task_states(ctl.json("jobs", status=None))) == (["0", "1"], ["done", "done"])

@@ -9,7 +9,7 @@ from fleetctl.cli.context import with_controller
 from fleetctl.cli.detach import Detached, report_begun, start_in_background, take_parent_pipe
 from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.job_progress import progress_display
-from fleetctl.cli.output import print_report
+from fleetctl.cli.output import print_report, unread_output_ignored
 from fleetctl.cli.render.jobs import job_tables
 from fleetctl.cli.render.lines import hanging
 from fleetctl.cli.render.screen import Screen
@@ -90,7 +90,8 @@ def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: 
 
     def show_note(note: str) -> None:
         shown.append(note)
-        _print_note(note)
+        with unread_output_ignored():
+            _print_note(note)
 
     with progress_display(quiet) as on_progress:
         hooks = Hooks(on_progress, on_note=show_note)
@@ -100,7 +101,9 @@ def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: 
         report = with_controller(lambda controller: work(controller, hooks))
     if not current().as_json:
         report = replace(report, notes=tuple(note for note in report.notes if note not in shown))
-    return _print(report, quiet)
+    with unread_output_ignored():
+        _print(report, quiet)
+    return 0 if report.ok else 1
 
 
 def _print_note(note: str) -> None:

@@ -9,6 +9,7 @@ from fleetctl.store.history import Event
 from fleetctl.text import plain
 
 _STYLES = {"start": "green", "back": "green", "stop": "yellow", "idle": "yellow", "job_done": "green"}
+_STYLES["job_resumed"] = "green"
 _STYLES |= dict.fromkeys(("copy", "setup", "drain", "undrain"), "")
 
 

@@ -1,0 +1,39 @@
+"""Stopping a job's tasks without its controller and without the job store, for when `cancel` can use neither."""
+
+import asyncio
+from collections.abc import Callable
+
+from fleetctl.jobs import results
+from fleetctl.jobs.active import ActiveJob
+from fleetctl.remote.client import AgentClient
+from fleetctl.report import Problem
+from fleetctl.session import fanout
+from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
+
+_KILL_WAIT_S = 15.0
+
+
+async def stop_directly(session: Session, job: ActiveJob, still_wanted: Callable[[], bool]) -> None:
+    """It takes no host lock, which a suspended controller may hold. The job's board is updated, and not saved."""
+
+    async def stop(visit: Visit, agent: AgentClient) -> None:
+        here, clock = job.hosts[visit.host.name], session.clock
+        deadline = clock.monotonic() + job.definition.stop_timeout_s + _KILL_WAIT_S
+        while True:
+            snapshot = await agent.observe(gpus=False, jobs=[here.identity])
+            # This is asked after the count, so that no task of a later `retry` or `run` can be in it.
+            if not still_wanted():
+                return
+            if not here.live_tasks():
+                await results.settle_ended(here, agent, snapshot)
+                return
+            if clock.monotonic() >= deadline:
+                fix = f"run `fleetctl cancel {job.label}` again; if it stays, the host may need a reboot"
+                visit.add_problem(Problem("stop_failed", "a task has not ended", fix=fix))
+                return
+            agent.stop_tasks(results.tasks_to_stop(here, snapshot))
+            await asyncio.sleep(0.2)
+
+    await asyncio.gather(*(fanout.on_host(session, here.visit, stop) for here in job.hosts.values()))
+    job.board.cancel_waiting()
