@@ -69,7 +69,9 @@ def notes_on(entry: JobEntry, board: Board) -> list[str]:
     for task in [*board.listed(), *filter(None, [board.then])]:
         for note in task.notes:
             names_by_note[note].append(task_name(entry.label, task.number))
-    shared = [f"{some(names, 3)}: {note}" for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]]
+    shared = [
+        f"{some(names, 3)}: In the command, {note}." for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]
+    ]
     return note_on_mixed_revisions(entry, board) + shared
 
 
@@ -82,7 +84,11 @@ def result(
 ) -> JobsReport:
     errors = (*session.problems, *_host_problems(job), *problems)
     report = job_report(job.entry, job.board, False, planned)
-    of_hosts = dict.fromkeys(note for here in job.hosts.values() for note in here.visit.notes)
+    hosts_by_note = collections.defaultdict[str, list[str]](list)
+    for name, here in job.hosts.items():
+        for note in dict.fromkeys(here.visit.notes):
+            hosts_by_note[note].append(name)
+    of_hosts = [f"{some(names, 3)}: {note}" for note, names in hosts_by_note.items()]
     notes = (*job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes)
     return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
 

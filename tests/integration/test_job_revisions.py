@@ -211,3 +211,11 @@ def test_fresh_reruns_a_task_that_left_half_its_output(lab, ctl):
     ctl.write(host, jobs={"j": keys | {"each": {"n": ["b", "a"]}}})
     report = ctl.json("run", "j", "--fresh")
     assert ran(host) == ["a", "b", "b"] and [bool(revision) for revision in revisions(report)] == [True, False]
+
+
+def test_the_report_has_each_tasks_notes_and_the_reason_for_work_left_in_the_background(lab, ctl):
+    ctl.write(lab.add(), jobs={"j": {"command": "ls /none\nnohup sleep 60 &", "shards": 2}})
+    report = ctl.json("run", "j", status=1)
+    (note,) = report["notes"]
+    assert note.startswith("j.0, j.1: ") and "ls /none" in note and ctl.json("jobs")["notes"] == [note]
+    assert all("foreground" in task["reason"] for task in job_of(report)["tasks"])
