@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import RequestError, pool_history, procs
+from .census import occupant_from_record, record_and_keeper
 from .launch import Launcher, StartupCheck
 
 TYPE_CHECKING = False
@@ -26,6 +27,7 @@ class Changes:
         self._starting: dict[str, StartupCheck] = {}
         launcher = Launcher(link, census.records, locks, {**census.tasks, **census.workers})
         self._stopping = {spec["name"]: launcher.stop(spec) for spec in request["stops"]}
+        self._insist_on_stops(launcher)
         self._take_notes([{**note, "good": False} for note in request["notes"]])
         for startup in request["resumed"]:
             launched = census.workers[startup["name"]].record
@@ -48,6 +50,23 @@ class Changes:
         for _ in self._link.polls(min(wait_s, 60)):
             if not any((records.read(name) or {}).get("state") == "stopping" for name in self._request["awaited"]):
                 break
+
+    def _insist_on_stops(self, launcher: Launcher) -> None:
+        """Stop a worker again if its keeper was already on its way out, and so missed a person's stop.
+
+        It would read as lost, and be started again. A keeper whose command still runs is sure to see the signal.
+        """
+        workers = self._before.workers
+        asked = [spec for spec in self._request["stops"] if spec["intent"] == "stop" and workers[spec["name"]].keeper]
+        unsure = [spec for spec in asked if not any(map(procs.alive, workers[spec["name"]].record["roots"]))]
+        for _ in self._link.polls(1):
+            if not any(procs.alive(self._stopping[spec["name"]]) for spec in unsure):
+                break
+        for spec in unsure:
+            record, keeper = record_and_keeper(self._before.records, spec["name"]) or (None, None)
+            if record and not keeper and record.get("intent") != "stop":
+                launcher.occupants[spec["name"]] = occupant_from_record(record, None, procs.ProcessTable())
+                self._stopping[spec["name"]] = launcher.stop(spec)
 
     def _take_notes(self, notes: list[PoolNote]) -> None:
         try:

@@ -7,7 +7,6 @@ from fleetctl.errors import UsageError
 from fleetctl.events import recording
 from fleetctl.model import ObservedWorker
 from fleetctl.plan.pools import is_outdated
-from fleetctl.plan.revisions import history_of
 from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.put_back import changes_of, halt, to_blame
@@ -53,10 +52,8 @@ async def restart(
 
 
 def _is_due(part: HostRollout, worker: ObservedWorker) -> bool:
-    """Whether it is outdated, or is down on a revision that an interrupted rollout left here untested."""
-    good = history_of(part.before, worker.pool or "").good
-    untested = worker.state in ("backoff", "failed") and bool(good) and worker.revision not in (None, *good)
-    return untested or is_outdated(worker, replace(part.replacer.goal, old_secrets=part.visit.old_secrets))
+    goal = replace(part.replacer.goal, old_secrets=part.visit.old_secrets)
+    return is_outdated(worker, goal) or part.is_untested(worker)
 
 
 async def _roll_out(rollout: Rollout, pools: set[str], batch: int | None, rollback: bool) -> None:

@@ -90,10 +90,9 @@ def parse_env_file(text: str, path: str) -> EnvFile:
     return EnvFile(values, empty=tuple(name for name in found if name not in values))
 
 
-async def _present_value(destination: Destination, name: str) -> str | None:
-    """The value in the destination, or else the one that a lookup finds, so that moving a secret is no change."""
-    stores = destination.all_stores.backends
-    for backend in (destination.backend, *(other for other in stores if other is not destination.backend)):
+async def _value_elsewhere(destination: Destination, name: str) -> str | None:
+    """The value in the first other store that has one. Copying a secret from one store to another is no change."""
+    for backend in (other for other in destination.all_stores.backends if other is not destination.backend):
         with contextlib.suppress(FleetError):
             if value := await backend.get(name):
                 return value
@@ -107,13 +106,12 @@ async def store(destination: Destination, values: Mapping[str, str], dry_run: bo
     if dry_run:
         return Stored(tuple(values), backend.place, {})
     for name, value in values.items():
-        changed = value != await _present_value(destination, name)
         try:
-            await backend.put(name, value)
+            previous = await backend.put(name, value)
         except FleetError as error:
             message = f"{name} was not stored: {backend.label}: {error.message}"
             raise FleetError(error.code, message, error.fix) from None
-        if changed:
+        if value != (previous or await _value_elsewhere(destination, name)):
             changes.note(backend, name, time.time())
     shadowed_by = {}
     if backend is not stores.backends[0]:

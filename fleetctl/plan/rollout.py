@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from fleetctl.model import ObservedWorker, Snapshot
+from fleetctl.model import ObservedWorker, PoolHistory, Snapshot
 from fleetctl.plan.names import name_order
 
 T = TypeVar("T")
@@ -31,6 +31,15 @@ def batches(queues: Sequence[Sequence[T | None]], size: int | None) -> list[list
         return list(filter(None, rounds))
     entries = [entry for row in rounds for entry in row]
     return [entries[start : start + size] for start in range(0, len(entries), size)]
+
+
+def is_untested(worker: ObservedWorker, history: PoolHistory) -> bool:
+    """Whether it is failing on a revision that has never been good on its host, where another one has.
+
+    That is what an interrupted rollout leaves, or a timer that met a bad edit first.
+    """
+    failing = worker.failures > 0 and worker.state != "stopped"
+    return failing and bool(history.good) and worker.revision not in (None, *history.good)
 
 
 def deaths(snapshot: Snapshot, watched: Mapping[str, float | None]) -> list[ObservedWorker]:

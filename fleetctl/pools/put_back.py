@@ -33,7 +33,7 @@ def changes_of(rollout: Rollout) -> Changes:
     for part in rollout.parts:
         for worker in part.tried:
             pool, wanted = worker.pool or "", part.wanted(worker)
-            if wanted and worker.revision != wanted and (worker.adopted or _has_earlier(rollout, pool, wanted)):
+            if wanted and part.is_change(worker) and (worker.adopted or _has_earlier(rollout, pool, wanted)):
                 changes.setdefault(pool, set()).add(wanted)
     return changes
 

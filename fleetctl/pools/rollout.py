@@ -5,6 +5,7 @@ It ends at the first failure, and leaves the decision about putting things back 
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from fleetctl.model import ObservedWorker, Snapshot
 from fleetctl.plan import reasons, rollout
 from fleetctl.plan.pools import Move
+from fleetctl.plan.revisions import history_of
 from fleetctl.plan.stops import protected
 from fleetctl.pools.apply import report_moves
 from fleetctl.pools.catalog import Catalog
@@ -23,6 +25,7 @@ from fleetctl.report import Problem
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
+from fleetctl.transport.channel import Refused
 
 _RECOUNTS_PER_BATCH = 64
 """After each batch, at most this many other hosts are counted again, in turn. At the end, all of them are."""
@@ -32,7 +35,7 @@ class Failure(Struct, frozen=True):
     pool: str
     revision: str
     changed: bool
-    """The worker had run another revision before."""
+    """The revision was new to the worker."""
     rejects: bool
     """The revision is to blame, as opposed to the host, the connection or a lack of work."""
 
@@ -55,9 +58,15 @@ class HostRollout:
         revision = self.host.revision(worker.pool or "")
         return revision.name if revision else None
 
+    def is_untested(self, worker: ObservedWorker) -> bool:
+        return rollout.is_untested(worker, history_of(self.before, worker.pool or ""))
+
+    def is_change(self, worker: ObservedWorker) -> bool:
+        """Whether replacing it tries a revision that it has not yet run well."""
+        return worker.revision != self.wanted(worker) or self.is_untested(worker)
+
     def failure(self, worker: ObservedWorker, rejects: bool) -> Failure:
-        wanted = self.wanted(worker) or ""
-        return Failure(worker.pool or "", wanted, worker.revision != wanted, rejects)
+        return Failure(worker.pool or "", self.wanted(worker) or "", self.is_change(worker), rejects)
 
 
 class Rollout:
@@ -193,7 +202,9 @@ class Rollout:
 
             async def work(_: Visit, agent: AgentClient) -> None:
                 await agent.ping()
-                await agent.note_pools([self.catalog.note(r.pool.name, r, good=True) for r in revisions])
+                # If the host cannot store this, the next rollout still finds that its workers are sound.
+                with contextlib.suppress(Refused):
+                    await agent.note_pools([self.catalog.note(r.pool.name, r, good=True) for r in revisions])
 
             await fanout.on_host(self.session, part.visit, work)
 

@@ -43,8 +43,8 @@ class Backend:
     async def names(self) -> list[str]:
         return []
 
-    async def put(self, name: str, value: str | None) -> None:
-        """Store a value, or remove the secret if `value` is None."""
+    async def put(self, name: str, value: str | None) -> str | None:
+        """Store a value, or remove the secret if `value` is None. Returns the value that it had."""
         raise FleetError("secret_store", f"fleetctl cannot change the store `{self.label}`", "change it yourself")
 
 
@@ -91,8 +91,9 @@ class Keyring(Backend):
     async def names(self) -> list[str]:
         return (await self._ask(lambda ring: ring.get_password(*_INDEX), KEYRING_TIMEOUT_S) or "").split()
 
-    async def put(self, name: str, value: str | None) -> None:
-        def change(ring: "KeyringBackend") -> None:
+    async def put(self, name: str, value: str | None) -> str | None:
+        def change(ring: "KeyringBackend") -> str | None:
+            previous = ring.get_password(SERVICE, name)
             names = set((ring.get_password(*_INDEX) or "").split())
             if value is None:
                 ring.delete_password(SERVICE, name)
@@ -103,9 +104,10 @@ class Keyring(Backend):
             if ring.get_password(SERVICE, name) != value:
                 raise FleetError("secret_store", "it did not keep the value", "use `--store file`")
             ring.set_password(*_INDEX, " ".join(sorted(names)))
+            return previous
 
         # Long enough to type a password into the keyring's dialog.
-        await self._ask(change, 6 * KEYRING_TIMEOUT_S)
+        return await self._ask(change, 6 * KEYRING_TIMEOUT_S)
 
 
 def _system_keyring() -> "KeyringBackend":
@@ -173,16 +175,18 @@ class File(Backend):
     async def names(self) -> list[str]:
         return list(self._read()[0])
 
-    async def put(self, name: str, value: str | None) -> None:
+    async def put(self, name: str, value: str | None) -> str | None:
         with files.editing(self.path):
             secrets, writable = self._read()
             if not writable:
                 raise FleetError("secret_store", "fleetctl does not rewrite a .env file", f"edit {self.path}")
+            previous = secrets.get(name)
             if value is None:
                 secrets.pop(name, None)
             else:
                 secrets[name] = value
             files.write_private(self.path, json.dumps({"version": FILE_FORMAT, "secrets": secrets}, indent=1) + "\n")
+        return previous
 
 
 class Command(Backend):

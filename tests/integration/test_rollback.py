@@ -175,19 +175,60 @@ def test_a_controller_killed_while_it_puts_back_is_made_good(lab, ctl):
 
 def test_putting_back_never_overwrites_the_users_own_folder(lab, ctl):
     host = lab.add()
-    release(ctl, "good")
-    ctl.write(host, encode=app(workdir="/srv/app"))
     # The project is the host's workdir, as it would be on NFS.
-    project = host.folder / "srv/app"
-    for path in ctl.folder.iterdir():
-        path.rename(project / path.name)
-    ctl.folder = project
+    project = ctl.folder = host.folder / "srv/app"
+    release(ctl, "good")
+    ctl.write(host, encode=app())
     ctl("top-up")
     release(ctl, "bad", CRASH)
     report = ctl.json("restart", "--outdated", status=1)
     assert "fleetctl did not write what app.py holds" in message(report, "no_good_revision")
     assert "could not be put back on nc-048" in message(report, "halted")
     assert "'bad'" in (project / "app.py").read_text() and versions(host)["good"] == 1
+
+
+def test_an_edit_during_a_rollout_reaches_no_host_and_is_not_overwritten(lab, ctl):
+    other, shared = hosts = lab.add_many(["nc-001", "nc-002"])
+    ctl.folder = shared.folder / "srv/app"
+    release(ctl, "1")
+    wait = "touch waiting; until [ -e go ]; do sleep 0.05; done"
+    ctl.write(*hosts, encode=app(per_gpu=1, settle=0.3))
+    ctl("top-up")
+    release(ctl, "2")
+    stores = [{"command": f"{wait}; echo FAKE-SECRET-{{name}}"}]
+    ctl.write(*hosts, encode=app(per_gpu=1, settle=0.3, secrets=["TOKEN"]), secret_stores=stores)
+    rollout = ctl.start("restart", "--outdated", "--no-rollback")
+    until((ctl.folder / "waiting").exists)
+    release(ctl, "3")
+    (ctl.folder / "go").touch()
+    assert rollout.wait() == 1 and "app.py has changed since the command began" in rollout.output()
+    assert (versions(other), versions(shared)) == ({"2": 1}, {"1": 1})
+    assert "'3'" in (ctl.folder / "app.py").read_text()
+
+
+def test_a_bad_edit_that_a_timer_met_first_is_taken_back_by_the_next_rollout(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    ctl.write(host, encode=app())
+    ctl("top-up")
+    release(ctl, "bad", CRASH)
+    host.reboot()
+    ctl("rebalance", status=1)
+    said = ctl("restart", "--outdated", status=1).stdout
+    assert versions(host) == {"good": 2} and "put back 1 worker" in said
+
+
+def test_a_host_cannot_ask_for_other_secrets_through_its_stored_revision(lab, ctl):
+    host = lab.add()
+    ctl.env["TOKEN"] = "FAKE-SECRET"
+    ctl.write(host, encode=pool(secrets=["TOKEN"]))
+    ctl("top-up")
+    ctl.write(host, encode=pool(command="exit 1", settle=2))
+    report = ctl.json("restart", "--outdated", env=other_controller(ctl), status=1)
+    assert "needs secrets that the pool no longer names" in message(report, "no_good_revision")
+    # The first controller stored that revision itself.
+    ctl("top-up")
+    assert len(host.workers()) == 2
 
 
 def test_a_stop_during_a_rollout_is_never_undone(lab, ctl):

@@ -21,12 +21,20 @@ _PAST_TENSE = {
     "restart": "restarted",
     "stop": "stopped",
     "copy": "copied",
+    "put back": "put back",
     "restore": "restored",
     "setup": "set up",
     "drain": "drained",
     "undrain": "undrained",
 }
-_COUNTED_NOUNS = {"start": "worker", "restart": "worker", "stop": "worker", "drain": "host", "undrain": "host"}
+_COUNTED_NOUNS = {
+    "start": "worker",
+    "restart": "worker",
+    "put back": "worker",
+    "stop": "worker",
+    "drain": "host",
+    "undrain": "host",
+}
 
 
 def _verb(step: Step) -> Line:
@@ -48,7 +56,8 @@ def as_restarts(report: Report) -> Report:
 
 
 def _merge_restarts(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """A worker that was put back has been stopped and started twice, so each start is paired with the last stop."""
+    """Pair each start with the worker's last stop. A worker is started a second time only to be put back."""
+    started: set[str | None] = set()
     merged: dict[int, Step] = {}
     stopped_at: dict[str | None, int] = {}
     for position, step in enumerate(steps):
@@ -58,6 +67,9 @@ def _merge_restarts(steps: Sequence[Step]) -> tuple[Step, ...]:
             # Only cosmetic: the STEP column already says "restart", so the reason need not repeat it.
             reason = merged.pop(stopped_at.pop(step.worker)).reason.removeprefix("restart: ")
             step = replace(step, action="restart", reason=reason)
+        if steps[position].action == "start":
+            step = replace(step, action="put back") if step.worker in started else step
+            started.add(step.worker)
         merged[position] = step
     return tuple(merged.values())
 
