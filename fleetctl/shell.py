@@ -12,6 +12,9 @@ from typing import NamedTuple
 from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
 
+_REAP_WAIT_S = 5
+_endings: set[asyncio.Task[int]] = set()
+
 
 class Outcome(NamedTuple):
     status: int
@@ -70,8 +73,26 @@ def _end(process: asyncio.subprocess.Process) -> None:
 
 
 def release(process: asyncio.subprocess.Process) -> None:
-    """Close a child's pipes, and kill it if it still runs. asyncio has no public call for this."""
-    process._transport.close()  # type: ignore[attr-defined]
+    """Close a child's pipes, and kill it if it still runs. asyncio has no public call for this.
+
+    Closing the whole transport could reap the child before asyncio's own watcher does, which then prints a warning.
+    """
+    for stream in (0, 1, 2):
+        if pipe := process._transport.get_pipe_transport(stream):  # type: ignore[attr-defined]
+            pipe.close()
+    if process.returncode is None:
+        with contextlib.suppress(OSError):
+            os.kill(process.pid, signal.SIGKILL)
+        ending = process._loop.create_task(process.wait())  # type: ignore[attr-defined]
+        _endings.add(ending)
+        ending.add_done_callback(_endings.discard)
+
+
+async def await_released() -> None:
+    """Wait until the released children are reaped. asyncio prints a warning for one that outlasts its loop."""
+    loop = asyncio.get_running_loop()
+    if ours := [ending for ending in list(_endings) if ending.get_loop() is loop]:
+        await asyncio.wait(ours, timeout=_REAP_WAIT_S)
 
 
 async def _read(stream: asyncio.StreamReader) -> bytes:

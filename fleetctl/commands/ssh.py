@@ -11,8 +11,10 @@ from fleetctl.session.session import open_session
 from fleetctl.text import some
 
 
-async def ssh_command(controller: Controller, name: str, command: Sequence[str], terminal: bool) -> list[str]:
-    """It uses the route that answers, and the host's pinned key."""
+async def ssh_command(
+    controller: Controller, name: str, options: Sequence[str], command: Sequence[str], terminal: bool
+) -> list[str]:
+    """It uses the route that answers, and the host's pinned key. `options` are the ssh program's own."""
     async with open_session(controller, Selection([name]), workers=False) as session:
         fanout.check_selectors(session)
     if not session.visits:
@@ -23,5 +25,9 @@ async def ssh_command(controller: Controller, name: str, command: Sequence[str],
     if len(hosts) > 1:
         raise UsageError("usage", f"{name} matches {some([host.name for host in hosts])}", "name one, or use exec")
     if hosts[0].local:
+        if options:
+            raise UsageError("usage", f"{name} is this machine, so ssh is not used", f"leave out {options[0]}")
         return [os.environ.get("SHELL") or "sh", *(["-c", " ".join(command)] if command else [])]
-    return [*await controller.connections.ssh_arguments(hosts[0], terminal), *command]
+    *ours, separator, destination = await controller.connections.ssh_arguments(hosts[0], terminal)
+    # ssh keeps the first value of a setting, so the address and the pinned key stay ours.
+    return [*ours, *options, separator, destination, *command]

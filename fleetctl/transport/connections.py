@@ -162,6 +162,7 @@ class Connections:
             self._transports.popitem()[1].close()
         # Let the transports finish closing before the loop does.
         await asyncio.sleep(0.005)
+        await shell.await_released()
 
 
 def _key(host: Host) -> object:

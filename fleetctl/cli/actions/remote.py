@@ -1,5 +1,6 @@
 """`exec`, `ssh`, `push` and `pull`."""
 
+import getopt
 import os
 import shlex
 import sys
@@ -16,6 +17,9 @@ from fleetctl.commands.ssh import ssh_command
 from fleetctl.errors import FleetError
 from fleetctl.session.selection import Selection
 
+_SSH_OPTIONS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
+"""The options of OpenSSH's client. A colon marks one that takes a value."""
+
 
 def exec_on_hosts(selectors: Names, pool: str | None, command: Names, timeout_s: float, dry_run: bool) -> int:
     if not command:
@@ -28,11 +32,16 @@ def exec_on_hosts(selectors: Names, pool: str | None, command: Names, timeout_s:
     return print_report(report, lambda _, width: outputs(results, report.dry_run, width), results=results)
 
 
-def ssh(host: str, command: Names, dry_run: bool) -> None:
-    """Replace this process with ssh."""
-    words = command[1:] if command[:1] == ("--",) else command
+def ssh(host: str, words: Names, dry_run: bool) -> None:
+    """Replace this process with ssh. `words` are what follows the host: ssh's options, and then a command."""
+    try:
+        pairs, command = getopt.getopt(list(words), _SSH_OPTIONS, ["dry-run"])
+    except getopt.GetoptError as error:
+        raise click.UsageError(f"After HOST come ssh's options and a command, but {error}.") from None
+    dry_run |= ("--dry-run", "") in pairs
+    options = [word for pair in pairs if pair[0] != "--dry-run" for word in pair if word]
     terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    argv = with_controller(lambda controller: ssh_command(controller, host, words, terminal), "Connecting")
+    argv = with_controller(lambda controller: ssh_command(controller, host, options, command, terminal), "Connecting")
     if dry_run:
         click.echo(shlex.join(argv))
         return

@@ -4,7 +4,6 @@ Because of the exec, the terminal, Ctrl-C and the exit status need no forwarding
 """
 
 import asyncio
-import contextlib
 import os
 import re
 import shutil
@@ -63,9 +62,6 @@ def run_here(command: Sequence[str], gpu_options: Mapping[str, Any], dry_run: bo
     assert variables
     if not quiet and sys.stderr.isatty():
         click.secho(f"fleetctl: GPU {variables['CUDA_VISIBLE_DEVICES']}", dim=True, err=True)
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            os.wait()  # Reap the agent, or the command would inherit it as a zombie child.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the command would inherit that.
     try:

@@ -26,11 +26,14 @@ def exec_(selectors: Names, command: Names, pool: str | None, timeout: float, dr
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("host", shell_complete=options.complete_hosts)
-@click.argument("command", nargs=-1, metavar="[CMD]...")
+@click.argument("command", nargs=-1, metavar="[SSH-OPTION]... [CMD]...")
 @click.option("--dry-run", is_flag=True, help="Print the ssh command instead.")
 @options.inventory_option
 def ssh(host: str, command: Names, dry_run: bool) -> None:
-    """Log in to a host, with its current address and pinned key."""
+    """Log in to a host, with its current address and pinned key.
+
+    Options after HOST go to ssh, as in: fleetctl ssh HOST -L 8888:localhost:8888
+    """
     from fleetctl.cli.actions import remote
 
     remote.ssh(host, command, dry_run)
