@@ -194,6 +194,8 @@ class ObservedWorker(Occupant, frozen=True, kw_only=True):
     """The latest value of its `progress` counter in this run."""
     first_count: Count | None = None
     """The first value of its `progress` counter in this run."""
+    progress_problem: Problem | None = None
+    """Why its `progress` counter could not be read."""
     recipe: str | None = None
     """A digest of the pool's command, by which a renamed pool is recognised."""
     secret_stamp: Short | None = None
@@ -268,5 +270,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The time of the count, by the host's clock."""
     locked: bool = False
     drained: bool = False
+    uncounted: dict[str, Problem] = {}
+    """The pools whose `adopt` pattern gave no answer, and why. They may have more workers than are listed."""
     no_workdir: tuple[str, ...] = ()
     """The pools whose working directory does not exist on the host."""

@@ -11,12 +11,14 @@ import re
 
 from . import procs
 from .environment import host_path
+from .patterns import Pattern, PatternError
 from .programs import program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
-    from .messages import PoolDescription
+    from .link import Link
+    from .messages import PoolDescription, Problem
 
 WORKER, ANY = "\x01", "\x02"
 
@@ -24,30 +26,38 @@ WORKER, ANY = "\x01", "\x02"
 class AdoptedWorker:
     """A worker that fleetctl did not start: its top-level processes, and the pools that match it best."""
 
-    def __init__(self, process: procs.Process, pools: list[PoolDescription], arguments: list[str]) -> None:
+    def __init__(self, link: Link, process: procs.Process, pools: list[PoolDescription], arguments: list[str]) -> None:
         self.process = process
         self.roots = [process.identity]
         self.environ = process.environ()
         scores = [_match_score(pool["arguments"], arguments) for pool in pools]
         best = max(scores)
         self.pools = [pool for position, pool in enumerate(pools) if scores[position] == best]
-        self.name = _name(self.pools[0], arguments, self.environ)
+        self.name = _name(link, self.pools[0], arguments, self.environ)
 
 
-def find(table: procs.ProcessTable, taken: set[int], pools: list[PoolDescription]) -> list[AdoptedWorker]:
-    """Find the workers of these pools among the processes that are not in `taken`, oldest first."""
+def find(
+    link: Link, table: procs.ProcessTable, taken: set[int], pools: list[PoolDescription], uncounted: dict[str, Problem]
+) -> list[AdoptedWorker]:
+    """Find the workers of these pools among the processes that are not in `taken`, oldest first.
+
+    A pool whose pattern gives no answer is added to `uncounted`.
+    """
     pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
     if not pools:
         return []
     scripts = {pool["name"]: _script_of(pool) for pool in pools if not pool["pattern"]}
     skipped, namespace = taken.union(table.lineage(os.getpid())), procs.pid_namespace()
     matches = {}
-    for process in table.processes.values():
-        if process.pid in skipped or process.name.startswith(b"fleetctl-") or not process.is_mine():
-            continue
-        argv = process.argv()
+    candidates = [
+        (process, process.argv())
+        for process in table.processes.values()
+        if process.pid not in skipped and not process.name.startswith(b"fleetctl-") and process.is_mine()
+    ]
+    lines = _matching_lines(link, pools, [argv for _, argv in candidates], uncounted)
+    for process, argv in candidates:
         runs = program(argv)
-        fitting = [pool for pool in pools if _fits(pool, scripts.get(pool["name"], ""), process, argv, runs)]
+        fitting = [pool for pool in pools if _fits(pool, scripts.get(pool["name"], ""), lines, process, argv, runs)]
         # A process in a container that runs on this host belongs to that container, not to the host.
         if fitting and procs.pid_namespace(process.pid) in (namespace, None):
             matches[process.pid] = (process, fitting, runs[2] if runs else argv[1:])
@@ -61,8 +71,25 @@ def find(table: procs.ProcessTable, taken: set[int], pools: list[PoolDescription
         if key in launches:
             launches[key].roots.append(process.identity)
         else:
-            launches[key] = AdoptedWorker(process, fitting, arguments)
+            launches[key] = AdoptedWorker(link, process, fitting, arguments)
     return list(launches.values())
+
+
+def _matching_lines(
+    link: Link, pools: list[PoolDescription], argvs: list[list[str]], uncounted: dict[str, Problem]
+) -> set[tuple[str, str]]:
+    """Return the pairs of a pool's name and a command line that its `adopt` pattern matches."""
+    # Skip `sh -c` wrappers. Their text matches the pattern, but their children may be several workers or none.
+    shells = ("bash", "sh", "dash", "zsh")
+    lines = [" ".join(argv) for argv in argvs if os.path.basename(argv[0]) not in shells or program(argv)]
+    found: set[tuple[str, str]] = set()
+    for pool in pools:
+        name, pattern = pool["name"], pool["pattern"]
+        try:
+            found.update((name, line) for line in (Pattern(link, "adopt", pattern).select(lines) if pattern else ()))
+        except PatternError as error:
+            uncounted[name] = {**error.problem, "message": f"{error}, so the pool {name} cannot be counted"}
+    return found
 
 
 def _script_of(pool: PoolDescription) -> str:
@@ -71,13 +98,15 @@ def _script_of(pool: PoolDescription) -> str:
 
 
 def _fits(
-    pool: PoolDescription, script: str, process: procs.Process, argv: list[str], runs: tuple[str, str, list[str]] | None
+    pool: PoolDescription,
+    script: str,
+    lines: set[tuple[str, str]],
+    process: procs.Process,
+    argv: list[str],
+    runs: tuple[str, str, list[str]] | None,
 ) -> bool:
-    pattern = pool["pattern"]
-    if pattern:
-        # Skip `sh -c` wrappers. Their text matches the pattern, but their children may be several workers or none.
-        wrapper = os.path.basename(argv[0]) in ("bash", "sh", "dash", "zsh") and runs is None
-        return not wrapper and re.search(pattern, " ".join(argv)) is not None
+    if pool["pattern"]:
+        return (pool["name"], " ".join(argv)) in lines
     if runs is None:
         return False
     kind, target, _ = runs
@@ -106,14 +135,24 @@ def _match_score(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
     return present - len(fixed), present
 
 
-def _name_in(template: str, value: str) -> str | None:
+def _name_in(link: Link, template: str, value: str) -> str | None:
     """Extract the worker's name from a value that was made from this template."""
     pattern = re.escape(template).replace(WORKER, r"([A-Za-z0-9][A-Za-z0-9._-]{0,99})").replace(ANY, ".*?")
-    match = re.fullmatch(pattern, value)
-    return match[1] if match else None
+
+    def extract(regex: re.Pattern[str]) -> str | None:
+        match = regex.fullmatch(value)
+        return match[1] if match else None
+
+    if template.count(ANY) + template.count(WORKER) < 3 and len(value) < 1000:
+        return extract(re.compile(pattern))
+    # Many placeholders can divide a long value in too many ways.
+    try:
+        return Pattern(link, "command", pattern).apply(extract, 0.1)
+    except PatternError:
+        return None
 
 
-def _name(pool: PoolDescription, arguments: list[str], environ: dict[str, str]) -> str | None:
+def _name(link: Link, pool: PoolDescription, arguments: list[str], environ: dict[str, str]) -> str | None:
     """Look for the worker's name in FLEETCTL_WORKER, then in its arguments, then in the pool's variables."""
     wanted, given = _split_options(pool["arguments"]), _split_options(arguments)
     candidates = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]
@@ -126,7 +165,7 @@ def _name(pool: PoolDescription, arguments: list[str], environ: dict[str, str]) 
         elif not flag.startswith("-") and len(given) == len(wanted):
             candidates.append((word, given[position]))
     candidates += [(template, environ.get(variable, "")) for variable, template in pool["name_env"].items()]
-    return next(filter(None, (_name_in(template, value) for template, value in candidates)), None)
+    return next(filter(None, (_name_in(link, template, value) for template, value in candidates)), None)
 
 
 def gpus_of(found: AdoptedWorker, pids: set[int], gpus: list[Json]) -> tuple[list[int], bool]:

@@ -89,6 +89,14 @@ def _worker_fields(record: Json) -> Json:
     }
 
 
+def _file_behind(descriptor: str) -> str | None:
+    """The path of a file that a process has open. A deleted file can still be read through /proc."""
+    if not os.path.isfile(descriptor):
+        return None
+    path = procs.readlink(descriptor)
+    return path if path and os.path.isfile(path) else descriptor
+
+
 class Census:
     """The workers, tasks and GPUs of this host at one moment."""
 
@@ -122,16 +130,11 @@ class Census:
         taken = {pid for occupant in (*self.workers.values(), *self.tasks.values()) for pid in occupant.pids}
         setups = Records("setups")
         taken.update(self.table.tree((setups.read(name) or {}).get("keeper") for name in setups.names()))
-        for launch in adopt.find(self.table, taken, view["pools"]):
+        self.uncounted: dict[str, Problem] = {}
+        for launch in adopt.find(link, self.table, taken, view["pools"], self.uncounted):
             occupant = self._adopted(launch)
             self.workers[occupant.observed["name"]] = occupant
         self._measure()
-        patterns = {pool["name"]: pool["progress"] for pool in view["pools"] if pool["progress"]}
-        for occupant in self.workers.values():
-            if occupant.observed["state"] == "running" and occupant.observed["pool"] in patterns:
-                from .progress import read_counter
-
-                occupant.observed.update(read_counter(occupant.record, patterns[occupant.observed["pool"]]))
 
     def _read(self, records: Records) -> dict[str, LocalOccupant]:
         occupants = {}
@@ -177,6 +180,7 @@ class Census:
             "claims": {name: record["launch"] for name, record in claims.items() if record},
             "pools": {pool["name"]: pool_history.read(pool["name"]) for pool in self.view["pools"]},
             "clock_s": time.time(),
+            "uncounted": self.uncounted,
             "drained": os.path.exists(f"{self.records.folder}/drained"),
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }
@@ -222,7 +226,7 @@ class Census:
             "gpus": [{"index": index, "uuid": uuids.get(index)} for index in indices],
             "roots": found.roots,
             "restarts": 0,
-            "log": procs.readlink(stdout) if os.path.isfile(stdout) else None,
+            "log": _file_behind(stdout),
             "unmasked": True,
         }
         occupant = LocalOccupant(observed, record, pids)

@@ -31,11 +31,13 @@ class Changes:
         self._take_notes([{**note, "good": False} for note in request["notes"]])
         for startup in request["resumed"]:
             launched = census.workers[startup["name"]].record
-            self._starting[startup["name"]] = StartupCheck(census.records, launched, startup, request["must_stay"])
+            self._starting[startup["name"]] = StartupCheck(
+                link, census.records, launched, startup, request["must_stay"]
+            )
         for spec in request["starts"]:
             record, problem = (None, error.problem) if error else launcher.try_start(spec)
             if record:
-                self._starting[spec["name"]] = StartupCheck(census.records, record, spec, request["must_stay"])
+                self._starting[spec["name"]] = StartupCheck(link, census.records, record, spec, request["must_stay"])
             else:
                 self._outcomes[spec["name"]] = {"ok": False, "problem": problem}
 

@@ -9,10 +9,12 @@ import time
 from . import RequestError, procs
 from .census import occupant_from_record, record_and_keeper
 from .environment import find_bash, host_path, inherited, shell_command
+from .follower import Follower
 from .keeper import GIVE_WAY, INTENTS, SIGNALS, Command, Keeper, TreeStopper
 from .logfile import NOTE, LogFile
+from .patterns import Pattern, PatternError
 from .records import remove, write_failure
-from .tail import Follower, run_output_tail
+from .tail import run_output_tail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -211,12 +213,13 @@ class Launcher:
 class StartupCheck:
     """Watches a new worker until it has printed its `ready` line, if it needs one, and has then run for `settle`."""
 
-    def __init__(self, records: Records, launched: Json, spec: Startup, must_stay: bool) -> None:
+    def __init__(self, link: Link, records: Records, launched: Json, spec: Startup, must_stay: bool) -> None:
         self.records = records
         self.launched = launched
         self.settle_s = spec["settle_s"]
         self.must_stay = must_stay
-        self.follower = Follower(launched["log"], launched["log_start"], spec["ready"]) if spec["ready"] else None
+        self.follower = Follower(launched["log"], launched["log_start"], obey_moves=False) if spec["ready"] else None
+        self.ready = Pattern(link, "ready", spec["ready"] or "")
         self.ready_at: float | None = None
 
     def outcome(self) -> Outcome | None:
@@ -228,7 +231,10 @@ class StartupCheck:
             # It was told to stop before any run of it had ended by itself.
             return self.close({"ok": True, "interrupted": True})
         if keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):
-            return self.close({"ok": True}) if record["state"] == "running" and self._has_settled(record) else None
+            try:
+                return self.close({"ok": True}) if record["state"] == "running" and self._has_settled(record) else None
+            except PatternError as error:
+                return self.close({"ok": False, "problem": error.problem})
         if record["state"] == "finished" and not self.must_stay and "left_processes" not in record:
             return self.close({"ok": True, "exit_code": 0})
         return self.close({"ok": False, "exit_code": record.get("exit_code")})
@@ -236,7 +242,9 @@ class StartupCheck:
     def _has_settled(self, record: Json) -> bool:
         if self.follower is None:
             return bool(time.time() - record["ran_at"] >= self.settle_s)
-        if self.ready_at is None and any(not line.startswith(NOTE) for line in self.follower.poll()):
+        if self.ready_at is None and self.ready.select(
+            [line for line in self.follower.poll() if not line.startswith(NOTE)]
+        ):
             self.ready_at = time.monotonic()
         return self.ready_at is not None and time.monotonic() - self.ready_at >= self.settle_s
 

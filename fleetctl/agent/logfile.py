@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 
+from . import procs
 from .mask import Masker
+from .records import write_atomically
 
 ROTATE_BYTES = 20_000_000
 NOTE = "[fleetctl"
+
+
+def file_starts(path: str) -> dict[str, int]:
+    """For a rotated log's files, by inode, how many bytes were written before each. Followers measure gaps by it."""
+    try:
+        return dict(json.loads(procs.read(path + ".starts")))
+    except (ValueError, TypeError):
+        return {}
 
 
 class LogFile:
@@ -28,20 +39,43 @@ class LogFile:
         data = self._masker.feed(chunk, final)
         if not data:
             return
-        self._line_open = not data.endswith(b"\n")
         try:
-            if self._rotate and self.size + len(data) > ROTATE_BYTES:
-                if os.path.exists(self.path):
-                    os.replace(self.path, self.path + ".1")
-                fresh = self._open()
-                os.close(self.descriptor)
-                self.descriptor, self.size = fresh, 0
+            self._renew(len(data))
+            self._line_open = not data.endswith(b"\n")
             self.size += os.write(self.descriptor, data)
         except OSError:
             pass  # The disk is probably full. Drop the output and let the worker go on.
 
+    def _renew(self, adding: int) -> None:
+        """Begin a new file if this one is full or has been deleted."""
+        held = os.fstat(self.descriptor)
+        self.size = held.st_size
+        # A log that the user has named may have been moved on purpose, and its folder is not ours to make again.
+        gone = not held.st_nlink or (self._rotate and not os.path.exists(self.path))
+        if not gone and not (self._rotate and self.size + adding > ROTATE_BYTES):
+            return
+        if not gone:
+            os.replace(self.path, self.path + ".1")
+        elif self._rotate:
+            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        fresh = self._open()
+        os.close(self.descriptor)
+        self.descriptor, self.size = fresh, os.fstat(fresh).st_size
+        if self._rotate:
+            start = file_starts(self.path).get(str(held.st_ino), 0)
+            starts = {held.st_ino: start, os.fstat(fresh).st_ino: start + held.st_size}
+            try:
+                write_atomically(self.path + ".starts", json.dumps(starts).encode())
+            except OSError:
+                pass
+        if gone:
+            self.size += os.write(self.descriptor, _note_line("the log was deleted, and begins again here"))
+
     def note(self, text: str) -> None:
         """Write a timestamped message from the keeper on a line of its own."""
         self.write(b"", final=True)
-        line = f"{NOTE} {time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n"
-        self.write(b"\n" * self._line_open + os.fsencode(line), final=True)
+        self.write(b"\n" * self._line_open + _note_line(text), final=True)
+
+
+def _note_line(text: str) -> bytes:
+    return os.fsencode(f"{NOTE} {time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n")

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from .census import LocalOccupant
-from .tail import Follower, last_lines, size_of
+from .follower import Follower
+from .patterns import Pattern, PatternError
+from .tail import last_lines, size_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .census import Census
     from .link import Link
-    from .messages import LogLines, Logs
+    from .messages import LogLines, Logs, Problem
 
 _LINES_PER_FRAME = 200
 
 
 def send_logs(link: Link, census: Census, request: Logs) -> None:
     """Send the end of each log. With `follow`, go on until the next request arrives."""
-    pattern, followers = request["pattern"], {}
+    pattern = Pattern(link, "--grep", request["pattern"]) if request["pattern"] else None
+    followers = {}
     occupants = {**{task.observed["name"]: task for task in census.tasks.values()}, **census.workers}
     for name in request["names"]:
         given = request["paths"].get(name)
@@ -27,16 +30,39 @@ def send_logs(link: Link, census: Census, request: Logs) -> None:
             _send(link, {"worker": name, "lines": None})
             continue
         end = size_of(path)
-        _send_lines(link, name, last_lines(path, end, request["lines"], pattern, occupant.secrets))
+        # The follower opens the file first, because the log may be rotated while these lines are being sent.
         if request["follow"]:
-            followers[name] = Follower(path, end, pattern, occupant.secrets)
+            followers[name] = Follower(path, end, occupant.secrets)
+        try:
+            _send_lines(link, name, last_lines(path, end, request["lines"], pattern, occupant.secrets))
+        except PatternError as error:
+            _give_up(link, name, followers, error)
     while followers and not link.interrupted:
-        fresh = {name: follower.poll() for name, follower in followers.items()}
-        for name, lines in fresh.items():
-            _send_lines(link, name, lines)
-        link.pause(0.01 if any(fresh.values()) else 0.1)
+        busy = False
+        for name, follower in list(followers.items()):
+            lines = follower.poll()
+            busy |= bool(lines)
+            try:
+                _send_lines(link, name, pattern.select(lines) if pattern else lines)
+            except PatternError as error:
+                _give_up(link, name, followers, error)
+            while follower.gaps:
+                _send(link, {"worker": name, "lines": [], "problem": _gap_problem(follower.gaps.pop(0))})
+        link.pause(0.01 if busy else 0.1)
     for follower in followers.values():
         follower.close()
+
+
+def _give_up(link: Link, name: str, followers: dict[str, Follower], error: PatternError) -> None:
+    _send(link, {"worker": name, "lines": [], "problem": error.problem})
+    if name in followers:
+        followers.pop(name).close()
+
+
+def _gap_problem(size: int | None) -> Problem:
+    what = "some output may have been" if size is None else f"{size:,} bytes of output were"
+    message = f"{what} dropped here, because the log was rotated faster than it was read"
+    return {"code": "log_gap", "message": message, "fix": "narrow it with --grep, or set `log:`, which is not rotated"}
 
 
 def _send_lines(link: Link, name: str, lines: list[str]) -> None:

@@ -421,10 +421,15 @@ class Logs(TypedDict):
     follow: bool
 
 
-class LogLines(TypedDict):
+class _LogLines(TypedDict):
     worker: str
     lines: list[str] | None
     """None if the log cannot be read."""
+
+
+class LogLines(_LogLines, total=False):
+    problem: Problem
+    """Why lines are missing at this point."""
 
 
 class Run(TypedDict):

@@ -169,6 +169,14 @@ def fork(run: Callable[[], object]) -> int:
     return child
 
 
+def reap_children() -> None:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        pass
+
+
 def detach(title: str, keep: Iterable[int]) -> None:
     """Detach a forked process from the connection's session, pipes and locks, and show it as `title` in `ps`."""
     os.setsid()

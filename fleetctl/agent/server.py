@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from . import RequestError
+from . import RequestError, procs
 from .census import Census
 from .link import Link
 from .records import write_failure
@@ -37,8 +37,23 @@ class Server(Requests):
             self._lock()
         self.census = Census(self.link, self.records, request["view"], request["gpus"])
         locked = bool(self.lock or self.lock_error)
+        if request["gpus"] and not (locked or request["jobs"]):
+            self._add_counters(self.census)
         leases = self._leases.undisturbed() if locked and self._leases else []
         return {**self.census.snapshot(request["jobs"]), "locked": locked, "leases": leases}
+
+    def do_progress(self, _: messages.Empty) -> Json:
+        """Release the lock, and send the count that was made under it again, now with the `progress` counters."""
+        assert self.census
+        self.unlock()
+        self._add_counters(self.census)
+        return self.census.snapshot([])
+
+    def _add_counters(self, census: Census) -> None:
+        if any(pool["progress"] for pool in census.view["pools"]):
+            from .progress import add_counters
+
+            add_counters(self.link, census)
 
     def _lock(self) -> None:
         try:
@@ -73,6 +88,7 @@ class Server(Requests):
         self.unlock()
         changes.wait()
         self.census = Census(self.link, self.records, census.view, True)
+        self._add_counters(self.census)
         return {"results": changes.outcomes(self.census), "snapshot": self.census.snapshot([])}
 
     def do_drain(self, request: messages.Drain) -> None:
@@ -127,14 +143,6 @@ class Server(Requests):
         send_logs(self.link, self.census, request)
 
 
-def _reap() -> None:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        pass
-
-
 def serve(token: str, early: bytes, timeout_s: float) -> None:
     for number in (signal.SIGALRM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
@@ -166,7 +174,7 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
                 server.unlock()
             if request["reply"]:
                 link.send(kind, body)
-            _reap()
+            procs.reap_children()
     except SystemExit:
         if server.receiver:
             server.receiver.discard()

@@ -26,6 +26,7 @@ async def set_drained(controller: Controller, selection: Selection, drained: boo
             if not dry_run:
                 await lock.set_drained(drained)
                 visit.snapshot = replace(lock.snapshot, drained=drained)
+                await agent.read_progress()
         ok = None if dry_run else True
         visit.steps.append(Step(action=action, pool=None, worker=None, gpus=(), reason=reason, ok=ok))
 

@@ -15,7 +15,7 @@ from fleetctl.report import Gpu, HostReport, Report, Worker
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.telemetry.idle import gpu_is_idle
-from fleetctl.telemetry.rates import Rates
+from fleetctl.telemetry.rates import Rates, progress_notes
 from fleetctl.telemetry.summary import summarise
 from fleetctl.text import some
 
@@ -45,7 +45,7 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
         dry_run=session.dry_run,
         errors=tuple(problems),
         hosts=tuple(hosts),
-        notes=(*_unmatched_pools(session), *_shell_notes(session)),
+        notes=(*_unmatched_pools(session), *_shell_notes(session), *progress_notes(session)),
         summary=tuple(summarise(*key, by_model[key], rates or {}) for key in keys),
     )
 

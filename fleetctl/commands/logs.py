@@ -5,6 +5,8 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator
 
+from msgspec.structs import replace
+
 from fleetctl.agent.messages import Logs
 from fleetctl.errors import UsageError
 from fleetctl.jobs.task_logs import TaskLogs, find_logs
@@ -70,6 +72,9 @@ async def _stream(
             allowed -= len(batch.lines or ()) or 1
             if batch.worker not in names or (allowed < 0 and not follow):
                 raise garbled("is more than the logs that were asked for")
+            if batch.problem:
+                await queue.put([replace(batch.problem, host=host, worker=batch.worker)])
+                continue
             if batch.lines is not None:
                 await queue.put([LogLine(host, batch.worker, text) for text in batch.lines])
                 continue

@@ -124,6 +124,8 @@ def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> P
 
 def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) -> Problem | None:
     """Return the problem that keeps this pool from starting anything on the host, if there is one."""
+    if pool.name in snapshot.uncounted:
+        return snapshot.uncounted[pool.name]
     named = {other.name for other in pools}
     for worker in snapshot.workers:
         if worker.adoption and pool.name in worker.adoption.fits:

@@ -90,6 +90,8 @@ class AgentClient:
         try:
             self._on_snapshot(lock.snapshot)
             yield lock
+            if lock.held and not jobs:
+                lock.held = not await self.read_progress()
         finally:
             if lock.held:
                 lock.held = False
@@ -100,6 +102,13 @@ class AgentClient:
     ) -> Snapshot:
         request = messages.Observe(view=self._view, lock=lock, gpus=gpus, jobs=list(jobs), watch=watch)
         return await self._channel.call("observe", Snapshot, watch["wait_s"] if watch else 0, **request)
+
+    async def read_progress(self) -> bool:
+        """Release the lock and add the `progress` counters to the last count. Returns whether any pool has one."""
+        wanted = any(pool["progress"] for pool in self._view["pools"])
+        if wanted:
+            self._on_snapshot(await self._channel.call("progress", Snapshot))
+        return wanted
 
     def end_watch(self) -> None:
         """Have a `watch` that is under way answer now."""

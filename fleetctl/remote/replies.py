@@ -75,6 +75,7 @@ class FileChunk(Struct, frozen=True):
 class LogLines(Struct, frozen=True):
     worker: str
     lines: tuple[str, ...] | None
+    problem: Problem | None = None
 
 
 class CommandResult(Struct, frozen=True):

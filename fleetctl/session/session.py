@@ -78,7 +78,7 @@ class Session:
     def problems_of(self, visit: Visit) -> list[Problem]:
         """A host's problems, with those of its GPUs if the selection shows it."""
         shown = visit.snapshot and self.selection.shows(visit.host, visit.snapshot)
-        return list(dict.fromkeys([*visit.problems, *(visit.gpu_problems() if shown else ())]))
+        return list(dict.fromkeys([*visit.problems, *visit.uncounted(), *(visit.gpu_problems() if shown else ())]))
 
     def read_files(self, program: Program) -> list[LocalFile]:
         """List and hash a program's `files`. The inventory, the secret files and the SSH keys are left out."""

@@ -48,6 +48,11 @@ class Visit:
         self.state, self.problems = "listed", [problem for problem in self.problems if problem not in lost]
         return lost
 
+    def uncounted(self) -> list[Problem]:
+        """A problem for each pool that may have workers here that were not found."""
+        problems = self.snapshot.uncounted.values() if self.snapshot else ()
+        return [replace(problem, host=self.host.name) for problem in problems]
+
     def gpu_problems(self) -> list[Problem]:
         """A problem for a driver that cannot be read, or for each faulty GPU that we may use."""
         host, snapshot = self.host, self.snapshot

@@ -1,11 +1,14 @@
 """Workers' rates, from the counters in their logs and the samples in the journal."""
 
+import collections
 import contextlib
 
 from fleetctl.errors import FleetError
 from fleetctl.model import ObservedWorker
+from fleetctl.plan.names import name_order
 from fleetctl.session.session import Session
 from fleetctl.store import history
+from fleetctl.text import some
 
 Rates = dict[tuple[str, str], float | None]
 """Units an hour, by host and worker."""
@@ -21,6 +24,16 @@ def rate_per_hour(worker: ObservedWorker, earlier: tuple[float, float] | None) -
     if worker.first_count is not None and (age_s < history.SAMPLES_KEPT_S or seconds < history.SAMPLE_EVERY_S):
         seconds, before = age_s, worker.first_count
     return max(0, worker.count - before) / seconds * 3600 if seconds >= _SHORTEST_WINDOW_S else None
+
+
+def progress_notes(session: Session) -> list[str]:
+    """Say which workers have no rate because their pool's pattern gave no answer."""
+    names: dict[str, list[str]] = collections.defaultdict(list)
+    for visit in session.visits:
+        for worker in session.selection.workers(visit.host, visit.snapshot) if visit.snapshot else ():
+            if problem := worker.progress_problem:
+                names[f"in the pool {worker.pool}, {problem.message}; {problem.fix}."].append(worker.name)
+    return [f"No rate for {some(sorted(found, key=name_order), 3)}: {why}" for why, found in names.items()]
 
 
 def sample_rates(session: Session) -> Rates:

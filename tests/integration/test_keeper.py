@@ -219,7 +219,7 @@ def test_logs_are_rotated_and_followed_through_it(lab, ctl):
         until(lambda number=number: following.output().endswith(f"mark {number}\n"))
         host.path(f"/srv/app/seen{number}").touch()
     assert following.output() == "first\nmark 1\nmark 2\nmark 3\n"
-    sizes = [path.stat().st_size for path in host.state("logs/*")]
+    sizes = [path.stat().st_size for path in host.state("logs/*.log") + host.state("logs/*.log.1")]
     assert len(sizes) == 2 and max(sizes) <= 20_000_000
     assert ctl("logs", "nc-048a", "--grep", "mark").stdout == "mark 2\nmark 3\n"
 

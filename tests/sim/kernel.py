@@ -59,7 +59,7 @@ class Writer(End):
 
 
 class Inode:
-    st_uid, st_mode = UID, 0o100600
+    st_uid, st_mode, st_nlink = UID, 0o100600, 1
 
     def __init__(self, number, data=b""):
         self.st_ino, self.data, self.st_mtime, self.locker = number, data, Time.time(), None

@@ -66,7 +66,7 @@ class Observer:
         self.check("no crash", False, f"{process}\n{trace}")
 
     def forked(self, parent, child, purpose):
-        child.role = {"become_keeper": "keeper", "report": "probe"}.get(purpose, "fork")
+        child.role = {"become_keeper": "keeper", "report": "probe", "match": "probe"}.get(purpose, "fork")
         if child.role == "keeper":
             self.world.note(f"{parent.order.command} forks {child}")
             self.check("looking changes nothing", not parent.order.only_looks, child)

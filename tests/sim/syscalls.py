@@ -286,6 +286,9 @@ class Os:
         handle.process = _process(f"/proc/{pid}")
         return kernel.current.hold(handle)
 
+    def kill(pid, number):
+        _send(_process(f"/proc/{pid}"), number)
+
     def killpg(pid, number):
         for process in [process for process in kernel.current.machine.processes.values() if process.session == pid]:
             _send(process, number)
@@ -321,6 +324,7 @@ def _await(readers, seconds):
 
 class Signal:
     SIG_DFL, SIG_BLOCK, SIG_UNBLOCK, SIG_SETMASK = range(4)
+    ITIMER_PROF = 2
 
     def signal(number, handler):
         (kernel.current.caught.add if handler else kernel.current.caught.discard)(number)
@@ -331,6 +335,9 @@ class Signal:
     def alarm(seconds):
         kernel.current.check()
         kernel.current.alarm(seconds)
+
+    def setitimer(which, seconds):
+        """Computing takes no time here, so a limit on processor time is never reached."""
 
     def pthread_sigmask(how, numbers):
         me, numbers = kernel.current, set(numbers)
