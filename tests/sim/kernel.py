@@ -68,6 +68,10 @@ class Inode:
     def st_size(self):
         return len(self.data)
 
+    @property
+    def st_mtime_ns(self):
+        return int(self.st_mtime * 1e9)
+
 
 class OpenFile(End):
     def __init__(self, machine, inode, append):
