@@ -24,8 +24,6 @@ def main():
     )
     parser.add_argument("--without", choices=safeguards.SAFEGUARDS, help="take a safeguard out of the product")
     parser.add_argument("--plain", action="store_true", help="leave out files, setups, outputs and releases")
-    parser.add_argument("--releases", dest="plain", action="store_false", help="put them in, and check them")
-    parser.set_defaults(plain=True)
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     options = parser.parse_args()

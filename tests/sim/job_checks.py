@@ -141,8 +141,6 @@ class JobChecks:
         self._check("done means done", runs, task)
         ran = {version for run in runs if not run.files_changed for version in self._versions(run)}
         self._check("an edit changes no task", ran or not runs, f"the files of {task.name} changed while it ran")
-        if not hasattr(task, "revision"):
-            return
         meant = self._meanings.get((job, task.revision), ran)
         how = f"{task} ran {ran}, and that revision is {meant}"
         self._check("the revision is the one shown", task.revision and meant & ran, how)

@@ -3,7 +3,6 @@
 import asyncio
 from signal import SIGKILL
 
-from fleetctl import Fleet
 from tests.sim import programs
 from tests.sim.versions import CRASHES, CRASHES_LATE, GOOD, QUITS
 
@@ -33,8 +32,6 @@ class PoolEvents:
         return self._command("restart", outdated=True, batch=self._chance.choice((None, None, 2)))
 
     def roll_back(self):
-        if not hasattr(Fleet, "rollback"):
-            return self._command("ps")
         return self._command("rollback", pool=self._chance.choice(list(self._project.pools)))
 
     def _some_worker(self):

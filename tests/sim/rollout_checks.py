@@ -101,7 +101,7 @@ class RolloutChecks:
         started = {(process.machine.name, process.pid): process for process in self._started[order] if process.alive}
         for host in report.hosts:
             for worker in host.workers or ():
-                if (process := started.get((host.address, worker.pid))) and hasattr(worker, "revision"):
+                if process := started.get((host.address, worker.pid)):
                     meant = self._meanings.setdefault((worker.pool, worker.revision), process.run.version)
                     how = f"{worker} runs {process.run.version}, and that revision is {meant}"
                     self._check("the revision is the one shown", meant == process.run.version, how)

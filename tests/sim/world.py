@@ -24,8 +24,6 @@ class World:
         self.timing = random.Random(f"timing {seed}")
         """Apart from `chance`, so that a seed keeps its fleet and its events when the product's calls change."""
         self.observer, self.trace, self.controllers = Observer(self), [], []
-        if plain:
-            self.observer._jobs._check = self.observer._rollouts._check = lambda *_: None
         chance = self.chance
         jobs = {"j": self._draw_job()} if chance.random() < 0.25 else {}
         self.has_job, self.calm = bool(jobs), False
