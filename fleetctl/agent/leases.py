@@ -75,7 +75,9 @@ class Leases:
         users, table = {}, procs.ProcessTable()
         for records in (Records("tasks"), Records("setups")):
             for found in filter(None, (record_and_keeper(records, name) for name in records.names())):
-                if "file_set" in found[0] and occupant_from_record(*found, table).pids:
+                occupant = "file_set" in found[0] and occupant_from_record(*found, table)
+                # The children of a dead task produce no result, and may stay until its job is run again.
+                if occupant and occupant.pids and not occupant.observed["leftovers"]:
                     users[found[0]["file_set"]] = found[0]["pool"]
         for name in self._records.names():
             record, agent = record_and_keeper(self._records, name) or ({}, None)
