@@ -14,9 +14,31 @@ class Patch(NamedTuple):
     instead: str
 
 
+_NO_WATCH = Patch("pools/rollout.py", "if worker.failures or part.replacer.goal.trial:", "if False:")
 SAFEGUARDS = {
     "host-lock": [Patch("agent/locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock(')],
     "start-time": [Patch("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]")],
+    # Jobs.
+    "frozen-files": [Patch("commands/run.py", "refreeze=bool(cancelled)", "refreeze=True")],
+    "changed-job": [Patch("jobs/entries.py", "if keys := changed_keys(entry, resolved.job):", "if keys := ():")],
+    "taking-turns": [Patch("agent/leases.py", "for other, job in in_use.items():", "for other, job in ():")],
+    "task-revision": [Patch("jobs/reporting.py", 'entry.revision if task.state == "waiting"', "entry.revision if 1")],
+    "kept-requests": [
+        Patch(
+            "jobs/control.py",
+            "job.stored = True",
+            "job.stored = True; [*map(self.store.answer, self.store.requests_for(entry.label))]",
+        )
+    ],
+    # Rollouts.
+    "must-stay": [Patch("agent/launch.py", "self.must_stay = must_stay", "self.must_stay = False"), _NO_WATCH],
+    "settle-after-ready": [
+        Patch("agent/launch.py", "time.monotonic() - self.ready_at >= self.settle_s", "True"),
+        _NO_WATCH,
+    ],
+    "put-back": [Patch("pools/put_back.py", "if changes and putting_back:", "if False:")],
+    "rejection": [Patch("commands/restart.py", " | to_blame(rollout, changes)", "")],
+    "stop-stands": [Patch("plan/pools.py", "return worker.name in self.goal.revived", "return True")],
 }
 
 

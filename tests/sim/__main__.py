@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import functools
 import gc
 import multiprocessing
@@ -24,6 +23,7 @@ def main():
     )
     parser.add_argument("--without", choices=safeguards.SAFEGUARDS, help="take a safeguard out of the product")
     parser.add_argument("--plain", action="store_true", help="leave out files, setups, outputs and releases")
+    parser.add_argument("--until", metavar="PROMISE", help="stop at the first seed that breaks this promise")
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     options = parser.parse_args()
@@ -39,14 +39,17 @@ def main():
             print(f"{at - 1000:9.3f}  {text}")
     seen, broken = collections.Counter(), collections.Counter()
     one = functools.partial(outcome, without=options.without, plain=options.plain)
-    with contextlib.closing(multiprocessing.get_context("fork").Pool(options.processes)) as pool:
+    tried = 0
+    with multiprocessing.get_context("fork").Pool(options.processes) as pool:
         for seed, first, counts in pool.imap(one, seeds, chunksize=10):
-            seen += counts
+            seen, tried = seen + counts, tried + 1
             for promise, how in first:
                 broken[promise] += 1
                 print(f"seed {seed} breaks `{promise}`: {how}", flush=True)
+            if options.until in broken:
+                break
     print(", ".join(f"{number:,} {what}" for what, number in sorted(seen.items())))
-    print(f"{len(seeds):,} seeds, {broken.total():,} broke a promise {dict(broken) or ''}")
+    print(f"{tried:,} seeds, {broken.total():,} broke a promise {dict(broken) or ''}")
     return bool(broken)
 
 
