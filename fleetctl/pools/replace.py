@@ -43,7 +43,9 @@ class Replacer:
 
     def _goal_for(self, snapshot: Snapshot, names: set[str]) -> Goal:
         # A worker that is not running has no memory to hand over, so its replacement needs room like any new worker.
-        swaps = all(worker.running for worker in snapshot.workers if worker.name in names)
+        # One that this rollout has stopped still has the room that was found for it, so that it can be put back.
+        vacated = self.begun & self.goal.budgeted
+        swaps = all(worker.running or worker.name in vacated for worker in snapshot.workers if worker.name in names)
         return replace(self.goal, only=names.__contains__, budgeted=self.goal.budgeted if swaps else frozenset())
 
     async def replace(self, names: Collection[str]) -> None:
