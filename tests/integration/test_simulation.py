@@ -7,7 +7,7 @@ import pytest
 
 from tests.driver import ROOT
 
-FOUND_FAULTS = {
+FOUND_PLAIN = {
     226: "max_per_host went to a card with no room",
     735: "a sick card shifted the groups",
     27605: "a keeper restarted its worker and was killed, between the count and the start",
@@ -16,6 +16,26 @@ FOUND_FAULTS = {
     55723: "a worker that outlived its stopping keeper had no age, and was loading for ever",
     55772: "such a child made a stopped worker surplus",
     57849: "restart signalled an adopted worker that was not running when it was chosen",
+}
+FOUND_WITH_RELEASES = {
+    127: "the child of a dead task kept another job waiting for its files",
+    621: "a failed canary was not put back, for lack of the room that it had just left",
+}
+FOUND_FAULTS = [pytest.param([seed, "--plain"], id=fault) for seed, fault in FOUND_PLAIN.items()]
+FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
+NOTICED_AS = {
+    "host-lock": "never too many",
+    "start-time": "others are safe",
+    "frozen-files": "an edit changes no task",
+    "changed-job": "old results are not passed off",
+    "taking-turns": "an edit changes no task",
+    "task-revision": "the revision is the one shown",
+    "kept-requests": "a cancel stands",
+    "must-stay": "restarted means restarted",
+    "settle-after-ready": "restarted means restarted",
+    "put-back": "a rollout costs no worker",
+    "rejection": "a rejected revision stays out",
+    "stop-stands": "a person's stop stands",
 }
 
 
@@ -30,15 +50,15 @@ def test_no_seed_breaks_a_promise(first):
     assert done.returncode == 0 and "100 seeds, 0 broke" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("seed", FOUND_FAULTS, ids=FOUND_FAULTS.values())
-def test_a_seed_that_once_found_a_fault(seed):
-    done = simulate(seed)
+@pytest.mark.parametrize("arguments", FOUND_FAULTS)
+def test_a_seed_that_once_found_a_fault(arguments):
+    done = simulate(*arguments)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("safeguard", "promise"), [("host-lock", "never too many"), ("start-time", "others are safe")])
+@pytest.mark.parametrize(("safeguard", "promise"), [*NOTICED_AS.items(), ("kept-requests", "a retry is carried out")])
 def test_a_missing_safeguard_is_noticed(safeguard, promise):
-    done = simulate("0..99", "--without", safeguard)
+    done = simulate("0..999", "--without", safeguard, "--until", promise)
     assert done.returncode == 1 and f"breaks `{promise}`" in done.stdout, done.stdout + done.stderr
 
 
