@@ -340,7 +340,12 @@ class FoundFile(TypedDict):
     name: str
     size: int
     mtime_s: int
-    executable: bool
+    mode: int
+    kind: str
+    """`file`, or what it is instead and so cannot be fetched: `folder_link`, `broken_link` or `special`."""
+    path: str
+    real_path: str | None
+    """Its path with the links in its parent folders resolved, if that differs."""
 
 
 class Get(TypedDict):

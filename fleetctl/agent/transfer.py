@@ -82,22 +82,55 @@ class Receiver:
 
 
 def list_files(link: Link, pattern: str) -> list[tuple[str, FoundFile]]:
-    """Each file that `pull` would fetch: its path here, and what the controller is told about it."""
+    """Each file that `pull` would fetch or pass over: its path here, and what the controller is told about it."""
     found: list[tuple[str, FoundFile]] = []
-    for path, name in _find_files(link, host_path(pattern)):
+    for path, real_path, name in _find_files(link, host_path(pattern)):
         if len(found) == MAX_FILES:
             raise RequestError("files", f"{pattern} is more than {MAX_FILES:,} files", "pack them with tar first")
-        info = os.stat(path)
-        # The controller removes unprintable characters from replies, which could give two files one name.
-        name = "".join(c if c.isprintable() else "".join(f"%{b:02X}" for b in os.fsencode(c)) for c in name)
-        mtime_s, executable = max(0, int(info.st_mtime)), bool(info.st_mode & 0o100)
-        found.append((path, {"name": name, "size": info.st_size, "mtime_s": mtime_s, "executable": executable}))
+        try:
+            info = os.stat(path)
+            kind = "file" if stat.S_ISREG(info.st_mode) else "folder_link" if stat.S_ISDIR(info.st_mode) else "special"
+        except OSError:
+            try:
+                info, kind = os.lstat(path), "broken_link"
+            except FileNotFoundError:
+                continue  # It was deleted after its folder was read.
+        file: FoundFile = {
+            "name": _printable(name),
+            "size": info.st_size,
+            "mtime_s": max(0, int(info.st_mtime)),
+            "mode": info.st_mode & 0o777,
+            "kind": kind,
+            "path": _printable(path.replace("%", "%25")),
+            "real_path": None if real_path == path else _printable(real_path.replace("%", "%25")),
+        }
+        found.append((path, file))
     return found
 
 
-def _find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
-    """Yield the regular files at or under a path or glob, each with its name relative to the matches' common parent."""
-    tops = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
+def _printable(name: str) -> str:
+    """The controller removes unprintable characters from replies, which could give two files one name."""
+    if name.isprintable():
+        return name
+    return "".join(c if c.isprintable() else "".join(f"%{b:02X}" for b in os.fsencode(c)) for c in name)
+
+
+def _matches(pattern: str) -> list[str]:
+    try:
+        os.stat(pattern)
+        return [pattern]
+    except PermissionError:
+        raise  # A folder that cannot be read is not one that is missing.
+    except OSError:
+        return sorted(glob.glob(pattern))
+
+
+def _find_files(link: Link, pattern: str) -> Iterator[tuple[str, str, str]]:
+    """Yield all but the folders at or under a path or glob. A link to a folder is followed only if it is a match.
+
+    Each comes as its path, its real path, and its name relative to the matches' common parent.
+    """
+    tops = _matches(pattern)
     if not tops:
         raise RequestError("no_file", f"there is no {pattern}", "check the path: it is relative to the home")
     base = os.path.commonpath([os.path.dirname(top) for top in tops])
@@ -107,10 +140,12 @@ def _find_files(link: Link, pattern: str) -> Iterator[tuple[str, str]]:
             if os.path.isdir(top)
             else [(os.path.dirname(top), [], [os.path.basename(top)])]
         )
-        for folder, _, names in walk:
+        for folder, folders, names in walk:
             link.pause(0)
-            for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
-                yield path, os.path.relpath(path, base)
+            real_folder = os.path.realpath(folder)
+            for name in sorted(names + [name for name in folders if os.path.islink(os.path.join(folder, name))]):
+                path = os.path.join(folder, name)
+                yield path, os.path.join(real_folder, name), os.path.relpath(path, base)
 
 
 def _raise(error: OSError) -> None:

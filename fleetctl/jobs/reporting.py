@@ -89,7 +89,7 @@ def result(
         for note in dict.fromkeys(here.visit.notes):
             hosts_by_note[note].append(name)
     of_hosts = [f"{some(names, 3)}: {note}" for note, names in hosts_by_note.items()]
-    notes = (*job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes)
+    notes = (*session.notes, *job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes)
     return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
 
 

@@ -4,7 +4,7 @@ import binascii
 import contextlib
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 
 from fleetctl.agent.messages import Chunk, FileFacts
@@ -13,10 +13,17 @@ from fleetctl.errors import FleetError
 from fleetctl.files import cannot_write
 from fleetctl.model import LocalFile
 from fleetctl.remote.client import AgentClient
+from fleetctl.remote.pull_folder import PullFolder
 from fleetctl.remote.replies import FileChunk, FoundFile
+from fleetctl.text import some
 from fleetctl.transport.frames import garbled
 
 _REQUEST_BYTES = 8 * CHUNK_BYTES
+_PASSED_OVER = {
+    "folder_link": "Links to folders are not followed: {}. To copy one, pull it by its own name.",
+    "broken_link": "Left out links that lead nowhere: {}.",
+    "special": "Left out pipes, sockets and devices: {}.",
+}
 
 
 def facts_of(files: Sequence[LocalFile]) -> list[FileFacts]:
@@ -58,54 +65,56 @@ async def send(agent: AgentClient, folder: str | None, files: Sequence[LocalFile
         await agent.put(folder, batch, largest_bytes)
 
 
-def _local_path(folder: Path, name: str) -> Path:
-    """Where a host's file goes. The host chose the name, so neither the name nor a link may lead outside the folder."""
-    parts = name.split("/")
-    if {"", ".", ".."} & set(parts) or "\0" in name or len(name) > 4000:
-        raise garbled(f"names a file outside the folder: {name[:100]}")
-    path = folder.joinpath(*parts)
-    if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
-        raise FleetError("files", f"{path.parent} is a link that leads outside {folder}", "remove the link")
-    return path
+async def fetch(
+    agent: AgentClient, remote: str, folder: PullFolder, dry_run: bool, note: Callable[[str], None]
+) -> dict[str, int]:
+    """Copy the files that differ in size or time. Return their sizes, by their names in the folder."""
+    listed = await agent.find(remote, MAX_FILES)
+    files = {index: file for index, file in enumerate(listed) if file.kind == "file"}
+    try:
+        names = dict(zip(files, folder.names_for(list(files.values())), strict=True))
+        wanted = {index: file for index, file in files.items() if not folder.has(names[index], file)}
+        if not dry_run:
+            for index in files.keys() - wanted.keys():
+                folder.confirm(names[index], files[index])
+            if wanted:
+                await _download(agent, wanted, names, folder)
+    except OSError as error:
+        raise cannot_write(Path(error.filename2 or error.filename or folder.path), error) from None
+    finally:
+        folder.save()
+        if folder.kept:
+            note(f"Files that were here already, and differ, are kept as {some(folder.kept, 3)}.")
+    if moved := [f"{file.path} is {names[index]}" for index, file in files.items() if names[index] != file.name]:
+        note(f"Other files have the usual names here, so {some(moved, 3)}.")
+    for kind, explanation in _PASSED_OVER.items():
+        if passed := [file.name for file in listed if file.kind == kind]:
+            note(explanation.format(some(passed, 3)))
+    return {names[index]: file.size for index, file in wanted.items()}
 
 
-def _is_here(path: Path, file: FoundFile) -> bool:
-    with contextlib.suppress(OSError):
-        info = path.lstat()
-        # A file that was written within a second of the last pull may have changed since, with the same time.
-        return (info.st_size, int(info.st_mtime)) == (file.size, file.mtime_s) and info.st_ctime > info.st_mtime + 2
-    return False
-
-
-async def fetch(agent: AgentClient, remote: str, folder: Path, dry_run: bool) -> list[FoundFile]:
-    """Copy the files that differ in size or time, and return them."""
-    found = await agent.find(remote, MAX_FILES)
-    paths = [_local_path(folder, file.name) for file in found]
-    wanted = [index for index, file in enumerate(found) if not _is_here(paths[index], file)]
-    if wanted and not dry_run:
-        draft = folder / f".fleetctl-{os.urandom(6).hex()}"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if sum(found[index].size for index in wanted) > shutil.disk_usage(folder).free:
-                raise FleetError("disk_full", f"its files would not fit in {folder.parent}", "free some space here")
-            async with contextlib.aclosing(agent.get(wanted)) as chunks:
-                for index in wanted:
-                    await _receive(chunks, index, found[index], draft)
-                    paths[index].parent.mkdir(parents=True, exist_ok=True)
-                    draft.replace(paths[index])
-                if await anext(chunks, None):
-                    raise garbled("is not the files that it announced")
-        except OSError as error:
-            raise cannot_write(Path(error.filename2 or error.filename or folder), error) from None
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-    return [found[index] for index in wanted]
+async def _download(
+    agent: AgentClient, wanted: dict[int, FoundFile], names: dict[int, str], folder: PullFolder
+) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    if sum(file.size for file in wanted.values()) > shutil.disk_usage(folder.path).free:
+        raise FleetError("disk_full", f"its files would not fit in {folder.path.parent}", "free some space here")
+    draft = folder.path / f".fleetctl-{os.urandom(6).hex()}"
+    try:
+        async with contextlib.aclosing(agent.get(list(wanted))) as chunks:
+            for index, file in wanted.items():
+                await _receive(chunks, index, file, draft)
+                folder.put(draft, names[index], file)
+            if await anext(chunks, None):
+                raise garbled("is not the files that it announced")
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 async def _receive(chunks: AsyncIterator[FileChunk], index: int, file: FoundFile, draft: Path) -> None:
     """Write the next file to `draft`. It is closed after each chunk, because a thousand hosts may be sending."""
-    mode = 0o777 if file.executable else 0o666
+    mode = file.mode | 0o600  # The umask applies, as it does on a host.
     received = 0
     async for chunk in chunks:
         received += len(chunk.data or b"")
@@ -114,6 +123,8 @@ async def _receive(chunks: AsyncIterator[FileChunk], index: int, file: FoundFile
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode), "wb") as stream:
             stream.write(chunk.data or b"")
         if chunk.data is None:
+            if not file.mode & 0o200:
+                draft.chmod(draft.stat().st_mode & 0o577)
             os.utime(draft, (file.mtime_s, file.mtime_s))
             return
     raise garbled("ends before the files that it announced")

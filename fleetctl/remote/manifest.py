@@ -1,105 +1,63 @@
 """Listing the controller's files that a host should have, each with its digest."""
 
 import glob
+import itertools
 import os
+import re
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fleetctl.errors import FleetError
 from fleetctl.model import LocalFile
+from fleetctl.remote.git_files import NEVER_SENT, Found, Identity, Walker, identity_of
 from fleetctl.secrets.stores import default_file
 from fleetctl.store.digests import cached_digests
+from fleetctl.text import encodable, plain, some
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
-Rules = list[tuple[str, "GitIgnoreSpec"]]
-"""Each with the path of its folder, ending in a slash."""
-Found = tuple[str, str, os.stat_result]
-"""A file's name on the host, its path here, and its status."""
-Identity = tuple[int, int]
-"""A file's device and inode, which stay the same under every name and link."""
-# Bytecode changes by itself, and would make workers outdated for nothing.
-_NEVER_SENT = (".git", "__pycache__")
-
-
-def _rules_of(folder: str) -> Rules:
-    texts = [
-        Path(path).read_text("utf-8-sig", "replace")
-        for path in (f"{folder}/.git/info/exclude", f"{folder}/.gitignore")
-        if os.path.isfile(path)
-    ]
-    if not texts:
-        return []
-    from pathspec import GitIgnoreSpec
-
-    return [(os.path.join(folder, ""), GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
-
-
-def _inherited_rules(folder: Path, project: Path) -> Rules:
-    """The ignore rules of the parent folders, up to the top of the repository or the project, whichever is higher."""
-    chain = [folder, *folder.parents]
-    repository = next((above for above in chain if os.path.exists(above / ".git")), folder)
-    height = max(chain.index(repository), chain.index(project) if project in chain else 0)
-    return [rule for above in reversed(chain[1 : height + 1]) for rule in _rules_of(str(above))]
-
-
-def _ignored(entry: os.DirEntry[str], rules: Rules) -> bool:
-    path = entry.path + "/" if entry.is_dir() else entry.path
-    # The closest .gitignore with a matching rule wins.
-    verdicts = (spec.check_file(path.removeprefix(base)).include for base, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def _walk(folder: str, prefix: str, rules: Rules, above: frozenset[Identity | None]) -> Iterator[Found]:
-    identity = _identity(folder)
-    if identity in above:
-        return  # A link has led back to a parent folder.
-    rules = rules + _rules_of(folder)
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name in _NEVER_SENT or (rules and _ignored(entry, rules)):
-            continue
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", rules, above | {identity})
-        elif entry.is_file():
-            yield prefix + entry.name, entry.path, entry.stat()
-
-
-def _identity(path: str | Path) -> Identity | None:
-    try:
-        info = os.stat(path)
-    except OSError:
-        return None
-    return info.st_dev, info.st_ino
+Note = Callable[[str], None]
+_LIKELY_SECRET = re.compile(r"\.env(\.(?!example|sample|template|dist).+)?|id_(rsa|dsa|ecdsa|ed25519)(_sk)?")
 
 
 def _unreadable(what: str) -> FleetError:
     return FleetError("files", f"cannot read {what}", "correct the path, or the file")
 
 
-def _find(top: Path, name: str, project: Path, private: Collection[Identity]) -> list[Found]:
-    """One file, or the files in a folder that git would not ignore. A folder's `private` files are left out."""
+def _find(top: Path, name: str, walk: Callable[[Path, str], Iterator[Found]]) -> list[Found]:
+    """One file, or the files that `walk` finds in a folder."""
     from fleetctl.agent.transfer import MAX_FILES
 
-    found = []
     try:
         info = top.stat()
         if stat.S_ISREG(info.st_mode):
             return [(name, str(top), info)]
         if not stat.S_ISDIR(info.st_mode):
             raise FleetError("files", f"{top} is not a regular file", "name a file or a folder")
-        for file in _walk(str(top), "" if name == "." else f"{name}/", _inherited_rules(top, project), frozenset()):
-            if (file[2].st_dev, file[2].st_ino) not in private:
-                found.append(file)
-            if len(found) > MAX_FILES:
-                raise FleetError("files", f"{top} holds more than {MAX_FILES:,} files", "put data in .gitignore")
+        found = list(itertools.islice(walk(top, "" if name == "." else f"{name}/"), MAX_FILES + 1))
     except OSError as error:
         raise _unreadable(f"{error.filename}: {error.strerror}") from None
     except ValueError as error:
         raise _unreadable(f"a .gitignore in {top}: {error}") from None
+    if len(found) > MAX_FILES:
+        raise FleetError("files", f"{top} holds more than {MAX_FILES:,} files", "put data in .gitignore, or use tar")
     return found
+
+
+def _identities(private: Collection[Path]) -> set[Identity]:
+    # The inventory may lie in the config folder, beside the secrets.
+    return set(filter(None, map(identity_of, [*private, default_file()])))
+
+
+def _is_private(file: Found, withheld: Collection[Identity]) -> bool:
+    return (file[2].st_dev, file[2].st_ino) in withheld
+
+
+def _likely_secrets(found: Sequence[Found]) -> list[Found]:
+    return [file for file in found if _LIKELY_SECRET.fullmatch(file[0].rpartition("/")[2])]
+
+
+def _listed(found: Sequence[Found]) -> str:
+    return plain(encodable(some([file[0] for file in found])))
 
 
 def _hashed(found: Sequence[Found], *cache_names: str) -> list[LocalFile]:
@@ -113,9 +71,24 @@ def _hashed(found: Sequence[Found], *cache_names: str) -> list[LocalFile]:
         raise _unreadable(f"{error.filename}: {error.strerror}") from None
 
 
-def files_under(top: Path, name: str, project: Path) -> list[LocalFile]:
-    """A file that is to be called `name`, or the files of a folder that is."""
-    return _hashed(_find(top, name, project, ()), str(top))
+def files_to_push(top: Path, name: str, project: Path, private: Collection[Path], note: Note) -> list[LocalFile]:
+    """A file that is to be called `name`, or the files of a folder that is, without `private` ones and `.env`.
+
+    A folder that git ignores as a whole is sent as a whole, since it was asked for by name.
+    """
+    walker, withheld = Walker(project, note), _identities(private)
+
+    def walk(folder: Path, prefix: str) -> Iterator[Found]:
+        return (walker.all_files if walker.is_ignored(folder) else walker.files)(folder, prefix)
+
+    found = _find(top, name, walk)
+    if top.is_dir():
+        if left := [file for file in found if _is_private(file, withheld) or os.path.basename(file[0]) == ".env"]:
+            note(f"Left out as private: {_listed(left)}. To send such a file, push it by its own name.")
+            found = [file for file in found if file not in left]
+        if risky := _likely_secrets(found):
+            note(f"The folder includes {_listed(risky)}, which may hold secrets. What git ignores stays behind.")
+    return _hashed(found, str(top))
 
 
 def _expand(entry: str, project: Path, private: Collection[Identity]) -> list[Path]:
@@ -124,19 +97,38 @@ def _expand(entry: str, project: Path, private: Collection[Identity]) -> list[Pa
     matches = [] if os.path.exists(project / entry) else glob.glob(entry, root_dir=project, recursive=True)
     if not matches:
         return [Path(os.path.normpath(project / entry))]
-    paths = (project / match for match in matches if set(Path(match).parts).isdisjoint(_NEVER_SENT))
-    return sorted(Path(os.path.normpath(path)) for path in paths if _identity(path) not in private)
+    paths = (project / match for match in matches if set(Path(match).parts).isdisjoint(NEVER_SENT))
+    return sorted(Path(os.path.normpath(path)) for path in paths if identity_of(path) not in private)
 
 
-def collect(entries: Sequence[str], project: Path, private: Collection[Path]) -> list[LocalFile]:
+def _is_all_ignored(top: Path, walker: Walker) -> bool:
+    try:
+        return walker.is_ignored(top) and any(walker.all_files(top, ""))
+    except OSError:
+        return False
+
+
+def collect(
+    entries: Sequence[str], project: Path, private: Collection[Path], note: Note = lambda _: None
+) -> list[LocalFile]:
     """A program's `files`. Each keeps its path relative to the inventory; one from outside keeps only its last part."""
-    # The inventory may lie in the config folder, beside the secrets.
-    withheld = set(filter(None, map(_identity, [*private, default_file()])))
+    walker, withheld = Walker(project, note), _identities(private)
+
+    def walk(folder: Path, prefix: str) -> Iterator[Found]:
+        return (file for file in walker.files(folder, prefix) if not _is_private(file, withheld))
+
     found: dict[str, Found] = {}
+    named = {os.path.normpath(project / os.path.expanduser(entry)) for entry in entries}
     for entry in entries:
         for top in _expand(entry, project, withheld):
             name = str(top.relative_to(project)) if top.is_relative_to(project) else top.name
-            for file in _find(top, name, project, withheld):
+            files = _find(top, name, walk)
+            if not files and str(top) in named and _is_all_ignored(top, walker):
+                note(f"`files` names {name}, which git ignores, so none of it is sent. To send it, write `{name}/**`.")
+            for file in files:
                 if found.setdefault(file[0], file)[1] != file[1]:
                     raise FleetError("files", f"two of the `files` would both become {file[0]}", "rename one")
-    return _hashed([found[name] for name in sorted(found)], str(project), *entries)
+    ordered = [found[name] for name in sorted(found)]
+    if risky := [file for file in _likely_secrets(ordered) if file[1] not in named]:
+        note(f"`files` sends {_listed(risky)}, which may hold secrets. Have git ignore it, or list it by name.")
+    return _hashed(ordered, str(project), *entries)

@@ -1,6 +1,8 @@
 """The agent's replies, once they are validated. A host is someone else's machine, so amounts have limits."""
 
-from msgspec import Struct
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from fleetctl.model import Amount, Name, Notes, Short, Snapshot
 from fleetctl.report import Problem
@@ -64,7 +66,10 @@ class FoundFile(Struct, frozen=True):
     name: str
     size: Amount
     mtime_s: Amount
-    executable: bool
+    mode: Annotated[int, Meta(ge=0, le=0o777)] = 0o666
+    kind: Literal["file", "folder_link", "broken_link", "special"] = "file"
+    path: Annotated[str, Meta(max_length=16_000)] = ""
+    real_path: Annotated[str, Meta(max_length=16_000)] | None = None
 
 
 class FileChunk(Struct, frozen=True):

@@ -80,15 +80,22 @@ class Session:
         shown = visit.snapshot and self.selection.shows(visit.host, visit.snapshot)
         return list(dict.fromkeys([*visit.problems, *visit.uncounted(), *(visit.gpu_problems() if shown else ())]))
 
+    def private_files(self) -> set[Path]:
+        """The inventory, and the secret files and SSH keys that it names."""
+        stores = (store.argument for store in self.inventory.secret_stores if store.kind == "file")
+        keys = {self.inventory.ssh.key, *(host.login.key for host in self.listing.hosts)}
+        return {self.inventory.path, *map(Path, filter(None, (*stores, *keys)))}
+
+    def _note_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
     def read_files(self, program: Program) -> list[LocalFile]:
         """List and hash a program's `files`. The inventory, the secret files and the SSH keys are left out."""
         if not program.files:
             return []
-        stores = (store.argument for store in self.inventory.secret_stores if store.kind == "file")
-        keys = {self.inventory.ssh.key, *(host.login.key for host in self.listing.hosts)}
-        private = {self.inventory.path, *map(Path, filter(None, (*stores, *keys)))}
         try:
-            return manifest.collect(program.files, self.inventory.path.parent, private)
+            return manifest.collect(program.files, self.inventory.path.parent, self.private_files(), self._note_once)
         except FleetError as error:
             raise FleetError(error.code, f"the files of {program.name}: {error.message}", error.fix) from None
 

@@ -83,7 +83,12 @@ def test_pull_gives_each_host_a_folder(lab, ctl):
         )
         host.path("/srv/out/deep/blob").write_bytes(blob)
         host.run("find /srv/out -type f -exec touch -d yesterday {} +")
-    assert codes(ctl.json("pull", "/srv/out", "got", status=1)) == [("nc-003", "no_file")]
+    assert sorted(ctl.json("pull", "/srv/out", "got")["notes"]) == [
+        "nc-001, nc-002: Left out pipes, sockets and devices: out/pipe.",
+        "nc-001, nc-002: Links to folders are not followed: out/root. To copy one, pull it by its own name.",
+        "nc-003: There is no /srv/out.",
+    ]
+    assert codes(ctl.json("pull", "/srv/out", "got", "nc-003", status=1)) == [("nc-003", "no_file")]
     got = ctl.folder / "got"
     assert sorted(str(path.relative_to(got / "nc-002")) for path in (got / "nc-002").rglob("*") if path.is_file()) == [
         "out/deep/blob",
@@ -94,3 +99,63 @@ def test_pull_gives_each_host_a_folder(lab, ctl):
     assert ((got / "nc-001/out/deep/blob").read_bytes(), (got / "nc-002/out/who.txt").read_text()) == (blob, "nc-002\n")
     assert ctl.json("pull", "/srv/out", "got", "nc-001")["results"][0]["files"] == []
     assert ctl.json("pull", "/srv/out/w*.txt", "got", "nc-001")["results"][0]["files"] == ["who.txt"]
+
+
+def test_pull_updates_a_file_and_never_overwrites_it_with_another(lab, ctl):
+    host = lab.add()
+    ctl.write(host)
+    got = ctl.folder / "got/nc-048"
+
+    def pull(script, remote="runs/*/m.txt"):
+        host.run(f"cd; {script}")
+        notes = ctl.json("pull", remote, "got")["notes"]
+        return {str(path.relative_to(got)): path.read_text() for path in got.rglob("*") if path.is_file()}, notes
+
+    assert pull("mkdir -p runs/{a,b}; printf a >runs/a/m.txt; touch -d @9 runs/a/m.txt") == ({"m.txt": "a"}, [])
+    # The second file has the size and the time of the first.
+    assert pull("rm runs/a/m.txt; printf b >runs/b/m.txt; touch -d @9 runs/b/m.txt") == (
+        {"m.txt": "a", "b/m.txt": "b"},
+        ["nc-048: Other files have the usual names here, so /root/runs/b/m.txt is b/m.txt."],
+    )
+    assert pull("printf b2 >runs/b/m.txt")[0] == {"m.txt": "a", "b/m.txt": "b2"}
+    assert pull("printf a2 >runs/a/m.txt; ln -s runs/a last", "last/m.txt") == ({"m.txt": "a2", "b/m.txt": "b2"}, [])
+    (got / "a").mkdir()
+    (got / "a/m.txt").write_text("mine")
+    assert pull("true") == (
+        {"m.txt": "a2", "a/m.txt": "a2", "a/m.txt.~1~": "mine", "b/m.txt": "b2"},
+        ["nc-048: Files that were here already, and differ, are kept as a/m.txt.~1~."],
+    )
+    # These two names are written alike here, and `b` is a folder here.
+    files, _ = pull("mkdir odd; printf 1 >$'odd/x\\n'; printf 2 >odd/x%0A; printf 3 >odd/b", "odd/*")
+    assert (files["x%0A"], files["odd/x%0A"], files["odd/b"]) == ("1", "2", "3")
+
+
+def test_pull_keeps_modes_and_does_not_take_a_locked_folder_for_a_missing_one(lab, ctl):
+    host = lab.add()
+    ctl.write(host)
+    host.run("mkdir /root/out; cd /root/out; for m in 600 400 700 644; do echo >$m; chmod $m $m; touch -d @9 $m; done")
+    host.run("ln -s gone /root/out/link")
+    assert "links that lead nowhere: out/link" in ctl("pull", "out", "got").stdout
+    pulled = ctl.folder / "got/nc-048/out"
+    modes = {path.name: f"{path.stat().st_mode & 0o777:o}" for path in pulled.iterdir()}
+    assert modes == {mode: mode for mode in ("600", "400", "700", "644")}
+    host.run("chmod 600 /root/out/644; chmod 700 /root/out")
+    assert ctl.json("pull", "out", "got")["results"][0]["files"] == []
+    assert (pulled / "644").stat().st_mode & 0o777 == 0o600
+    ctl.write(host, ssh={"user": "dev"})
+    assert "Permission denied" in ctl("pull", "/root/out/600", "got", status=1).stderr
+
+
+def test_push_leaves_private_files_out_of_a_folder_and_sends_what_is_named(lab, ctl):
+    host = lab.add()
+    for name in ("key", "other-key"):
+        (ctl.folder / name).write_bytes(lab.key.read_bytes())
+    (ctl.folder.parent / "config").write_text(f"IdentityFile {ctl.folder}/other-key\n")
+    ctl.write(host, ssh={"key": "key", "config": "../config"})
+    (ctl.folder / "data").mkdir()
+    for name, text in {".env": "A=1", ".gitignore": "data/", "a.py": "", "data/x": "", "data/.env": ""}.items():
+        (ctl.folder / name).write_text(text)
+    assert "Left out as private: .env, inventory.yaml, key, other-key." in ctl("push", ".", "/srv/to").stdout
+    assert sorted(os.listdir(host.path("/srv/to"))) == [".gitignore", "a.py"]
+    assert ctl.json("push", "data", "/srv/to/")["results"][0]["files"] == ["x"]
+    assert ctl.json("push", ".env", "/srv/to/")["results"][0]["files"] == [".env"]

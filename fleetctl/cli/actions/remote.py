@@ -55,11 +55,11 @@ def push_files(local: str, remote: str, selectors: Names, dry_run: bool) -> int:
     report, results = with_controller(
         lambda controller: copy.push(controller, Selection(selectors), local, remote, dry_run), "Sending"
     )
-    return print_report(report, lambda _, width: copies(results, "to", report.dry_run, width), results=results)
+    return print_report(report, lambda _, width: copies(results, "to", report, width), results=results)
 
 
 def pull_files(remote: str, local: str, selectors: Names, dry_run: bool) -> int:
     report, results = with_controller(
         lambda controller: copy.pull(controller, Selection(selectors), remote, local, dry_run), "Fetching"
     )
-    return print_report(report, lambda _, width: copies(results, "from", report.dry_run, width), results=results)
+    return print_report(report, lambda _, width: copies(results, "from", report, width), results=results)

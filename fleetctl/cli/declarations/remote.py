@@ -49,8 +49,9 @@ def ssh(host: str, command: Names, dry_run: bool) -> None:
 def push(local: str, remote: str, selectors: Names, dry_run: bool) -> int:
     """Copy a file or a folder to every host.
 
-    LOCAL becomes REMOTE, or goes inside it if REMOTE ends with a slash. Only files that differ are sent. .git and
-    what git ignores stay behind, and nothing on the hosts is deleted.
+    LOCAL becomes REMOTE, or goes inside it if REMOTE ends with a slash. Only files that differ are sent, and
+    nothing on the hosts is deleted. A folder goes without .git, what git ignores in it, .env, the inventory, and its
+    secret files and SSH keys. To send one of those, name it.
     """
     from fleetctl.cli.actions.remote import push_files
 
@@ -67,7 +68,8 @@ def push(local: str, remote: str, selectors: Names, dry_run: bool) -> int:
 def pull(remote: str, local: str, selectors: Names, dry_run: bool) -> int:
     """Copy files from every host, into LOCAL/HOST/.
 
-    REMOTE is a file, a folder or a quoted glob. Files that are here already, by size and time, are left out.
+    REMOTE is a file, a folder or a quoted glob. Files that are here already, by size and time, are left out. A
+    file is never overwritten with a different one: both are kept, and a note says where.
     """
     from fleetctl.cli.actions.remote import pull_files
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fleetctl.cli.render.lines import Line, hanging, stacked
 from fleetctl.commands.copy import Copied
 from fleetctl.commands.execute import Output
+from fleetctl.report import Report
 from fleetctl.text import count, plain, some
 
 
@@ -37,7 +38,7 @@ def _shared_output(group: Sequence[Output], width: int | None) -> list[Line]:
     return lines + [[(text, "")] for text in first.lines]
 
 
-def copies(results: Sequence[Copied], direction: str, dry_run: bool, width: int | None) -> list[Line]:
+def copies(results: Sequence[Copied], direction: str, report: Report, width: int | None) -> list[Line]:
     groups: dict[tuple[str, ...], list[Copied]] = collections.defaultdict(list)
     for result in sorted(results, key=lambda result: result.host):
         groups[result.files].append(result)
@@ -45,6 +46,6 @@ def copies(results: Sequence[Copied], direction: str, dry_run: bool, width: int 
     for names, members in groups.items():
         hosts, size = some([member.host for member in members]), sum(member.bytes for member in members)
         amount = f"{size / 1e6:,.1f} MB" if size >= 100_000 else count(size, "byte")
-        what = f"{'Would copy' if dry_run else 'Copied'} {plain(some(names, 3))} {direction} {hosts} ({amount})."
+        what = f"{'Would copy' if report.dry_run else 'Copied'} {plain(some(names, 3))} {direction} {hosts} ({amount})."
         lines += hanging([], what if names else f"Nothing differs on {hosts}.", width)
-    return lines
+    return lines + [line for note in report.notes for line in hanging([], [(plain(note), "yellow")], width)]
