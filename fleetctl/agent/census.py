@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from . import RequestError, adopt, pool_history, procs
+from . import RequestError, adopt, pool_history, procs, unsaved
 from .environment import host_path
 from .gpus import read_gpus
 from .records import Records
@@ -40,8 +40,10 @@ def record_and_keeper(records: Records, name: str) -> tuple[Json, list[int] | No
     while record is not None:
         if record["boot"] != procs.boot_id():
             return {**record, "roots": [], "keeper": None}, None
-        if procs.alive(record["keeper"]):
-            return record, record["keeper"]
+        keeper = procs.alive(record["keeper"])
+        if keeper:
+            result = unsaved.read(keeper)
+            return (result, None) if result else (record, record["keeper"])
         # The keeper may have updated the record and exited after we read it, so read it again.
         again = records.read(name)
         if again == record:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import RequestError, pool_history, procs
+from . import RequestError, pool_history, procs, unsaved
 from .census import occupant_from_record, record_and_keeper
 from .launch import Launcher, StartupCheck
 
@@ -62,7 +62,7 @@ class Changes:
         asked = [spec for spec in self._request["stops"] if spec["intent"] == "stop" and workers[spec["name"]].keeper]
         unsure = [spec for spec in asked if not any(map(procs.alive, workers[spec["name"]].record["roots"]))]
         for _ in self._link.polls(1):
-            if not any(procs.alive(self._stopping[spec["name"]]) for spec in unsure):
+            if not any(unsaved.at_work(self._stopping[spec["name"]]) for spec in unsure):
                 break
         for spec in unsure:
             record, keeper = record_and_keeper(self._before.records, spec["name"]) or (None, None)
@@ -92,9 +92,9 @@ class Changes:
         recorded = [self._before.workers[name].record.get("stop_timeout_s", 0) for name in self._stopping]
         longest_s = max([0, *recorded, *(spec["stop_timeout_s"] for spec in self._request["stops"])])
         for _ in self._link.polls(min(wait_s, longest_s + _KILL_WAIT_S)):
-            if not any(map(procs.alive, self._stopping.values())):
+            if not any(map(unsaved.at_work, self._stopping.values())):
                 break
-        self._outcomes.update({name: {"ok": not procs.alive(keeper)} for name, keeper in self._stopping.items()})
+        self._outcomes.update({name: {"ok": not unsaved.at_work(keeper)} for name, keeper in self._stopping.items()})
 
     def outcomes(self, after: Census) -> dict[str, Outcome]:
         """A keeper that was killed is gone without having stopped its worker, so the new count has the last word."""

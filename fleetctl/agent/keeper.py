@@ -12,8 +12,9 @@ import select
 import signal
 import time
 
-from . import RequestError, procs
+from . import RequestError, procs, unsaved
 from .shell_report import DESCRIPTOR, MAX_NOTES, ShellReport
+from .stop_order import StopOrder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ SIGNALS = {*INTENTS.values(), GIVE_WAY, signal.SIGCHLD, signal.SIGINT, signal.SI
 
 FIRST_DELAY_S, LONGEST_DELAY_S, GOOD_RUN_S = 1.0, 300.0, 600.0
 _LEFTOVER_GRACE_S = 5.0
+_WRITE_RETRY_S = 1.0  # A replacement waits 2 s for the name's lock, so this must be shorter.
 _NO_BASH = "this host has no bash, so a failing line, a failing stage of a pipeline or a stray `&` goes unnoticed"
 
 
@@ -58,6 +60,8 @@ class TreeStopper:
         self.record = record
         self.intent: str | None = record.get("intent")
         self.asked_to_give_way = False
+        self.write_failed = False
+        """The record on disk is out of date, because the disk would not take the last change."""
         self.output: int | None = None
         self.report_pipe: int | None = None
         self._signal_pipe, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -102,19 +106,44 @@ class TreeStopper:
         if changes.get("state", self.record["state"]) != self.record["state"]:
             changes["since"] = time.time()
         self.record.update(changes)
+        self.write_failed = False
         try:
             if not self.owns_record():
                 return False
             self.records.update(self.record)
         except OSError:
+            self.write_failed = True
             return False
         return True
+
+    def save_result(self, **changes: object) -> None:
+        """Write the last record. If the disk is full or read-only, keep the record until it can be written."""
+        self.save(roots=[], **changes)
+        if not self.write_failed:
+            return
+        unsaved.publish(self.record)
+        writer, self.intent = self.recorded_keeper(), None
+        # SIGTERM still ends the keeper, so that it does not hold up a shutdown.
+        while self.write_failed and self.intent != "vacate":
+            self.intent = None
+            self.sleep(_WRITE_RETRY_S)
+            if writer and self.recorded_keeper() not in (writer, None):
+                return  # A later stop has written its own result.
+            self.save()
+
+    def recorded_keeper(self) -> list[int] | None:
+        try:
+            return (self.records.read(self.record["name"]) or {}).get("keeper")
+        except (RequestError, OSError):
+            return None
 
     def owns_record(self) -> bool:
         try:
             stored = self.records.read(self.record["name"])
         except RequestError:
             return False
+        except OSError:
+            return True  # The disk is failing. The lock on the name still keeps other launches out.
         return stored is not None and stored["launch"] == self.record["launch"]
 
     def live_processes(self, known: list[procs.Process]) -> list[procs.Process]:
@@ -124,16 +153,17 @@ class TreeStopper:
         return [process for process in tree.values() if process.pid != os.getpid()]
 
     def end_tree(self, grace_s: float) -> None:
-        """Send SIGTERM to every process, since wrappers do not forward it.
+        """Send SIGTERM once to every process, since wrappers do not forward it. After `grace_s`, send SIGKILL.
 
-        After `grace_s`, send SIGKILL until all are gone.
+        A program's helpers get SIGTERM when it has ended, or else when half of the time has passed.
         """
         remaining = self.live_processes([])
+        order, deadline, interval = StopOrder(remaining), time.monotonic() + grace_s, 0.01
         for process in remaining:
-            procs.send(process.identity, signal.SIGTERM)
             procs.send(process.identity, signal.SIGCONT)
-        deadline, interval = time.monotonic() + grace_s, 0.01
         while remaining:
+            for process in order.take_turn(remaining, patient=time.monotonic() < deadline - grace_s / 2):
+                procs.send(process.identity, signal.SIGTERM)
             if time.monotonic() >= deadline:
                 for process in remaining:
                     procs.send(process.identity, signal.SIGKILL)
@@ -146,8 +176,10 @@ class TreeStopper:
 
     def record_ending(self) -> None:
         self.sleep(0)
-        if self.intent != "retire":
-            self.save(state="stopped" if self.intent == "stop" else "lost", intent=self.intent, roots=[])
+        if self.intent == "stop":
+            self.save_result(state="stopped", intent=self.intent)
+        elif self.intent != "retire":
+            self.save(state="lost", intent=self.intent, roots=[])  # Without a keeper it is lost, written or not.
         elif self.owns_record():
             os.unlink(self.records.path(self.record["name"]))
 
@@ -181,7 +213,7 @@ class Keeper(TreeStopper):
             self.record["failures"] = 0 if succeeded else failures
             policy, limit = self.spec["restart"], self.spec["max_restarts"]
             if policy == "never" or (succeeded and policy != "always") or (limit is not None and failures > limit):
-                self.save(state="finished" if succeeded else "failed", roots=[])
+                self.save_result(state="finished" if succeeded else "failed")
                 return
             delay_s = backoff_s(failures, os.urandom(1)[0] / 255)
             self.log.note(f"restarting in {delay_s:.0f} s")
@@ -194,8 +226,11 @@ class Keeper(TreeStopper):
     def wait_between_runs(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         self.sleep(0)
-        while self.intent is None and time.monotonic() < until:
-            self.sleep(until - time.monotonic())
+        # A command cannot start unrecorded, and a try would use up a restart, so this also waits for the disk.
+        while self.intent is None and (time.monotonic() < until or self.write_failed):
+            self.sleep(_WRITE_RETRY_S if self.write_failed else until - time.monotonic())
+            if self.write_failed:
+                self.save()
             if self.asked_to_give_way and self.record["state"] == "backoff":
                 self.intent = self.intent or "vacate"
 

@@ -37,7 +37,7 @@ def readlink(path: str) -> str | None:
 
 
 class Process:
-    __slots__ = ("dead", "dying", "forked", "name", "parent", "pid", "session", "ticks")
+    __slots__ = ("dead", "dying", "forked", "handles_sigterm", "name", "parent", "pid", "session", "ticks")
 
     def __init__(self, pid: int, stat: bytes) -> None:
         # The name may hold spaces and brackets of its own.
@@ -50,6 +50,8 @@ class Process:
         self.dead = fields[0] in b"ZX" and int(fields[17]) <= 1
         self.forked = bool(int(fields[6]) & _PF_FORKNOEXEC)
         self.dying = bool(int(fields[6]) & _PF_EXITING or int(fields[28]) & 1 << signal.SIGKILL - 1)
+        # It has a handler, or it blocks the signal in order to wait for it.
+        self.handles_sigterm = bool((int(fields[29]) | int(fields[31])) & 1 << signal.SIGTERM - 1)
 
     @property
     def identity(self) -> list[int]:

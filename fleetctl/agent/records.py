@@ -110,5 +110,9 @@ class Records:
         try:
             self.write(record)
         except OSError:
-            with open(self.path(record["name"]), "r+b", buffering=0) as file:
-                file.write(json.dumps({**record, "version": FORMAT}).encode().ljust(os.fstat(file.fileno()).st_size))
+            path, data = self.path(record["name"]), json.dumps({**record, "version": FORMAT}).encode()
+            # Make room with spaces first, so that a record that outgrows its block is not left half written.
+            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                file.write(b" " * (len(data) - os.fstat(file.fileno()).st_size))
+            with open(path, "r+b", buffering=0) as file:
+                file.write(data.ljust(os.fstat(file.fileno()).st_size))

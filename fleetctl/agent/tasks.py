@@ -6,7 +6,7 @@ import os
 import stat
 import time
 
-from . import RequestError, procs
+from . import RequestError, procs, unsaved
 from .census import record_and_keeper
 from .environment import host_path
 from .launch import Launcher
@@ -30,7 +30,7 @@ def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
         record, keeper = record_and_keeper(records, key) or ({"roots": []}, None)
         watched.append([keeper] if keeper else record["roots"])
     for _ in link.polls(wait_s, longest_s=0.05):
-        if not all(any(map(procs.alive, identities)) for identities in watched):
+        if not all(any(map(unsaved.at_work, identities)) for identities in watched):
             return True
         if link.interrupted:
             break

@@ -91,6 +91,16 @@ class OpenFile(End):
             self.inode.locker = None
 
 
+class MemoryFile(End):
+    """A file that needs no disk."""
+
+    def __init__(self, inode):
+        self.inode = inode
+
+    def write(self, data):
+        self.inode.data += data
+
+
 class Process:
     def __init__(self, machine, role, parent=None, body=None, uid=UID):
         """Without a body it only exists. `role`, `order` and `asked` are for the observer alone."""

@@ -8,7 +8,7 @@ from types import MappingProxyType, SimpleNamespace
 
 from tests.sim import kernel, programs
 from tests.sim.clock import Time
-from tests.sim.kernel import HOME, UID, End, Inode, OpenFile, Process, Reader, Writer
+from tests.sim.kernel import HOME, UID, End, Inode, MemoryFile, OpenFile, Process, Reader, Writer
 
 _FOLDER = SimpleNamespace(st_uid=UID, st_mode=0o040700)
 _FIXED = {"/etc/machine-id": b"0123abcd\n", "/proc/self/mounts": b"/dev/root / ext4 rw 0 0\n"}
@@ -43,6 +43,8 @@ def _content(path):
     if path.endswith("/boot_id"):
         return f"{machine.name}-{machine.boots}\n".encode()
     process, what = _process(path), path.rpartition("/")[2]
+    if path.endswith("/fd/0"):
+        return process.descriptors[0].inode if process.alive else b""
     if what == "stat":
         return process.stat()
     words = process.argv if what == "cmdline" else map("=".join, process.env.items())
@@ -192,6 +194,8 @@ class Os:
         me, machine = kernel.current, kernel.current.machine
         if path == os.devnull:
             return me.hold(End())
+        if path == "/dev/shm":
+            return me.hold(MemoryFile(Inode(next(machine.inodes))))
         me.check()
         if path not in machine.files:
             if not flags & os.O_CREAT or Path.dirname(path) not in machine.folders:
