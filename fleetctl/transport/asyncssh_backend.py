@@ -100,10 +100,15 @@ class AsyncsshBackend:
     async def _log_in(
         self, endpoint: Endpoint, tunnel: Connection | None, instance: str | None, name: str, timeout_s: float
     ) -> Connection:
-        keys = await self._identities.offer(endpoint)
+        try:
+            keys, no_key = await self._identities.offer(endpoint), None
+        except FleetError as error:
+            if endpoint.key:
+                raise
+            keys, no_key = [], error  # The server may need none, as with Tailscale SSH.
         expected = self._trust.expect(endpoint, instance, name)
 
-        async def connect() -> Connection:
+        async def connect(client: FastAuthClient) -> Connection:
             return await asyncssh.connect(
                 endpoint.address,
                 endpoint.port,
@@ -113,8 +118,8 @@ class AsyncsshBackend:
                 # asyncssh treats a proxy command's stderr as SSH data, and disconnects when it closes. So the command's
                 # stderr is discarded, and the shell keeps its own open.
                 proxy_command=endpoint.proxy_command and ["sh", "-c", f"({endpoint.proxy_command}\n) 2>/dev/null; :"],
-                client_keys=keys,
-                client_factory=lambda: FastAuthClient(expected.accepts, keys),
+                client_keys=keys or None,  # An empty list would make asyncssh load its own default keys.
+                client_factory=lambda: client,
                 known_hosts=(expected.keys, expected.authorities, expected.revoked),
                 server_host_key_algs=expected.algorithms(),
                 # AES-GCM runs in one call to OpenSSL, where asyncssh's ChaCha20 takes several a packet.
@@ -130,8 +135,9 @@ class AsyncsshBackend:
         try:
             async with asyncio.timeout(timeout_s):
                 for attempt_number in range(1, logins.ATTEMPTS + 1):
+                    client = FastAuthClient(expected.accepts, keys)
                     try:
-                        connection = await connect()
+                        connection = await connect(client)
                         break
                     except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
                         if attempt_number == logins.ATTEMPTS:
@@ -140,7 +146,9 @@ class AsyncsshBackend:
         except asyncssh.HostKeyNotVerifiable as error:
             raise expected.refusal(error) from None
         except (asyncssh.Error, OSError, ValueError) as error:
-            raise self._explain(error, endpoint, timeout_s) from None
+            refused = isinstance(error, asyncssh.PermissionDenied)
+            failure = no_key if no_key and refused else self._explain(error, endpoint, timeout_s)
+            raise logins.with_banner(failure, client.banner, isinstance(error, TimeoutError)) from None
         try:
             expected.confirm()
         except FleetError:

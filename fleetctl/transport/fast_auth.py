@@ -14,13 +14,22 @@ from typing import Any
 import asyncssh
 from asyncssh.packet import Boolean, String
 
+from fleetctl.transport.identities import is_hardware_key
+
+_MOST_BANNER_CHARACTERS = 4000
+
 
 class FastAuthClient(asyncssh.SSHClient):
     def __init__(self, accepts: Callable[[asyncssh.SSHKey], bool], keys: Sequence[asyncssh.SSHKeyPair]) -> None:
         self._accepts = accepts
-        # An SSH agent may ask for a touch or a confirmation for each signature, so its keys keep the usual two steps.
-        self._file_keys = [key for key in keys if key.get_key_type() == "local"]
+        # An SSH agent or a hardware key may ask for a touch, or fail to sign, so those keys keep the usual two steps.
+        self._file_keys = [key for key in keys if key.get_key_type() == "local" and not is_hardware_key(key.algorithm)]
         self._tried_none = False
+        self.banner = ""
+        """What the server has said before the login. Tailscale SSH sends a link there, and waits for a visit to it."""
+
+    def auth_banner_received(self, msg: str, lang: str) -> None:
+        self.banner = (self.banner + msg)[-_MOST_BANNER_CHARACTERS:]
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         return self._accepts(key)

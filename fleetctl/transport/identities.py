@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import asyncssh
+import asyncssh.sk
 
 from fleetctl.errors import FleetError
 from fleetctl.transport.ssh_config import Endpoint
@@ -56,6 +57,11 @@ class Identities:
             public = _public_data(path) if agent_keys else None
             through_agent = [key for key in agent_keys if key.key_public_data == public]
             loaded = None if through_agent and path.endswith(".pub") else self._load(path)
+            if isinstance(loaded, asyncssh.SSHKey) and is_hardware_key(loaded.algorithm):
+                # The SSH agent can reach the device. asyncssh can only if the package fido2 is installed.
+                through_agent = [key for key in agent_keys if key.key_public_data == loaded.public_data]
+                if through_agent or not asyncssh.sk.sk_available:
+                    loaded = None
             keys += _pairs(loaded, path, endpoint) if isinstance(loaded, asyncssh.SSHKey) else through_agent
         offered = {key.public_data for key in keys}
         if not only_named:
@@ -63,12 +69,16 @@ class Identities:
         locked = [path for path in paths if self._needs_passphrase(path)]
         if not keys and locked and self._ask and (passphrase := self._ask(locked[0])):
             self._files[locked[0]] = loaded = _read_key(locked[0], passphrase)
-            keys = _pairs(loaded, locked[0], endpoint) if isinstance(loaded, asyncssh.SSHKey) else []
+            if isinstance(loaded, asyncssh.SSHKey):
+                return self._choose(paths, only_named, agent_keys, endpoint)
         if keys:
             return keys
         if locked:
             fix = f"run `ssh-add {locked[0]}`; cron has no SSH agent, and needs a key without a passphrase"
             return FleetError("ssh_key", f"{self._why_unusable(locked[0])}, and no SSH agent holds it", fix)
+        if hardware := [path for path in paths if isinstance(self._files.get(path), asyncssh.SSHKey)]:
+            message = f"the key {hardware[0]} is a hardware key, and no SSH agent holds it"
+            return FleetError("ssh_key", message, f"run `ssh-add {hardware[0]}`, or set `via: openssh`")
         if len(paths) == 1:
             return FleetError("ssh_key", self._why_unusable(paths[0]), "set `key:` to a private key")
         return FleetError("ssh_key", "there is no SSH key to log in with", "set `key:` under `ssh`, or run `ssh-add`")
@@ -108,6 +118,10 @@ class Identities:
     def close(self) -> None:
         for agent in self._agents:
             agent.close()
+
+
+def is_hardware_key(algorithm: bytes) -> bool:
+    return algorithm.startswith(b"sk-")
 
 
 def _read_key(path: str, passphrase: str | None) -> asyncssh.SSHKey | _UnusableKey:

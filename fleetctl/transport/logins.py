@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from fleetctl.errors import FleetError
 from fleetctl.inventory.hosts import parse_target
 from fleetctl.model import Login, Route
+from fleetctl.text import plain
 from fleetctl.transport.pipes import Unreachable
 from fleetctl.transport.ssh_config import Endpoint, Resolver
 
 ATTEMPTS = 6
 """By default, sshd drops connections at random while more than ten are logging in, so dropped ones are retried."""
 _MAX_HOPS = 8
+_BANNER_SHOWN = 300
 
 
 class Dropped(Unreachable):
@@ -60,6 +62,17 @@ def refused(user: str, locked_key: str | None) -> FleetError:
     fix = "set `user:` and `key:` under `ssh`, and add that key to the host's authorized_keys"
     hint = f"; if {locked_key} has a passphrase, run `ssh-add {locked_key}`" if locked_key else ""
     return FleetError("auth", f"the host refused our SSH key for the user {user}", fix + hint)
+
+
+def with_banner(error: FleetError, banner: str, timed_out: bool) -> FleetError:
+    """Add what the server said before the login. Its end is kept, since a link or a reason follows any legal notice."""
+    said = " ".join(plain(banner).split())
+    if not said:
+        return error
+    said = said if len(said) <= _BANNER_SHOWN else "..." + said[-_BANNER_SHOWN:]
+    message = f"{error.message}; the server said: {said}"
+    fix = "do what the server asks, or run `ssh HOST true` once and follow it there" if timed_out else error.fix
+    return Unreachable(message, fix) if fix and isinstance(error, Unreachable) else FleetError(error.code, message, fix)
 
 
 def no_answer(timeout_s: float) -> Unreachable:
