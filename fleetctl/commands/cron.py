@@ -4,10 +4,9 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,8 +21,11 @@ from fleetctl.report import Problem, Report
 from fleetctl.store import history
 from fleetctl.text import excerpt
 from fleetctl.timers import scheduler_for
+from fleetctl.timers.crontab import run_detached
 
 T = TypeVar("T")
+_Run = Callable[[Sequence[str]], tuple[bytes, bytes]]
+"""Runs fleetctl with these arguments, and returns its stdout and stderr."""
 
 # These variables are copied into the timer's entry. They hold only locations: a crontab must never hold a secret.
 _COPIED_VARIABLES = (
@@ -60,6 +62,8 @@ class Installation(Struct, frozen=True):
     entry: str
     problems: tuple[Problem, ...]
     """What would make every pass fail. If there are any, nothing was installed."""
+    warning: str | None
+    """Why the entry would not run for now."""
 
 
 class LastPass(Struct, frozen=True):
@@ -71,6 +75,7 @@ class LastPass(Struct, frozen=True):
 class Schedule(Struct, frozen=True):
     entry: str | None
     last_pass: LastPass | None
+    warning: str | None
 
 
 class _SecretList(Struct, frozen=True):
@@ -89,24 +94,31 @@ def install(
     if not inventory.pools:
         raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
     scheduler = scheduler_for(inventory.path)
-    bare = scheduler.bare_environment()
-    extra = _extra_environment(inventory, bare)
+    extra = _extra_environment(inventory, scheduler.bare_environment())
     # -P keeps a folder called fleetctl in the home folder from shadowing the package.
     fleetctl = [sys.executable, "-P", "-m", "fleetctl", "-i", str(inventory.path)]
     filters = [f"--pool={name}" for name in pools] + [f"--gpu={model}" for model in gpus]
     entry = scheduler.entry([*fleetctl, "rebalance", "--quiet", *filters, *selectors], extra, every_s)
     scheduler.installed()  # If the schedule cannot be read, fail now and not after the slow check of the hosts.
-    problems = _blocking_problems(fleetctl, selectors, bare | extra)
+
+    def as_timer(arguments: Sequence[str]) -> tuple[bytes, bytes]:
+        return scheduler.try_out([*fleetctl, *arguments], extra)
+
+    def as_user(arguments: Sequence[str]) -> tuple[bytes, bytes]:
+        return run_detached([*fleetctl, *arguments], os.environ)
+
+    problems = _blocking_problems(selectors, as_timer, as_user)
     if not problems and not dry_run:
         scheduler.replace(entry)
-    return Installation(scheduler.name, entry, _with_timer_fixes(problems, inventory, fleetctl, bare | extra))
+    return Installation(scheduler.name, entry, _with_timer_fixes(problems, inventory, as_timer), scheduler.warning())
 
 
 def show(inventory_path: Path) -> Schedule:
-    entry = scheduler_for(inventory_path).installed()
+    scheduler = scheduler_for(inventory_path)
+    entry = scheduler.installed()
     with history.opened(inventory_path) as records:
         last = records.last_pass()
-    return Schedule(entry, LastPass(*last) if last else None)
+    return Schedule(entry, LastPass(*last) if last else None, scheduler.warning() if entry else None)
 
 
 def remove(inventory_path: Path, dry_run: bool) -> str | None:
@@ -143,26 +155,24 @@ def _extra_environment(inventory: Inventory, bare: Mapping[str, str]) -> dict[st
     return env | ({"PATH": ":".join([bare["PATH"], *folders])} if folders else {})
 
 
-def _run_json(argv: Sequence[str], env: Mapping[str, str], document: type[T]) -> T:
-    """Run a fleetctl command in `env`, and decode the JSON that it prints."""
-    # In a new session it has no terminal, so it cannot prompt for a passphrase, just as under a timer.
-    done = subprocess.run(argv, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+def _run_json(run: _Run, arguments: Sequence[str], document: type[T]) -> T:
+    """Run a fleetctl command, and decode the JSON that it prints."""
+    stdout, stderr = run(arguments)
     try:
-        return msgspec.json.decode(done.stdout, type=document)
+        return msgspec.json.decode(stdout, type=document)
     except msgspec.MsgspecError:
-        last_line = excerpt(done.stderr.strip().rpartition(b"\n")[2])
-        raise FleetError(
-            "cron", f"fleetctl does not start in a bare environment: {last_line}", "install it in a venv"
-        ) from None
+        last_line = excerpt(stderr.strip().rpartition(b"\n")[2])
+        fix = "install it in a venv" + ", outside Documents, Desktop and Downloads" * (sys.platform == "darwin")
+        raise FleetError("cron", f"fleetctl does not start in a bare environment: {last_line}", fix) from None
 
 
-def _run_doctor(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> Report:
-    return _run_json([*fleetctl, "doctor", "--json", "--", *selectors], env, Report)
+def _run_doctor(run: _Run, selectors: Sequence[str]) -> Report:
+    return _run_json(run, ["doctor", "--json", "--", *selectors], Report)
 
 
-def _blocking_problems(fleetctl: Sequence[str], selectors: Sequence[str], env: Mapping[str, str]) -> list[Problem]:
-    """Run `doctor` in `env`, and return what would fail every pass. Hosts that are down count only if all are."""
-    report = _run_doctor(fleetctl, selectors, env)
+def _blocking_problems(selectors: Sequence[str], as_timer: _Run, as_user: _Run) -> list[Problem]:
+    """Run `doctor` as the timer, and return what would fail every pass. Hosts that are down count only if all are."""
+    report = _run_doctor(as_timer, selectors)
     found = [error for error in report.errors if error.code in _BLOCKING_CODES]
     refused = [error for error in report.errors if error.code == "auth"]
     tried = [host for host in report.hosts if host.state != "skipped"]
@@ -170,19 +180,17 @@ def _blocking_problems(fleetctl: Sequence[str], selectors: Sequence[str], env: M
         return found or [error for error in report.errors if error.host]
     if refused:
         # A refused login is the timer's fault only if the same login works in the user's own environment.
-        here = _run_doctor(fleetctl, [error.host or "" for error in refused], os.environ)
+        here = _run_doctor(as_user, [error.host or "" for error in refused])
         found += [error for error in refused if any(h.name == error.host and h.state == "up" for h in here.hosts)]
     return found
 
 
-def _with_timer_fixes(
-    problems: Sequence[Problem], inventory: Inventory, fleetctl: Sequence[str], env: Mapping[str, str]
-) -> tuple[Problem, ...]:
+def _with_timer_fixes(problems: Sequence[Problem], inventory: Inventory, as_timer: _Run) -> tuple[Problem, ...]:
     """Replace the fixes that suit an interactive shell with ones that work for a timer."""
     missing: list[str] = []
     if any(problem.code == "secret_missing" for problem in problems):
         # A Problem does not name its secret, but `doctor` reports the missing ones in the inventory's order.
-        listed = _run_json([*fleetctl, "secret", "list", "--json"], env, _SecretList).secrets
+        listed = _run_json(as_timer, ["secret", "list", "--json"], _SecretList).secrets
         found = {secret.name for secret in listed if secret.store}
         missing = [name for name in inventory.secret_names() if name not in found]
     names = iter(missing)

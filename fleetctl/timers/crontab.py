@@ -1,15 +1,20 @@
 """Managing one marked line in the user's crontab, and leaving all other lines exactly as they are."""
 
+import contextlib
 import os
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from fleetctl import shell
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.text import excerpt
 
 _MAX_COMMAND_BYTES = 990
+_DAEMONS = {b"cron", b"crond", b"cronie", b"dcron", b"fcron", b"bcron-sched"}
+_SYSTEMD_CRON = "/lib/systemd/system-generators/systemd-crontab-generator"
+"""It turns crontabs into systemd's timers, so it has no daemon."""
 
 
 def times(every_s: float) -> str:
@@ -37,6 +42,21 @@ def _crontab(argument: str, text: bytes = b"") -> subprocess.CompletedProcess[by
         raise FleetError("cron", "there is no crontab program here", fix) from None
 
 
+def run_detached(argv: Sequence[str], env: Mapping[str, str]) -> tuple[bytes, bytes]:
+    """Run a command with no terminal, so that it cannot prompt for a passphrase. Returns its stdout and stderr."""
+    done = subprocess.run(argv, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+    return done.stdout, done.stderr
+
+
+def _process_names() -> dict[str, bytes]:
+    names = {}
+    for path in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(OSError):
+            if path.with_name("stat").read_bytes().rpartition(b") ")[2][:1] != b"Z":
+                names[path.parent.name] = path.read_bytes().strip()
+    return names
+
+
 class Crontab:
     name = "cron"
 
@@ -47,6 +67,21 @@ class Crontab:
         """The environment that cron gives a job."""
         user = shell.user_name()
         return {"HOME": os.path.expanduser(f"~{user}"), "LOGNAME": user, "PATH": "/usr/bin:/bin", "SHELL": "/bin/sh"}
+
+    def try_out(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[bytes, bytes]:
+        """Run a command once as the timer would, with `env` added. Returns its stdout and stderr."""
+        return run_detached(argv, {**self.bare_environment(), **env})
+
+    def warning(self) -> str | None:
+        """Why an installed entry would not run."""
+        names = _process_names()
+        # If process 1 is hidden, so are root's other processes, and nothing can be said.
+        if "1" not in names or _DAEMONS & set(names.values()) or os.path.exists(_SYSTEMD_CRON):
+            return None
+        return (
+            "No cron daemon is running, so no pass will run. Start one (`service cron start`), "
+            "or keep `fleetctl rebalance --every 5m` running instead."
+        )
 
     def entry(self, argv: Sequence[str], env: Mapping[str, str], every_s: float) -> str:
         settings = ["/usr/bin/env", *(f"{name}={value}" for name, value in env.items())] if env else []

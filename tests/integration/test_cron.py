@@ -21,8 +21,10 @@ for folder in /var/spool/cron /run /etc/cron.d; do mount -t tmpfs tmpfs $folder;
 mkdir -m 1730 /var/spool/cron/crontabs
 mount --bind "$1/nothing" /etc/crontab
 mount --bind "$1/passwd" /etc/passwd
+/usr/sbin/cron -f &
+echo $! >/run/test-cron.pid
 echo ready
-exec /usr/sbin/cron -f
+exec sleep infinity
 """
 THEIRS = b'# caf\xe9  \nMAILTO=""\n\n@yearly true # fleetctl:someone-elses\n'
 
@@ -132,3 +134,42 @@ def test_the_launch_agents_plist(home):
         "RunAtLoad": True,
         "LimitLoadToSessionType": "Aqua",
     }
+
+
+def test_a_missing_cron_daemon_is_reported_and_the_line_is_still_installed(lab, ctl, inside):
+    ctl.write(lab.add(), encode=pool())
+    cron, warning = [FLEETCTL, "-i", ctl.folder / "inventory.yaml", "cron"], b"No cron daemon is running"
+    assert warning not in inside(*cron, "install", "--dry-run")
+    inside("sh", "-c", "kill -KILL $(cat /run/test-cron.pid)")
+    assert warning in inside(*cron, "install", "--every", "24h")
+    assert b"rebalance" in inside("crontab", "-l")
+    assert warning in inside(*cron, "show") and warning in inside(*cron, "show", "--json")
+
+
+LAUNCHCTL = """
+import pathlib, plistlib, shutil, subprocess, sys
+loaded = pathlib.Path(__file__).with_name("loaded")
+if sys.argv[1] == "bootstrap":
+    shutil.copy(sys.argv[3], loaded)
+    sys.exit()
+job = plistlib.loads(loaded.read_bytes())
+assert sys.argv[-1].endswith("/" + job["Label"])
+if sys.argv[1] == "bootout":
+    loaded.unlink()
+else:
+    streams = {"stdout": open(job["StandardOutPath"], "a"), "stderr": open(job["StandardErrorPath"], "a")}
+    env = {"PARENT": "launchd", **job["EnvironmentVariables"]}
+    child = subprocess.Popen(job["ProgramArguments"], env=env, **streams)
+    child.wait()
+    print("service spawned with pid:", child.pid)
+"""
+
+
+def test_the_trial_on_macos_is_a_launch_agent_that_is_removed_again(tmp_path, monkeypatch):
+    """launchctl is a stand-in, so this checks our requests and not launchd's answers."""
+    (tmp_path / "launchctl").write_text(f"#!{sys.executable}{LAUNCHCTL}")
+    (tmp_path / "launchctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    said = LaunchAgent("abc").try_out(["/bin/sh", "-c", "echo $PARENT; echo $EXTRA >&2"], {"EXTRA": "given"})
+    assert said == (b"launchd\n", b"given\n")
+    assert not (tmp_path / "loaded").exists()

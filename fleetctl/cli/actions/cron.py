@@ -25,15 +25,22 @@ def install_schedule(selectors: Names, pool: Names, gpu: Names, every_s: float, 
     click.echo(f"{'Would install' if dry_run else 'Installed'}:\n{result.entry}")
     if inventory.notify is None:
         click.echo("To hear of problems, add `notify:` to the inventory. `fleetctl cron show` tells of the last pass.")
+    _warn(result.warning)
     return 0
+
+
+def _warn(warning: str | None) -> None:
+    if warning:
+        Screen(stderr=True).show([[(warning, "yellow")]])
 
 
 def show_schedule() -> None:
     schedule = cron.show(inventory_path())
     last = schedule.last_pass
     if current().as_json:
-        print_listing(entry=schedule.entry, last_pass=last)
+        print_listing(entry=schedule.entry, last_pass=last, notes=[schedule.warning] if schedule.warning else [])
         return
+    _warn(schedule.warning)
     click.echo(schedule.entry or "Nothing is scheduled for this inventory. `fleetctl cron install` does that.")
     if last is None:
         click.echo("No pass has run yet.")
