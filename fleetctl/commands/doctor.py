@@ -114,6 +114,8 @@ async def _check_secrets(session: Session, notes: dict[str, list[str]]) -> str:
         found.append(f"{name} ({lookup.store or 'missing'})")
         if lookup.store is None:
             session.problems.append(lookup.error().problem())
+        elif lookup.caveat:
+            notes[f"found in the {lookup.store}{lookup.caveat}"].append(name)
         elif lookup.store == "env":
             notes["cron will not have this variable; store it with `fleetctl secret set`"].append(name)
     return some(found) or "none needed"

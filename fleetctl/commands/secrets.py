@@ -46,6 +46,8 @@ class ListedSecret(Struct, frozen=True):
     """The label of the first store that has it, or None if it is missing."""
     pools: tuple[str, ...]
     """The pools and jobs that need it."""
+    note: str | None = None
+    """What the store's label does not tell, such as that the keyring is an unencrypted file."""
 
 
 def _stores(inventory: Inventory | None) -> Secrets:
@@ -103,8 +105,9 @@ async def store(destination: Destination, values: Mapping[str, str], dry_run: bo
     """Store the values. If any name or value is invalid, none is stored."""
     _check_values(values)
     backend, stores = destination.backend, destination.all_stores
+    place = backend.place + await backend.caveat_for_writing()
     if dry_run:
-        return Stored(tuple(values), backend.place, {})
+        return Stored(tuple(values), place, {})
     for name, value in values.items():
         try:
             previous = await backend.put(name, value)
@@ -118,7 +121,7 @@ async def store(destination: Destination, values: Mapping[str, str], dry_run: bo
         for name in values:
             if (found_in := (await stores.look_up(name)).store) != backend.label:
                 shadowed_by[name] = found_in
-    return Stored(tuple(values), backend.place, shadowed_by)
+    return Stored(tuple(values), place, shadowed_by)
 
 
 async def remove(inventory: Inventory | None, name: str, kind: str | None, dry_run: bool) -> AsyncIterator[str]:
@@ -143,7 +146,7 @@ async def remove(inventory: Inventory | None, name: str, kind: str | None, dry_r
         if not dry_run:
             await backend.put(name, None)
         removed = True
-        yield backend.place
+        yield backend.place + backend.caveat(name)
     if not removed:
         raise FleetError("secret_missing", f"{name} was not found ({'; '.join(answers)})", "see `fleetctl secret list`")
 
@@ -160,5 +163,6 @@ async def list_secrets(inventory: Inventory | None) -> list[ListedSecret]:
     listed = []
     for name in sorted(names):
         users = tuple(program.name for program in programs if name in program.secrets)
-        listed.append(ListedSecret(name, (await stores.look_up(name)).store, users))
+        found = await stores.look_up(name)
+        listed.append(ListedSecret(name, found.store, users, found.caveat.strip(" ()") or None))
     return listed

@@ -23,6 +23,8 @@ class Lookup(Struct, frozen=True):
     keyring_works: bool = False
     """The keyring answered that it does not have this secret, so the secret could be stored there."""
     has_file_store: bool = False
+    caveat: str = ""
+    """Words to follow `store` wherever it is shown."""
 
     def error(self) -> FleetError:
         if self.keyring_works or self.has_file_store:
@@ -68,7 +70,7 @@ class Secrets:
                     continue
                 if value is not None and not flaw(value):
                     self._values[name] = value
-                    return Lookup(name, store.label, ())
+                    return Lookup(name, store.label, (), caveat=store.caveat(name))
                 keyring_works |= store.kind == "keyring" and value is None
                 answers.append(f"{store.label}: {'not set' if value is None else f'the value {flaw(value)}'}")
         has_file_store = any(store.kind == "file" for store in self.backends)

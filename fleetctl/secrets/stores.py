@@ -40,6 +40,14 @@ class Backend:
         """The value, or None if it is not set. Raises FleetError if the store cannot answer."""
         raise NotImplementedError
 
+    def caveat(self, name: str) -> str:
+        """Words to follow the label or the place, if they alone would mislead about a secret that was just read."""
+        return ""
+
+    async def caveat_for_writing(self) -> str:
+        """The same, for a secret that is about to be stored."""
+        return ""
+
     async def names(self) -> list[str]:
         return []
 
@@ -60,6 +68,7 @@ class Keyring(Backend):
 
     def __init__(self) -> None:
         self._timed_out: FleetError | None = None
+        self._caveats: dict[str, str] = {}
 
     async def _ask(self, question: "Callable[[KeyringBackend], T]", timeout_s: float) -> T:
         """Run a keyring call in a thread that can be abandoned, since a locked keyring may wait forever on a dialog."""
@@ -86,7 +95,23 @@ class Keyring(Backend):
             raise self._timed_out from None
 
     async def get(self, name: str) -> str | None:
-        return await self._ask(lambda ring: ring.get_password(SERVICE, name), KEYRING_TIMEOUT_S)
+        def read(ring: "KeyringBackend") -> tuple[str | None, str]:
+            for member in _members(ring):
+                if (value := member.get_password(SERVICE, name)) is not None:
+                    return value, _plain_text_caveat(member)
+            return None, ""
+
+        value, self._caveats[name] = await self._ask(read, KEYRING_TIMEOUT_S)
+        return value
+
+    def caveat(self, name: str) -> str:
+        return self._caveats.get(name, "")
+
+    async def caveat_for_writing(self) -> str:
+        try:
+            return await self._ask(lambda ring: _plain_text_caveat(_members(ring)[0]), KEYRING_TIMEOUT_S)
+        except FleetError:
+            return ""  # Storing will meet the same error, and report it.
 
     async def names(self) -> list[str]:
         return (await self._ask(lambda ring: ring.get_password(*_INDEX), KEYRING_TIMEOUT_S) or "").split()
@@ -108,6 +133,20 @@ class Keyring(Backend):
 
         # Long enough to type a password into the keyring's dialog.
         return await self._ask(change, 6 * KEYRING_TIMEOUT_S)
+
+
+def _members(ring: "KeyringBackend") -> "list[KeyringBackend]":
+    """Where several keyrings are installed, the library chains them. It reads them in order, and writes the first."""
+    from keyring.backends.chainer import ChainerBackend
+
+    return (list(ring.backends) if isinstance(ring, ChainerBackend) else []) or [ring]
+
+
+def _plain_text_caveat(ring: "KeyringBackend") -> str:
+    """The package keyrings.alt, which some distributions install, offers a keyring that is only a file."""
+    if any(kind.__name__ == "PlaintextKeyring" for kind in type(ring).__mro__):
+        return f" (really the unencrypted file {ring.file_path})"  # type: ignore[attr-defined]
+    return ""
 
 
 def _system_keyring() -> "KeyringBackend":

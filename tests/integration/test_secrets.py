@@ -109,7 +109,7 @@ def test_import_takes_a_whole_env_file_or_none_of_it(ctl):
 
 def test_list_shows_what_pools_need_and_lack(ctl):
     Path("inventory.yaml").write_text(json.dumps(NEEDS))
-    assert ctl.json("secret", "list")["secrets"] == [{"name": "TOKEN", "store": None, "pools": ["p"]}]
+    assert ctl.json("secret", "list")["secrets"] == [{"name": "TOKEN", "store": None, "pools": ["p"], "note": None}]
 
 
 def test_list_gives_a_command_store_only_names_of_variables(ctl):
@@ -166,3 +166,29 @@ async def test_systemd_credentials_through_a_command(monkeypatch, tmp_path):
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
     secrets = Secrets([Store("command", 'cat "$CREDENTIALS_DIRECTORY"/{name}')], Path())
     assert await secrets.get(["TOKEN"]) == {"TOKEN": VALUE}
+
+
+PLAIN_KEYRING = """
+import json, pathlib, keyring.backend
+class PlaintextKeyring(keyring.backend.KeyringBackend):
+    priority, file_path = 0.5, "keyring_pass.cfg"
+    def entries(self):
+        return json.loads(pathlib.Path(self.file_path).read_text())
+    def get_password(self, service, name):
+        return self.entries().get(service + name)
+    def set_password(self, service, name, value):
+        pathlib.Path(self.file_path).write_text(json.dumps(self.entries() | {service + name: value}))
+"""
+
+
+def test_a_keyring_that_is_a_plain_file_works_and_is_called_that(ctl):
+    """It stands in for keyrings.alt. Installing that package would change which keyring the other tests get."""
+    (ctl.folder / "plain.py").write_text(PLAIN_KEYRING)
+    (ctl.folder / "keyring_pass.cfg").write_text("{}")
+    ctl.env |= {"PYTHONPATH": str(ctl.folder), "PYTHON_KEYRING_BACKEND": "plain.PlaintextKeyring"}
+    words = "really the unencrypted file keyring_pass.cfg"
+    for options in (["--dry-run"], []):
+        assert words in ctl("secret", "set", "TOKEN", *options, input=VALUE).stdout
+    (listed,) = ctl.json("secret", "list")["secrets"]
+    assert (listed["store"], listed["note"]) == ("keyring", words)
+    assert words in ctl("secret", "list").stdout

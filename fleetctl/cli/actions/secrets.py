@@ -75,6 +75,7 @@ def list_all() -> None:
     else:
         screen = Screen()
         rows: list[list[Cell]] = [
-            [secret.name, secret.store or [("missing", "red")], ", ".join(secret.pools)] for secret in listed
+            [secret.name, secret.store or [("missing", "red")], ", ".join(secret.pools), secret.note or ""]
+            for secret in listed
         ]
-        screen.show(table(["SECRET", "FOUND IN", "POOLS"], rows, screen.width))
+        screen.show(table(["SECRET", "FOUND IN", "POOLS", "NOTE"], rows, screen.width))
