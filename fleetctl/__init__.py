@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fleetctl.fleet import Fleet
     from fleetctl.report import (
         Gpu,
+        GpuHolder,
         HostReport,
         JobReport,
         JobsReport,
@@ -32,6 +33,7 @@ __all__ = [
     "Fleet",
     "FleetError",
     "Gpu",
+    "GpuHolder",
     "HostReport",
     "JobReport",
     "JobsReport",

@@ -78,6 +78,12 @@ class Rental(Struct, frozen=True):
         return f"{self.provider}-{self.id}"
 
 
+class BilledDisk(Struct, frozen=True):
+    """The disk of a stopped rental, which the provider keeps and charges for."""
+
+    usd_per_hour: float | None
+
+
 class Host(Struct, frozen=True, kw_only=True):
     name: str
     routes: tuple[Route, ...] = ()
@@ -94,6 +100,7 @@ class Host(Struct, frozen=True, kw_only=True):
     listed_gpus: str | None = None
     skipped: str | None = None
     """Why a listed host cannot be used."""
+    billed_disk: BilledDisk | None = None
 
     @property
     def instance(self) -> str | None:
@@ -115,6 +122,14 @@ class LocalFile(Struct, frozen=True):
         return bool(self.mode & 0o100)
 
 
+class ObservedHolder(Struct, frozen=True):
+    """The processes of one user and program on a GPU."""
+
+    user: Short | None
+    program: Short | None
+    used_mib: Amount | None
+
+
 class ObservedGpu(Struct, frozen=True, kw_only=True):
     """One GPU as the driver reports it. A reading that the driver does not give is None."""
 
@@ -131,6 +146,16 @@ class ObservedGpu(Struct, frozen=True, kw_only=True):
     fault: Short | None = None
     shared: bool = False
     """It is an integrated GPU, which shares the CPU's memory."""
+    garbled: bool = False
+    """The driver lists processes on it, but the list cannot be trusted."""
+    denied: bool = False
+    """This account may not use it, as when a cgroup keeps it for someone else. That is no fault."""
+    others: Annotated[tuple[ObservedHolder, ...], Meta(max_length=100)] | None = None
+    """Who holds it besides our workers and tasks. A count under the host lock, or for a job, leaves this out."""
+
+    @property
+    def out_of_reach(self) -> bool:
+        return bool(self.fault) or self.denied
 
 
 class Occupant(Struct, frozen=True, kw_only=True):
@@ -157,6 +182,14 @@ class Occupant(Struct, frozen=True, kw_only=True):
     """It has ended, but processes that it started are still alive."""
     notes: Notes = ()
     """Sentences about its latest run, such as which line of its command failed."""
+    seen_on: Annotated[tuple[Amount, ...], Meta(max_length=256)] = ()
+    """The GPUs on which the driver lists it, if any of them is not among the `gpus` that it was given."""
+
+    @property
+    def actual_gpus(self) -> tuple[int, ...]:
+        """The GPUs that it was given, unless it has taken others in their place."""
+        moved = self.seen_on and self.holds_gpus and not set(self.gpus) <= set(self.seen_on)
+        return self.seen_on if moved else self.gpus
 
     @property
     def holds_gpus(self) -> bool:

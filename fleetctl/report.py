@@ -20,6 +20,15 @@ class Problem(Struct, frozen=True):
     log: tuple[str, ...] = ()
 
 
+class GpuHolder(Struct, frozen=True):
+    """The processes of one user and program on a GPU."""
+
+    user: str | None
+    program: str | None
+    """The name of the process, such as `python3`. Its arguments are never read."""
+    used_mib: int | None
+
+
 class Gpu(Struct, frozen=True, kw_only=True):
     index: int
     uuid: str | None
@@ -38,6 +47,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     """Workers and tasks that run here, whatever the selectors."""
     idle: bool | None = None
     """Nothing of ours runs on it, and nobody else seems to use it."""
+    others: tuple[GpuHolder, ...] | None = None
+    """Who holds it besides the workers and tasks, as `ps` and `gpus` find it."""
 
 
 class Worker(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from . import RequestError, adopt, pool_history, procs, unsaved
+from . import RequestError, adopt, gpu_users, pool_history, procs, unsaved
 from .environment import host_path
 from .gpus import read_gpus
 from .records import Records
@@ -137,6 +137,7 @@ class Census:
             occupant = self._adopted(launch)
             self.workers[occupant.observed["name"]] = occupant
         self._measure()
+        self._note_other_gpus()
 
     def _read(self, records: Records) -> dict[str, LocalOccupant]:
         occupants = {}
@@ -169,10 +170,7 @@ class Census:
         """Build the reply to the controller. For `jobs`, it includes their claims and how their tasks ended."""
         claims = {job["claim"]: Records("jobs").read(job["claim"]) for job in jobs}
         owners = {job["owner"] for job in jobs}
-        gpus = self.gpus and [
-            {**gpu, "pids": None, "processes": None if gpu.get("pids") is None else len(gpu["pids"])}
-            for gpu in self.gpus
-        ]
+        gpus = self.gpus and [{**gpu, "pids": None} for gpu in self.gpus]
         return {
             "account": f"{procs.boot_id()} {procs.pid_namespace()} {os.getuid()} {self.records.folder}",
             "gpus": gpus,
@@ -234,6 +232,22 @@ class Census:
         occupant = LocalOccupant(observed, record, pids)
         occupant.secrets = [found.environ[n] for p in found.pools for n in p["secrets"] if n in found.environ]
         return occupant
+
+    def name_other_holders(self) -> None:
+        """Say who else holds each GPU. Looking up a user may ask a directory server, so never do it under the lock."""
+        occupants = [*self.workers.values(), *self.tasks.values()]
+        local = gpu_users.pids_are_local(self.gpus or [])
+        for gpu in self.gpus or ():
+            here = (o for o in occupants if gpu["index"] in (*o.observed["gpus"], *o.observed.get("seen_on", ())))
+            gpu["others"] = gpu_users.other_holders(gpu, {pid for occupant in here for pid in occupant.pids}, local)
+
+    def _note_other_gpus(self) -> None:
+        """Mark the workers and tasks that the driver lists on a GPU that they were not given."""
+        gpus = self.gpus or []
+        for occupant in (*self.workers.values(), *self.tasks.values()):
+            given, seen = occupant.observed["gpus"], gpu_users.seen_on(occupant.pids, gpus)
+            if given and set(seen) - set(given) and gpu_users.pids_are_local(gpus):
+                occupant.observed["seen_on"] = seen
 
     def _measure(self) -> None:
         """Fill in each worker's and task's memory use per GPU, if the driver's pids can be matched with ours.

@@ -79,7 +79,7 @@ def _probe(timeout_s: float) -> list[Json] | str:
     try:
         from . import nvml
 
-        return _share_memory(nvml.read_gpus())
+        return _share_memory(_repair_lists(nvml.read_gpus(), timeout_s))
     except Exception as error:  # Old drivers and WSL raise more than NVMLError.
         absent = isinstance(error, ImportError) or type(error).__name__.endswith(("LibraryNotFound", "NotLoaded"))
         nvml_error = str(error)
@@ -92,6 +92,18 @@ def _probe(timeout_s: float) -> list[Json] | str:
         return f"{nvml_error}, and there is no nvidia-smi"
     gpus = smi.read_gpus(program, timeout_s)
     return gpus if isinstance(gpus, str) else _share_memory(gpus)
+
+
+def _repair_lists(gpus: list[Json], timeout_s: float) -> list[Json]:
+    """Ask nvidia-smi for the process lists that NVML garbled. It comes with the driver, so it reads them correctly."""
+    garbled = [gpu for gpu in gpus if gpu.get("garbled")]
+    if garbled:
+        from . import smi
+
+        program = smi.locate()
+        if program:
+            smi.add_processes(garbled, program, timeout_s)
+    return gpus
 
 
 def _share_memory(gpus: list[Json]) -> list[Json]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 import pynvml
 
 TYPE_CHECKING = False
@@ -12,6 +14,21 @@ if TYPE_CHECKING:
     from . import Json
 
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
+_FAULTS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_UNKNOWN_BYTES = 2**64 - 1
+_IMPOSSIBLE_PIDS = (0, 2**32 - 1)
+
+
+class _ProcessV1(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_ulonglong))
+
+
+class _ProcessV2(ctypes.Structure):
+    _fields_ = (*_ProcessV1._fields_, ("gpu_instance", ctypes.c_uint), ("compute_instance", ctypes.c_uint))
+
+
+# The bindings call only the newest of these, which drivers before 510 lack.
+_PROCESS_CALLS = (("_v3", _ProcessV2), ("_v2", _ProcessV2), ("", _ProcessV1))
 
 
 def read_gpus() -> list[Json]:
@@ -24,7 +41,7 @@ def read_gpus() -> list[Json]:
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
                 raise
-            gpu["fault"] = str(error)
+            gpu.update({"denied": True} if error.value == pynvml.NVML_ERROR_NO_PERMISSION else {"fault": str(error)})
         gpus.append(gpu)
     return gpus
 
@@ -34,7 +51,7 @@ def _optional(call: Callable[..., Any], *args: object) -> Any:
     try:
         return call(*args)
     except pynvml.NVMLError as error:
-        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+        if error.value in _FAULTS:
             raise
         return None
 
@@ -46,12 +63,7 @@ def _text(value: str | bytes) -> str:
 def _fill(gpu: Json, handle: object) -> None:
     gpu["uuid"] = _text(pynvml.nvmlDeviceGetUUID(handle))
     gpu["name"] = _text(pynvml.nvmlDeviceGetName(handle))
-    # Prefer version 2 of this call, because version 1 counts the driver's reserved memory as used.
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2) or _optional(
-        pynvml.nvmlDeviceGetMemoryInfo, handle
-    )
-    if memory:
-        gpu.update(total_mib=memory.total >> 20, used_mib=memory.used >> 20, free_mib=memory.free >> 20)
+    gpu.update(_memory(handle))
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     gpu["util"] = rates.gpu if rates else None
     # This may be the only call that reveals a GPU that needs a reset.
@@ -59,6 +71,44 @@ def _fill(gpu: Json, handle: object) -> None:
     mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
     gpu["mode"] = "mig" if mig and mig[0] else _MODES.get(mode, "default")
-    processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    processes = _optional(_processes, handle)
     if processes is not None:
-        gpu["pids"] = [[process.pid, process.usedGpuMemory and process.usedGpuMemory >> 20] for process in processes]
+        gpu["processes"] = len(processes)
+        # Early 535 drivers write longer entries, which shifts every pid after the first. Only the count is right then.
+        if any(process.pid in _IMPOSSIBLE_PIDS for process in processes):
+            gpu["garbled"] = True
+        else:
+            gpu["pids"] = [[p.pid, None if p.bytes == _UNKNOWN_BYTES else p.bytes >> 20] for p in processes]
+
+
+def _memory(handle: object) -> Json:
+    # Prefer version 2 of this call, because version 1 counts the driver's reserved memory as used.
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    try:
+        memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in _FAULTS:
+            raise
+        return {"fault": f"its memory cannot be read ({error})"} if error.value == pynvml.NVML_ERROR_UNKNOWN else {}
+    return {"total_mib": memory.total >> 20, "used_mib": memory.used >> 20, "free_mib": memory.free >> 20}
+
+
+def _processes(handle: object) -> list[Any] | None:
+    """The GPU's compute processes, from the newest call that the driver has."""
+    for version, entry in _PROCESS_CALLS:
+        call = getattr(pynvml.nvmlLib, f"nvmlDeviceGetComputeRunningProcesses{version}", None)
+        if call is None:
+            continue
+        count = ctypes.c_uint(0)
+        code = call(handle, ctypes.byref(count), None)
+        if code == pynvml.NVML_SUCCESS:
+            return []
+        if code == pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+            # Leave room for processes that have started since, and twice that for a driver with longer entries.
+            count.value += 16
+            entries = (entry * (2 * count.value))()
+            code = call(handle, ctypes.byref(count), entries)
+            if code == pynvml.NVML_SUCCESS:
+                return list(entries[: count.value])
+        raise pynvml.NVMLError(code)
+    return None

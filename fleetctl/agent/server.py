@@ -39,6 +39,7 @@ class Server(Requests):
         locked = bool(self.lock or self.lock_error)
         if request["gpus"] and not (locked or request["jobs"]):
             self._add_counters(self.census)
+            self.census.name_other_holders()
         leases = self._leases.undisturbed() if locked and self._leases else []
         return {**self.census.snapshot(request["jobs"]), "locked": locked, "leases": leases}
 

@@ -16,6 +16,8 @@ _FIELDS = (
 )
 _LOST = re.compile(r"Unable to determine the device handle for GPU ?(?:(\d+): )?\S+ (.*)")
 _FAULTY = re.compile(r"\[(GPU requires reset|GPU is lost)\]", re.IGNORECASE)
+_DENIED = "Insufficient Permissions"
+_CSV = "--format=csv,noheader,nounits"
 
 
 def locate() -> str | None:
@@ -27,7 +29,7 @@ def read_gpus(program: str, timeout_s: float) -> list[Json] | str:
     """Return the GPUs, or nvidia-smi's error message if it lists none."""
 
     def ask(*query: str) -> str:
-        return _run([program, *query, "--format=csv,noheader,nounits"], timeout_s)
+        return _run([program, *query, _CSV], timeout_s)
 
     fields = _FIELDS
     output = ask(f"--query-gpu={fields}")
@@ -35,7 +37,7 @@ def read_gpus(program: str, timeout_s: float) -> list[Json] | str:
         fields = fields.replace("mig.mode.current", "pstate")
         output = ask(f"--query-gpu={fields}")
     gpus = parse_gpus(output)
-    if _LOST.search(output) and all("fault" in gpu for gpu in gpus):
+    if _LOST.search(output) and all("fault" in gpu or "denied" in gpu for gpu in gpus):
         # Some drivers print no rows at all once one GPU is lost.
         gpus = []
         for index in range(64):
@@ -45,10 +47,23 @@ def read_gpus(program: str, timeout_s: float) -> list[Json] | str:
             gpus.append({**found[0], "index": index})
     if not gpus:
         return [] if "No devices were found" in output else " ".join(output.split())[:200] or "nvidia-smi said nothing"
-    processes = parse_processes(ask("--query-compute-apps=gpu_uuid,pid,used_memory"))
-    for gpu in gpus:
-        gpu["pids"] = processes.get(gpu.get("uuid", ""), [])
+    add_processes(gpus, program, timeout_s)
     return gpus
+
+
+def add_processes(gpus: list[Json], program: str, timeout_s: float) -> None:
+    """Give each GPU its `pids`. They stay unknown if the query fails, or lists none where NVML has counted some."""
+    output = _run([program, "--query-compute-apps=gpu_uuid,pid,used_memory", _CSV], timeout_s)
+    processes = parse_processes(output)
+    if processes or not _LOST.sub("", output).strip():
+        for gpu in gpus:
+            pids = processes.get(gpu.get("uuid", ""), [])
+            if gpu.get("uuid") and (pids or not gpu.get("garbled")):
+                gpu.update(pids=pids, processes=len(pids), garbled=False)
+
+
+def _failure(cause: str) -> Json:
+    return {"denied": True} if _DENIED in cause else {"fault": cause}
 
 
 def _number(field: str) -> int | None:
@@ -62,7 +77,7 @@ def parse_gpus(output: str) -> list[Json]:
         fields = [field.strip() for field in line.split(",", 9)]
         index, lost, faulty = _number(fields[0]), _LOST.search(line), _FAULTY.search(line)
         if lost and lost[1]:
-            gpus[int(lost[1])] = {"index": int(lost[1]), "fault": lost[2]}
+            gpus[int(lost[1])] = {"index": int(lost[1]), **_failure(lost[2])}
         elif lost:
             unnumbered.append(lost[2])
         elif index is not None and len(fields) == 10:
@@ -79,11 +94,13 @@ def parse_gpus(output: str) -> list[Json]:
                 "mode": mode if mode in ("mig", "exclusive", "prohibited") else "default",
             }
             if faulty or name.startswith("["):
-                gpus[index]["fault"] = faulty[1] if faulty else name.strip("[]")
+                gpus[index].update(_failure(faulty[1] if faulty else name.strip("[]")))
+            elif "[Unknown Error]" in (total, used, free):
+                gpus[index]["fault"] = "its memory cannot be read (Unknown Error)"
     # A lost GPU that is identified only by its bus address gets the first unused index.
     for fault in unnumbered:
         gap = next(index for index in range(len(gpus) + 1) if index not in gpus)
-        gpus[gap] = {"index": gap, "fault": fault}
+        gpus[gap] = {"index": gap, **_failure(fault)}
     return [gpus[index] for index in sorted(gpus)]
 
 

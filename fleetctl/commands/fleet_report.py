@@ -10,11 +10,12 @@ from fleetctl.plan.names import name_order
 from fleetctl.plan.pools import Goal, is_outdated, on_model, plan
 from fleetctl.plan.revisions import rejects
 from fleetctl.plan.room import Room, unusable
-from fleetctl.plan.slots import Slot
-from fleetctl.report import Gpu, HostReport, Report, Worker
+from fleetctl.plan.slots import UNKNOWN, Slot
+from fleetctl.report import Gpu, GpuHolder, HostReport, Report, Worker
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.telemetry.idle import gpu_is_idle
+from fleetctl.telemetry.notes import disk_notes, gpu_notes
 from fleetctl.telemetry.rates import Rates, progress_notes
 from fleetctl.telemetry.summary import summarise
 from fleetctl.text import some
@@ -33,6 +34,8 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
             continue
         if snapshot:
             slots = plan(session.inventory.pools, visit.host, snapshot, session.goal(visit.host)).slots
+        else:
+            slots = _billed_slots(session, visit)
         for pool, slot in ((pool, slot) for pool, found in slots.items() for slot in found):
             if slot.model or slot.wanted or slot.present:
                 by_model[pool, slot.model].append((visit, slot))
@@ -45,7 +48,13 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
         dry_run=session.dry_run,
         errors=tuple(problems),
         hosts=tuple(hosts),
-        notes=(*_unmatched_pools(session), *_shell_notes(session), *progress_notes(session)),
+        notes=(
+            *_unmatched_pools(session),
+            *_shell_notes(session),
+            *progress_notes(session),
+            *gpu_notes(session.visits),
+            *disk_notes(session.visits),
+        ),
         summary=tuple(summarise(*key, by_model[key], rates or {}) for key in keys),
     )
 
@@ -78,6 +87,18 @@ def _shell_notes(session: Session) -> list[str]:
             for note in worker.notes:
                 sources[f"In the pool {worker.pool}, {note}."].append(worker.name)
     return [f"{some(sorted(names, key=name_order), 3)}: {note}" for note, names in sources.items()]
+
+
+def _billed_slots(session: Session, visit: Visit) -> Slots:
+    """A host that could not be counted is still billed, so its price goes into the summary under an unknown model."""
+    host, selection = visit.host, session.selection
+    listed_twice = any(problem.code == "duplicate_host" for problem in visit.problems)
+    if visit.state not in ("unreachable", "error", "busy") or not host.usd_per_hour or listed_twice:
+        return {}
+    if selection.models or not selection.whole(host):
+        return {}  # Nothing shows whether the selection includes it.
+    pools = (pool.name for pool in session.inventory.pools if pool.runs_on(host))
+    return {name: [Slot(model=UNKNOWN, wanted=None)] for name in pools if name in (selection.pools or [name])}
 
 
 def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
@@ -129,6 +150,7 @@ def _gpu(gpu: ObservedGpu, room: Room, slots: Slots) -> Gpu:
         used_mib=gpu.used_mib,
         util=gpu.util,
         problem=str(why) if (why := unusable(gpu)) else None,
+        others=None if gpu.others is None else tuple(GpuHolder(o.user, o.program, o.used_mib) for o in gpu.others),
         others_mib=room.others_mib(gpu.index),
         target=None if None in wanted else sum(filter(None, wanted)),
     )
@@ -138,7 +160,7 @@ def _occupant(occupant: Occupant) -> Worker:
     return Worker(
         name=occupant.name,
         pool=occupant.pool,
-        gpus=occupant.gpus,
+        gpus=occupant.actual_gpus,
         state=occupant.state,
         pid=occupant.pid,
         port=occupant.port,

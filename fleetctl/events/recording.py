@@ -66,7 +66,8 @@ async def record_rebalance(session: Session) -> None:
             journal.add(_step_events(session, now))
             if not session.listing.problems:
                 conditions.forget_unlisted(journal, {host.name for host in session.listing.hosts})
-            _announce(session, journal, conditions.update(journal, by_host, now))
+            conditions.assign_to_pools(journal, session, by_host)
+            _announce(session, journal, conditions.update(journal, by_host, now, looked=conditions.looked_for(session)))
             journal.note_pass(now, *_outcome(session))
         if problem := await notifications.deliver(session.inventory, session.secrets):
             session.problems.append(problem)

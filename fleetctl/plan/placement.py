@@ -66,7 +66,8 @@ class _Placer:
     def why_busy(self, gpu: ObservedGpu) -> Obstacle | None:
         """Return why this GPU is not free. A job with `when_busy: share` may use it anyway."""
         job, room = self.job, self.room
-        others = [worker.name for worker in room.holders(gpu.index) if not self._is_own(worker)]
+        # A task of this job that was given another GPU is not in `own`, so it counts as somebody else's.
+        others = [w.name for w in room.holders(gpu.index) if not self._is_own(w) or gpu.index not in w.gpus]
         if not job.vram_mib and others:
             return reasons.TakenBy(tuple(others))
         limit = job.free_below_mib if job.free_below_mib is not None or job.vram_mib or gpu.shared else FREE_BELOW_MIB

@@ -29,6 +29,7 @@ class _Sentence(enum.Enum):
 class SimpleObstacle(_Sentence):
     HOST_DRAINED = "the host is drained"
     GPUS_UNREADABLE = "the GPUs cannot be read"
+    DENIED = "this account has no permission to use the GPU"
     MIG = "the GPU is split by MIG"
     PROHIBITED = "the GPU's compute mode is Prohibited"
     EXCLUSIVE_AND_TAKEN = "the GPU is in exclusive mode, and taken"

@@ -16,6 +16,8 @@ If its memory cannot be measured, all of its `vram` stays reserved for this long
 
 def unusable(gpu: ObservedGpu) -> Obstacle | None:
     """Return why nothing at all can run on this GPU, or None if it is usable."""
+    if gpu.denied:
+        return SimpleObstacle.DENIED
     if gpu.fault or not gpu.name:
         return reasons.Faulty(gpu.fault)
     return {"mig": SimpleObstacle.MIG, "prohibited": SimpleObstacle.PROHIBITED}.get(gpu.mode)
@@ -27,18 +29,23 @@ class Room:
     def __init__(self, snapshot: Snapshot, vram_by_pool: Mapping[str, int | None]) -> None:
         self._gpus = {gpu.index: gpu for gpu in snapshot.gpus or ()}
         self._ours: dict[int, list[Occupant]] = {index: [] for index in self._gpus}
+        """By the GPU that each was given. Its memory stays promised there, even if it uses another."""
+        self._users: dict[int, list[Occupant]] = {index: [] for index in self._gpus}
+        """By the GPU that each really uses."""
         self._planned: dict[int, list[int]] = {index: [] for index in self._gpus}
         self._vram_by_pool = vram_by_pool
         for occupant in (*snapshot.workers, *snapshot.tasks):
             if occupant.holds_gpus and not occupant.stranded:
                 for index in self._gpus.keys() & occupant.gpus:
                     self._ours[index].append(occupant)
+                for index in self._gpus.keys() & occupant.actual_gpus:
+                    self._users[index].append(occupant)
 
     def _vram(self, occupant: Occupant, index: int) -> int:
         """The memory that was promised to this worker or task on one GPU."""
         if not isinstance(occupant, ObservedTask):
             return self._vram_by_pool.get(occupant.pool or "") or occupant.vram_mib or 0
-        if len(occupant.shares_mib) == len(occupant.gpus) > 0:
+        if len(occupant.shares_mib) == len(occupant.gpus) and index in occupant.gpus:
             return occupant.shares_mib[occupant.gpus.index(index)]
         return occupant.vram_mib or 0
 
@@ -62,14 +69,14 @@ class Room:
         return vram if self._is_loading(occupant) else 0
 
     def holders(self, index: int) -> list[Occupant]:
-        return self._ours[index]
+        return self._ours[index] + [occupant for occupant in self._users[index] if index not in occupant.gpus]
 
     def loading(self, index: int) -> int:
         """Count the workers and tasks that were given this GPU but do not show in its readings yet."""
         return len(self._planned[index]) + sum(self._is_loading(w) and not w.used_mib for w in self._ours[index])
 
     def running(self, index: int) -> int:
-        return sum(occupant.running for occupant in self._ours[index])
+        return sum(occupant.running for occupant in self._users[index])
 
     def spare_mib(self, index: int) -> int | None:
         """The memory that is neither used nor promised, or None if the GPU's memory cannot be read."""
@@ -83,7 +90,7 @@ class Room:
     def others_mib(self, index: int) -> int | None:
         """The memory used by processes that are not ours, or None if it cannot be separated from ours."""
         used = self._gpus[index].used_mib
-        alive = [occupant for occupant in self._ours[index] if occupant.pid or occupant.leftovers]
+        alive = [occupant for occupant in self._users[index] if occupant.pid or occupant.leftovers]
         shares = [
             self._vram(occupant, index) or None if occupant.used_mib is None else occupant.used_mib
             for occupant in alive

@@ -47,10 +47,11 @@ def slots_of(pool: Pool, host: Host, snapshot: Snapshot, room: Room) -> list[Slo
         ]
     else:
         slots = [_slot(pool, gpus, workers, room) for gpus in _groups(pool, host, snapshot.gpus)]
-        if any(gpu.fault for gpu in snapshot.gpus):
+        if any(gpu.out_of_reach for gpu in snapshot.gpus):
             _mark_shifted_groups(slots)
         slots += _slots_outside(workers, slots, snapshot.gpus)
     _apply_max_per_host(slots, pool, room)
+    _follow_the_driver(slots)
     _spread_guesses(slots)
     return slots
 
@@ -79,7 +80,7 @@ def _slot(pool: Pool, gpus: tuple[ObservedGpu, ...], workers: list[ObservedWorke
     target = (pool.per_gpu or {}).get(key or "", 0)
     slot.note = next(filter(None, map(unusable, gpus)), None)
     if slot.note:
-        slot.wanted, slot.may_trim = None if any(gpu.fault or not gpu.name for gpu in gpus) else 0, False
+        slot.wanted, slot.may_trim = None if any(gpu.out_of_reach or not gpu.name for gpu in gpus) else 0, False
     elif len(gpus) < pool.gpu_count:
         slot.note = reasons.IncompleteGroup(pool.gpu_count)
     elif key is None:
@@ -116,7 +117,7 @@ def _mark_shifted_groups(slots: list[Slot]) -> None:
 def _slots_outside(workers: list[ObservedWorker], slots: list[Slot], gpus: tuple[ObservedGpu, ...]) -> list[Slot]:
     """Make slots for the workers that are on none of the pool's GPUs."""
     placed = {worker.name for slot in slots for worker in slot.workers}
-    faulty = {gpu.index for gpu in gpus if gpu.fault}
+    faulty = {gpu.index for gpu in gpus if gpu.out_of_reach}
     rest = [worker for worker in workers if worker.name not in placed]
     unsure = [worker for worker in rest if worker.stranded or faulty & set(worker.gpus)]
     misplaced = [worker for worker in rest if worker not in unsure]
@@ -156,6 +157,28 @@ def _apply_max_per_host(slots: list[Slot], pool: Pool, room: Room) -> None:
     for position, slot in enumerate(open_slots):
         if granted.count(position) != slot.wanted:
             slot.wanted, slot.note = granted.count(position), reasons.CappedByMaxPerHost(most)
+
+
+def _follow_the_driver(slots: list[Slot]) -> None:
+    """Count a worker that chose its own GPU in that GPU's slot, if the slot's target has a place for it.
+
+    Otherwise it keeps the place that it was given. Its replacement would choose the same GPU, so stopping it as a
+    surplus, or starting another for the GPU that it left, would repeat in every pass.
+    """
+
+    def has_a_place(slot: Slot) -> bool:
+        return slot.may_trim and sum(worker.state != "lost" for worker in slot.workers) < (slot.wanted or 0)
+
+    moved = True
+    while moved:  # Each move frees a place, which another worker may be waiting for.
+        moved = False
+        for given in (slot for slot in slots if slot.may_trim):
+            for worker in [w for w in given.workers if w.seen_on and not set(w.actual_gpus) & set(given.gpus)]:
+                used = (slot for slot in slots if set(worker.actual_gpus) & set(slot.gpus))
+                if slot := next((slot for slot in used if has_a_place(slot) and worker not in slot.workers), None):
+                    given.workers.remove(worker)
+                    slot.workers.append(worker)
+                    moved = True
 
 
 def _spread_guesses(slots: list[Slot]) -> None:

@@ -39,7 +39,7 @@ def report_moves(session: Session, visit: Visit, moves: Iterable[Move]) -> None:
     for move in moves:
         visit.steps.append(_step(move, None if session.dry_run else move.shortfall is None))
         if move.shortfall:
-            visit.add_problem(move.shortfall)
+            visit.add_problem(move.shortfall, move.pool, move.gpus)
 
 
 async def apply_stops(session: Session, visit: Visit, lock: HostLock, moves: Sequence[Move]) -> None:
@@ -177,7 +177,7 @@ def _report_outcome(visit: Visit, move: Move, outcome: Outcome, remark: str, tri
     remarks.append("another command has stopped it since" if outcome.interrupted else "")
     visit.steps.append(_step(move, outcome.ok, "; ".join(filter(None, remarks))))
     if not outcome.ok:
-        visit.add_problem(_failure(move, outcome, trial))
+        visit.add_problem(_failure(move, outcome, trial), move.pool, move.gpus)
 
 
 def _failure(move: Move, outcome: Outcome, trial: bool) -> Problem:

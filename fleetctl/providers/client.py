@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
+from fleetctl.providers import rate_limits
 from fleetctl.providers.instance import Addresses
 from fleetctl.providers.rows import Json, instance_id, malformed
-from fleetctl.text import excerpt
+from fleetctl.text import duration, excerpt
 from fleetctl.version import __version__
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ REQUEST_TIMEOUT_S = 20.0
 REQUEST_INTERVAL_S = 1.0
 """The pause between pages and before the first retry. Providers allow about one request a second."""
 _LONGEST_RETRY_AFTER_S = 60.0
+"""If a provider asks for a longer wait, the listing fails, and so does every other until the wait is over."""
 
 
 def redact(text: str, *known: str) -> str:
@@ -73,6 +75,9 @@ class Client:
         """Fetch one JSON object, retrying temporary failures. With `may_be_gone`, a 404 gives an empty object."""
         import httpx
 
+        account = f"{self._base} {self._key}"
+        if left_s := rate_limits.paused_s(account):
+            raise _asked_to_wait(left_s)
         for attempt in range(1, ATTEMPTS + 1):
             wait_s = REQUEST_INTERVAL_S * 2 ** (attempt - 1)
             try:
@@ -90,8 +95,11 @@ class Client:
                 failure = self._failure(response.status_code, body)
                 if response.status_code != 429 and response.status_code < 500:
                     raise failure
-                if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked := response.headers.get("Retry-After", "")):
-                    wait_s = min(float(asked), _LONGEST_RETRY_AFTER_S)
+                asked_s = rate_limits.retry_after_s(response.headers.get("Retry-After", ""))
+                if asked_s is not None and asked_s > _LONGEST_RETRY_AFTER_S:
+                    rate_limits.pause(account, asked_s)
+                    raise _asked_to_wait(asked_s)
+                wait_s = wait_s if asked_s is None else asked_s
             if attempt < ATTEMPTS:
                 await asyncio.sleep(wait_s)
         raise failure
@@ -119,12 +127,21 @@ class Client:
         answer = f"HTTP {status}" + (f": {detail}" if detail else "")
         if status == 400 and details.get("error") == "invalid_token":
             return _ExpiredCursor("source", f"the provider answered {answer}", "try again in a minute")
+        if details.get("code") == "global/account-inactive":
+            fix = "check the account and its payment method on the provider's site"
+            return FleetError("source", f"the account is not active ({answer})", fix)
         # Vast answers a bad key with 404. A 403 that is not JSON comes from a firewall, not from the API.
         if status == 401 or details.get("error") == "auth_error" or (status == 403 and details):
             return FleetError("source", f"the API key was refused ({answer})", self._key_fix)
         transient = status == 429 or status >= 500
         fix = "try again in a minute" if transient else "check the source's `url`, and that fleetctl is up to date"
         return FleetError("source", f"the provider answered {answer}", fix)
+
+
+def _asked_to_wait(wait_s: float) -> FleetError:
+    return FleetError(
+        "source", "the provider has asked for a pause in requests", f"try again in {duration(wait_s + 1)}"
+    )
 
 
 def _document(body: bytes) -> Json:

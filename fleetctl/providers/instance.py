@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from fleetctl.model import Rental, Route
+from fleetctl.model import BilledDisk, Rental, Route
 
 Addresses = dict[str, tuple[str, tuple[Route, ...]]]
 """A cache of the SSH users and routes that took an extra request to learn, keyed by `Rental.instance`."""
@@ -20,3 +20,4 @@ class Instance(Struct, frozen=True, kw_only=True):
     gpu_model: str | None
     gpu_count: float | None
     usd_per_hour: float | None
+    billed_disk: BilledDisk | None = None

@@ -1,5 +1,6 @@
 """The list of providers, what each provider's module must define, and how one is asked for its instances."""
 
+import asyncio
 import os
 from typing import Any, Protocol
 
@@ -51,9 +52,23 @@ async def _api_key(provider: Provider, secrets: Secrets) -> tuple[str, str]:
     return stored[name].strip(), f"store a valid one with `fleetctl secret set {name}`"
 
 
-async def list_instances(source: ProviderSource, secrets: Secrets, addresses: Addresses) -> list[Instance]:
-    provider = PROVIDERS[source.type]
-    key, key_fix = await _api_key(provider, secrets)
-    base_url = (source.url or provider.base_url()).rstrip("/").removesuffix("/v2")
-    async with open_client(base_url, key, key_fix, addresses) as client:
-        return await provider.fetch(client)
+class Accounts:
+    """The providers' accounts, for one listing. Each is fetched once, since a second fetch would hit its rate limit."""
+
+    def __init__(self, secrets: Secrets, addresses: Addresses) -> None:
+        self._secrets = secrets
+        self._addresses = addresses
+        self._fetches: dict[tuple[str, str], asyncio.Task[list[Instance]]] = {}
+
+    async def instances(self, source: ProviderSource) -> list[Instance]:
+        provider = PROVIDERS[source.type]
+        # A provider has one key, so its address tells the account.
+        base_url = (source.url or provider.base_url()).rstrip("/").removesuffix("/v2")
+        if (source.type, base_url) not in self._fetches:
+            self._fetches[source.type, base_url] = asyncio.create_task(self._fetch(provider, base_url))
+        return await self._fetches[source.type, base_url]
+
+    async def _fetch(self, provider: Provider, base_url: str) -> list[Instance]:
+        key, key_fix = await _api_key(provider, self._secrets)
+        async with open_client(base_url, key, key_fix, self._addresses) as client:
+            return await provider.fetch(client)

@@ -7,13 +7,15 @@ from pathlib import Path
 from fleetctl import files
 from fleetctl.errors import FleetError
 from fleetctl.inventory.hosts import is_user
-from fleetctl.model import Rental, Route
+from fleetctl.model import BilledDisk, Rental, Route
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Instance
 from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
 
 NAME = "runpod"
 KEY_NAME = "RUNPOD_API_KEY"
+_STOPPED_USD_PER_GB_HOUR = 0.20 / 720
+"""The published price of a stopped pod's volume disk. The listing gives none."""
 
 
 def base_url() -> str:
@@ -80,6 +82,7 @@ def to_instance(row: Json, address: tuple[str, tuple[Route, ...]] | None = None)
     unusable = None if status == "RUNNING" else f"RunPod lists it as {status.lower()}"
     if not unusable and not routes and not _exposes_ssh(row):
         unusable = "no direct SSH: expose 22/tcp on the pod"
+    volume_gb = as_number(object_at(object_at(row, "mounts"), "persistent").get("size"))
     return Instance(
         rental=Rental(NAME, instance_id(row)),
         label=as_text(row.get("name")),
@@ -89,4 +92,5 @@ def to_instance(row: Json, address: tuple[str, tuple[Route, ...]] | None = None)
         gpu_model=as_text(gpu.get("id")),
         gpu_count=as_number(gpu.get("count", 1)),
         usd_per_hour=as_number(row.get("cost")),
+        billed_disk=BilledDisk(volume_gb * _STOPPED_USD_PER_GB_HOUR) if volume_gb and status == "EXITED" else None,
     )

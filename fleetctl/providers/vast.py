@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fleetctl import files
-from fleetctl.model import Rental
+from fleetctl.model import BilledDisk, Rental
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Instance
 from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
@@ -65,4 +65,5 @@ def to_instance(row: Json) -> Instance:
         gpu_model=as_text(row.get("gpu_name")),
         gpu_count=as_number(row.get("num_gpus")),
         usd_per_hour=as_number(row.get("dph_total")),
+        billed_disk=BilledDisk(as_number(row.get("storage_total_cost"))) if status in ("stopped", "exited") else None,
     )

@@ -28,8 +28,8 @@ def device_variables(indices: tuple[int, ...], snapshot: Snapshot, pin: bool) ->
     variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if pin and indices:
         gpus = {gpu.index: gpu for gpu in snapshot.gpus or ()}
-        # CUDA may skip a faulty or MIG GPU when it counts. Otherwise indices are safer, since some programs parse them.
-        by_uuid = any(gpu.fault or gpu.mode == "mig" for gpu in gpus.values())
+        # CUDA may not count a faulty, denied or MIG GPU. Otherwise indices are safer, since some programs parse them.
+        by_uuid = any(gpu.out_of_reach or gpu.mode == "mig" for gpu in gpus.values())
         variables["CUDA_VISIBLE_DEVICES"] = ",".join((by_uuid and gpus[index].uuid) or str(index) for index in indices)
     return variables
 

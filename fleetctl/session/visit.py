@@ -15,6 +15,8 @@ class Visit:
         self.snapshot: Snapshot | None = None
         self.steps: list[Step] = []
         self.problems: list[Problem] = []
+        self.shortfalls: list[tuple[Problem, str, tuple[int, ...]]] = []
+        """The problems that belong to a pool, each with that pool and the GPUs that it concerns."""
         self.notes: list[str] = []
         """Sentences for the report, such as which line of a setup failed."""
         self.old_secrets: frozenset[str] = frozenset()
@@ -27,8 +29,10 @@ class Visit:
         self.retiring = False
         """It has left the listing while jobs run, so it gets no more tasks."""
 
-    def add_problem(self, problem: Problem) -> None:
+    def add_problem(self, problem: Problem, pool: str | None = None, gpus: tuple[int, ...] = ()) -> None:
         problem = replace(problem, host=self.host.name)
+        if pool:
+            self.shortfalls.append((problem, pool, gpus))
         if problem not in self.problems:
             self.problems.append(problem)
 

@@ -17,14 +17,14 @@ from fleetctl.inventory.schema import CommandSource, FileSource, Inventory, Prov
 from fleetctl.model import Host
 from fleetctl.providers.client import redact
 from fleetctl.providers.instance import Addresses, Instance
-from fleetctl.providers.registry import list_instances
+from fleetctl.providers.registry import Accounts
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
 from fleetctl.sources.conversion import to_host
 from fleetctl.sources.formats import read_listing, read_listing_file
 from fleetctl.text import excerpt
 
-__all__ = ["Addresses", "Listing", "list_hosts"]
+__all__ = ["Addresses", "Listing", "journal_name", "list_hosts"]
 
 COMMAND_TIMEOUT_S = 300.0
 
@@ -37,21 +37,26 @@ class Listing(Struct, frozen=True):
     """One for each source that failed."""
     clashes: frozenset[str]
     """Names that more than one usable host has."""
-    failures: dict[str, Problem]
-    """The problems by source, such as "source vast". The history stores these keys, so they must never change."""
+    failures: dict[tuple[str, int], Problem]
+    """The problems by source, such as ("source vast", 1) for the first of its name."""
 
 
 def describe(source: Source) -> str:
     return f"file {Path(source.path).name}" if isinstance(source, FileSource) else source.type
 
 
-async def _read(source: Source, folder: Path, secrets: Secrets, addresses: Addresses) -> list[Host] | list[Instance]:
+def journal_name(source: Source) -> str:
+    """The journal stores this name, so it must never change."""
+    return f"source {describe(source).partition(':')[0]}"
+
+
+async def _read(source: Source, folder: Path, accounts: Accounts) -> list[Host] | list[Instance]:
     if isinstance(source, FileSource):
         return read_listing_file(Path(source.path))
     if isinstance(source, CommandSource):
         return await _run(source.command, folder)
     assert isinstance(source, ProviderSource)
-    return await list_instances(source, secrets, addresses)
+    return await accounts.instances(source)
 
 
 async def _run(command: str, folder: Path) -> list[Host] | list[Instance]:
@@ -64,12 +69,10 @@ async def _run(command: str, folder: Path) -> list[Host] | list[Instance]:
     return read_listing(files.decode(outcome.stdout, "its output"), "its output", str(folder))
 
 
-async def _list(
-    source: Source, inventory: Inventory, secrets: Secrets, addresses: Addresses
-) -> list[tuple[Host, bool]] | Problem:
+async def _list(source: Source, inventory: Inventory, accounts: Accounts) -> list[tuple[Host, bool]] | Problem:
     """List one source. Each host comes with whether it matches the source's `label`."""
     try:
-        entries = await _read(source, inventory.path.parent, secrets, addresses)
+        entries = await _read(source, inventory.path.parent, accounts)
     except FleetError as error:
         return Problem("source", f"source {describe(source)}: {error.message}", fix=error.fix)
     listed = []
@@ -96,11 +99,14 @@ def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
 async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresses) -> Listing:
     entries = [(replace(host, login=host.login.over(inventory.ssh)), True) for host in inventory.hosts]
     problems, failures = [], {}
-    results = await asyncio.gather(*(_list(source, inventory, secrets, addresses) for source in inventory.sources))
+    accounts, alike = Accounts(secrets, addresses), collections.Counter[str]()
+    results = await asyncio.gather(*(_list(source, inventory, accounts) for source in inventory.sources))
     for source, result in zip(inventory.sources, results, strict=True):
+        name = journal_name(source)
+        alike[name] += 1
         if isinstance(result, Problem):
             problems.append(result)
-            failures[f"source {describe(source).partition(':')[0]}"] = result
+            failures[name, alike[name]] = result
         else:
             entries += result
     hosts = _merged(host for host, wanted in entries if wanted)

@@ -27,7 +27,10 @@ def to_host(entry: Instance | Host, source: Source) -> tuple[Host, bool]:
             rental=entry.rental,
             listed_gpus=f"{entry.gpu_count:g} x {entry.gpu_model}" if entry.gpu_count and entry.gpu_model else None,
             skipped=entry.unusable or (None if entry.routes else "it has no SSH address yet"),
+            billed_disk=entry.billed_disk,
         )
+        if entry.billed_disk:
+            host = replace(host, skipped=f"{host.skipped}, and its disk is still billed")
     if source.label is None or fnmatch.fnmatchcase(label, source.label):
         return host, True
     why = f"its label does not match {source.label}" if label else f"it has no label to match {source.label}"

@@ -10,6 +10,8 @@ def gpu_is_idle(gpu: ObservedGpu, running: int) -> bool | None:
     """Nothing of ours runs on it, and nobody else seems to use it. None if it cannot be read."""
     if gpu.fault or gpu.used_mib is None:
         return None
+    if gpu.garbled:
+        return False
     return not running and (gpu.shared or gpu.used_mib < BUSY_MIB) and (gpu.util or 0) < BUSY_PERCENT
 
 

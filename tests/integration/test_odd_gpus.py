@@ -2,6 +2,7 @@
 
 import pytest
 
+from fleetctl.agent import smi
 from tests.driver import acted, codes, pool, steps
 from tests.lab import L40S, RTX_4090, until
 
@@ -115,3 +116,29 @@ def test_the_reason_says_which_key_matched(lab, ctl):
         "0 of 1 running",
     ]
     assert "per_gpu has no key for A10G" in ctl("doctor").stdout
+
+
+def test_unreadable_memory_is_a_fault_and_a_denied_gpu_is_none(lab, ctl):
+    host = lab.add(gpus=[RTX_4090] * 3)
+    host.set_card(0, health="denied")
+    host.set_card(1, health="no-memory")
+    ctl.write(host, encode=pool(per_gpu=1))
+    report = ctl.json("top-up", status=1)
+    assert [step["gpus"] for step in steps(report, "start")] == [[2]]
+    assert [error["message"] for error in report["errors"]] == [
+        "a GPU is faulty: its memory cannot be read (Unknown Error)"
+    ]
+    host.set_card(1, health="ok")
+    report = ctl.json("top-up")
+    assert card_of(report)["problem"] == "this account has no permission to use the GPU"
+    # CUDA does not count the denied GPU, so an index would name the wrong one.
+    until(lambda: set(host.layout()) == {line.split("|")[1] for line in host.cards()[1:]})
+
+
+def test_nvidia_smis_words_for_a_denied_gpu_and_unreadable_memory():
+    denied, unreadable = smi.parse_gpus(
+        "Unable to determine the device handle for GPU0: 0000:01:00.0: Insufficient Permissions\n"
+        "1, GPU-1, [Unknown Error], [Unknown Error], [Unknown Error], 0, 30, Default, [N/A], NVIDIA L4\n"
+    )
+    assert denied == {"index": 0, "denied": True}
+    assert unreadable["fault"] == "its memory cannot be read (Unknown Error)"

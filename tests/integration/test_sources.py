@@ -1,8 +1,12 @@
 """Sources. The providers' servers are simulated, and no host that they list is ever contacted."""
 
+import asyncio
 import json
 import shlex
+import time
+from email.utils import formatdate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,8 +29,14 @@ ERRORS = sample("errors")
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(client, "REQUEST_INTERVAL_S", 0.001)
-    monkeypatch.setattr(client, "_LONGEST_RETRY_AFTER_S", 0.001)
+    """Returns the waits that the client asked for. None of them takes time."""
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(client, "asyncio", SimpleNamespace(sleep=sleep, timeout=asyncio.timeout))
+    return waits
 
 
 @pytest.fixture
@@ -75,7 +85,8 @@ async def test_failures_are_keyed_by_the_names_that_the_history_stores():
     commands = [{"type": "command", "command": f"exit {status}"} for status in (3, 4)]
     found = await listing(*commands, {"type": "file", "path": "rack:1.txt"})
     assert len(found.problems) == 3
-    assert found.failures == {"source command": found.problems[1], "source file rack": found.problems[2]}
+    names = [("source command", 1), ("source command", 2), ("source file rack", 1)]
+    assert found.failures == dict(zip(names, found.problems, strict=True))
 
 
 def test_the_schema_and_the_registry_name_the_same_providers():
@@ -298,3 +309,53 @@ async def test_a_listing_with_no_last_page_is_cut_off(vast, monkeypatch):
     monkeypatch.setattr(client, "MAX_PAGES", 5)
     vast.answer = lambda _: {"status": 200, "body": {"instances": [], "next_token": str(len(vast.requests))}}
     assert "more than 5 pages" in failure(await listing({"type": "vast"}))
+
+
+async def test_two_sources_on_one_account_share_one_fetch(vast):
+    found = await listing({"type": "vast", "label": "*048"}, {"type": "vast", "label": "*053", "url": vast.url + "/"})
+    assert (list(routes(found)), len(vast.requests)) == (["neucodec-nc-048", "neucodec-nc-053"], 2)
+
+
+@pytest.mark.parametrize("as_date", [False, True], ids=["seconds", "a date"])
+async def test_retry_after_is_waited_for_or_kept_for_later_listings(vast, quick, monkeypatch, home, as_date):
+    def limited(seconds):
+        header = formatdate(time.time() + seconds, usegmt=True) if as_date else str(seconds)
+        return [{"status": 429, "headers": {"Retry-After": header}, "body": ""}]
+
+    vast.script = limited(50)
+    assert routes(await listing({"type": "vast"})) == VAST_ROUTES
+    assert 30 < quick[0] <= 50
+    vast.script, vast.requests = limited(600), []
+    for _ in range(2):
+        assert "asked for a pause" in failure(await listing({"type": "vast"}))
+    assert len(vast.requests) == 1
+    assert not any(KEY in f"{path} {path.read_text()}" for path in home.rglob("*") if path.is_file())
+    later = time.time() + 601
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert routes(await listing({"type": "vast"})) == VAST_ROUTES
+
+
+async def test_an_inactive_lambda_account_is_not_a_bad_key(provider, monkeypatch):
+    monkeypatch.setenv("LAMBDA_API_KEY", KEY)
+    provider.script = [case for case in ERRORS["http"] if case["name"] == "lambda-403"]
+    found = await listing({"type": "lambda", "url": provider.url})
+    assert "account is not active" in failure(found) and "payment" in found.problems[0].fix
+
+
+async def test_a_stopped_rentals_disk_is_said_to_be_billed(provider, monkeypatch):
+    monkeypatch.setenv("VAST_API_KEY", KEY)
+    rows = [{"id": 1, "actual_status": "exited", "storage_total_cost": 0.05}, {"id": 2, "actual_status": "loading"}]
+    provider.serve_vast(rows)
+    await listing({"type": "vast", "url": provider.url})
+    async with Fleet() as fleet:
+        report = await fleet.ps()
+    assert [host.reason for host in report.hosts] == [
+        "Vast lists it as exited, and its disk is still billed",
+        "Vast lists it as loading",
+    ]
+    (note,) = report.notes
+    assert note.endswith("about $1.20 a day in all: vast-1.")
+    pod = {"id": "a", "status": "EXITED"}
+    assert PROVIDERS["runpod"].to_instance(pod).billed_disk is None
+    disk = PROVIDERS["runpod"].to_instance(pod | {"mounts": {"persistent": {"size": 360}}}).billed_disk
+    assert disk.usd_per_hour == pytest.approx(0.1)

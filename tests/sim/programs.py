@@ -82,7 +82,8 @@ def read_gpus():
         used = host.used_mib(index)
         pids = [[p.pid + 9000 * host.hides_pids, p.run.mib] for p in users if index in p.run.cards and p.run.mib]
         memory = {"total_mib": card.total_mib, "used_mib": used, "free_mib": max(0, card.total_mib - used)}
-        found.append({"index": index, "uuid": card.uuid, "name": card.model, "util": 0, "pids": pids, **memory})
+        listed = {"pids": pids, "processes": len(pids)}
+        found.append({"index": index, "uuid": card.uuid, "name": card.model, "util": 0, **listed, **memory})
     return found
 
 

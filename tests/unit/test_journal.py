@@ -66,6 +66,8 @@ def test_rates(facts, earlier, rate):
         ("https://discord.com/api/webhooks/1/x", "discord"),
         ("https://discord.com/api/webhooks/1/x/slack", "slack"),
         ("https://ntfy.sh/topic", "ntfy"),
+        ("https://ntfy.sh/slack", "ntfy"),
+        ("https://example.com/hooks/slack", "slack"),
         ("https://example.com/hook", "json"),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fleetctl.cli.render.lines import Cell, Line, bar, hanging
 from fleetctl.cli.render.tables import table
-from fleetctl.report import Report, Summary
+from fleetctl.report import HostReport, Report, Summary
 from fleetctl.text import count, some
 
 
@@ -46,6 +46,7 @@ def _starts(report: Report) -> collections.Counter[tuple[str | None, str | None]
 
 
 def _row(row: Summary, with_pool: bool, new: int) -> list[Cell]:
+    unread = row.target is None and not row.running
     full = row.target is not None and row.running >= row.target
     return [
         row.pool if with_pool else "",
@@ -53,7 +54,7 @@ def _row(row: Summary, with_pool: bool, new: int) -> list[Cell]:
         f"{row.hosts:,}",
         f"{row.gpus:,}" if row.gpus else "",
         bar(row.running / row.target, 10, "green" if full else "yellow") if row.target else "",
-        f"{row.running:,}/{'?' if row.target is None else format(row.target, ',')}",
+        "?" if unread else f"{row.running:,}/{'?' if row.target is None else format(row.target, ',')}",
         [(f"+{new:,}", "green")] if new else "",
         "" if row.usd_per_hour is None else f"{row.usd_per_hour:,.2f}",
         _amount(row.per_hour),
@@ -68,11 +69,16 @@ def summary_table(report: Report, width: int | None, with_starts: bool = False) 
     rows = [_row(row, several_pools, new[row.pool, row.model]) for row in report.summary]
     # Pools may share GPUs, so a sum over several would count those twice.
     if len(rows) > 1 and not several_pools:
-        up = sum(host.state == "up" for host in report.hosts)
-        rows.append(_row(_total(report.summary, up), False, new.total()))
+        hosts = sum(host.state == "up" or _billed(host) > 0 for host in report.hosts)
+        rows.append(_row(_total(report.summary, hosts), False, new.total()))
     started = ">TO START" if report.dry_run else ">STARTED"
     headers = ["POOL", "MODEL|cut", ">HOSTS", ">GPUS", "|bar", ">RUNNING", started, ">$/H", ">UNITS/H", ">UNITS/$"]
     return table(headers, rows, width, ["|bar", "HOSTS"]) + uncounted(report, width) + _idle_cost(report, width)
+
+
+def _billed(host: HostReport) -> float:
+    """Dollars an hour for a host that could not be counted."""
+    return (host.usd_per_hour or 0) if host.state in ("unreachable", "error", "busy") else 0
 
 
 def uncounted(report: Report, width: int | None) -> list[Line]:
@@ -81,11 +87,17 @@ def uncounted(report: Report, width: int | None) -> list[Line]:
         if names := [host.name for host in report.hosts if host.state == state]:
             what = {"error": "unusable", "skipped": "not running"}.get(state, state)
             text = f"Not counted: {count(len(names), 'host')} {what} ({some(names, 4)})"
+            if cost := sum(_billed(host) for host in report.hosts if host.state == state):
+                text += f", still billed at ${cost:,.2f} an hour"
             lines += hanging([], [(text, "dim" if state == "skipped" else "red")], width)
-    lines += [line for note in report.notes for line in hanging([], [(note, "yellow")], width)]
+    lines += notes(report, width)
     if not report.hosts and report.ok:
         lines += hanging([], "No hosts are listed. `fleetctl hosts` says what was left out.", width)
     return lines
+
+
+def notes(report: Report, width: int | None) -> list[Line]:
+    return [line for note in report.notes for line in hanging([], [(note, "yellow")], width)]
 
 
 def _idle_cost(report: Report, width: int | None) -> list[Line]:
