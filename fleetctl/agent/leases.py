@@ -4,7 +4,8 @@ A *file set* record lists the paths and digests of one revision in one folder. I
 that names it runs, or while an agent holds a lease on it in order to copy the files and start tasks.
 
 When fleetctl writes other content to one of a file set's paths, it notes that beside the record, and the job puts its
-own file back. A file that something else has changed may be a task's output, so that one is only reported.
+own file back. A file that something else has changed may be a task's output, so that one is reported, and is kept
+under another name if it is replaced.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from . import procs
 from .census import occupant_from_record, record_and_keeper
 from .environment import host_path
 from .records import Records, remove, write_failure
-from .transfer import differs
+from .transfer import differs, file_digest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class _Lease:
         """The file set was on record before, so fleetctl's own writes to its paths have been noted."""
         self.stamps: dict[str, object] = {}
         """The files that are known to have the right content, each with its inode, size and mtime."""
+        self.to_keep: set[str] = set()
 
 
 class Leases:
@@ -58,6 +60,10 @@ class Leases:
 
     def _overwritten_path(self, file_set: str) -> str:
         return self._file_sets.path(file_set) + ".overwritten"
+
+    def _overwritten(self, file_set: str) -> set[str]:
+        """Each path as JSON."""
+        return set(procs.read(self._overwritten_path(file_set)).decode(errors="replace").splitlines())
 
     def _lease_name(self, owner: str) -> str:
         return f"{owner}-{os.getpid()}"
@@ -119,10 +125,10 @@ class Leases:
     def compare(self, request: LeaseFiles) -> FileDifferences:
         """Find the leased files that do not have the right content. This may take long, so it needs no lock."""
         lease, folder = self._held[request["owner"]], host_path(request["folder"])
-        notes = self._overwritten_path(lease.file_set)
-        overwritten = set(procs.read(notes).decode(errors="replace").splitlines())
-        remove(notes)
-        found: FileDifferences = {"displaced": [], "changed": [], "project_inode": None}
+        overwritten = self._overwritten(lease.file_set)
+        remove(self._overwritten_path(lease.file_set))
+        others = {name: self._overwritten(name) for name in self._file_sets.names() if name != lease.file_set}
+        found: FileDifferences = {"displaced": [], "changed": [], "kept": [], "stamps": [], "project_inode": None}
         for index, file in enumerate(request["files"]):
             path = f"{folder}/{file['name']}"
             stamp = _stamp(path)
@@ -132,9 +138,22 @@ class Leases:
             lease.stamps.pop(path, None)
             displaced = stamp is None or not lease.known or json.dumps(path) in overwritten
             (found["displaced"] if displaced else found["changed"]).append(index)
+            if stamp:
+                found["stamps"].append(stamp)
+            if os.path.isfile(path) and (not displaced or self._changed_since_sent(path, others)):
+                found["kept"].append(index)
+                lease.to_keep.add(path)
         if os.path.exists(f"{folder}/{request['inventory_name']}"):
             found["project_inode"] = os.stat(folder).st_ino
         return found
+
+    def _changed_since_sent(self, path: str, overwritten: dict[str, set[str]]) -> bool:
+        """Whether one of these file sets was the last to be sent to this path, and the file is no longer its own."""
+        sent = {self._digests_of(name).get(path) for name in overwritten if json.dumps(path) not in overwritten[name]}
+        try:
+            return any(sent) and file_digest(path, lambda: self._link.pause(0)) not in sent
+        except OSError:
+            return False
 
     def release(self, owner: str) -> None:
         if self._held.pop(owner, None):
@@ -158,5 +177,8 @@ class Leases:
                 with open(notes, "wb") as file:
                     file.write(json.dumps(path).encode() + b"\n")
         for lease in self._held.values():
+            if path in lease.to_keep and os.path.isfile(path):
+                lease.to_keep.remove(path)
+                os.replace(path, f"{path}.kept-{time.time():.3f}")
             if lease.digests.get(path) == digest:
                 lease.stamps[path] = _stamp(path)

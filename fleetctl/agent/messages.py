@@ -306,6 +306,10 @@ class FileDifferences(TypedDict):
     """The positions of the files that are missing, or that fleetctl has overwritten."""
     changed: list[int]
     """The positions of the files that something else has changed."""
+    kept: list[int]
+    """The positions of the files that may hold a task's output. They are renamed before they are replaced."""
+    stamps: list[tuple[int, int, int]]
+    """The inode, size and mtime of each file that is there with other content."""
     project_inode: int | None
     """The folder's inode, if it holds a file with the inventory's name."""
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fleetctl.errors import FleetError
 from fleetctl.jobs import entries, preview, reporting
 from fleetctl.jobs.active import ActiveJob
-from fleetctl.jobs.beacon import Beacon
+from fleetctl.jobs.beacon import Beacon, LastCancel
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.control import JobControl, has_controller
 from fleetctl.jobs.direct_stop import stop_directly
@@ -33,6 +33,8 @@ async def cancel(controller: Controller, name: str, params: Mapping[str, str], d
             asked = entries.one(inventory, control.store, name, params)
             resolved = ResolvedJob.of_entry(inventory, asked) if asked else ResolvedJob(inventory, name, params)
             job = ActiveJob(resolved, asked or entries.new(resolved), Board([]))
+            if not dry_run:
+                LastCancel(inventory.path, job.label).change()
             job = control.job_to_cancel(resolved)
             return await (_preview(control, job) if dry_run else _cancel(controller, control, job, asked is not None))
     except StoreError as error:

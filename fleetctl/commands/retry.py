@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.jobs import entries, preview, reporting, requests, revisions
 from fleetctl.jobs.active import ActiveJob
-from fleetctl.jobs.beacon import Beacon
+from fleetctl.jobs.beacon import Beacon, LastCancel
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.progress import Hooks
@@ -31,6 +31,7 @@ async def retry(
         if asked is None:
             raise UsageError("no_match", f"the job {name} has not been run from here", f"run `fleetctl run {name}`")
         label = asked.label
+        last_cancel = LastCancel(controller.inventory.path, label)
         present = ResolvedJob(controller.inventory, asked.name, asked.params, label)
         entries.check_split(asked, present.job)
         # What is wrong with the job as it stands is found on a copy of the board, before any controller is asked.
@@ -43,6 +44,7 @@ async def retry(
             numbers=numbers, lost=lost, revision=revisions.freeze(scheduler.session, present.job), rows=rows
         )
 
+        last_cancel.refuse_if_changed()
         number = None
         if not await control.lock(label, give_up=lambda: True):
             number = store.add_request(label, request)

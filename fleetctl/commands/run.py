@@ -7,6 +7,7 @@ from fleetctl.errors import FleetError
 from fleetctl.inventory.rows import Row
 from fleetctl.jobs import entries, preview, reporting, revisions
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.beacon import LastCancel
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.fresh import distrust_partial_outputs, succeed
@@ -29,8 +30,10 @@ async def run(
         if known and known.name != name and not params:
             name, params = known.name, known.params
         resolved = ResolvedJob(controller.inventory, name, params)
+        last_cancel = LastCancel(controller.inventory.path, resolved.label)
         definition, label, rows = resolved.job, resolved.label, resolved.rows()
         tasks.check_count(definition, len(rows) * (definition.shards or 1))
+        last_cancel.refuse_if_changed()
         deadline = controller.clock.monotonic() + _LOCK_WAIT_S
         if not await control.lock(label, give_up=lambda: controller.clock.monotonic() >= deadline):
             fix = f"follow it with `fleetctl jobs {label}`, or end it with `fleetctl cancel {label}`"
@@ -44,10 +47,10 @@ async def run(
         job.fresh, job.hooks = fresh, hooks
         # Without `shards`, a `split` has a task for each usable GPU, so the hosts must be counted first.
         unsized = definition.split is not None and job.entry.shards is None
-        cancelled = [task for task in job.board.tasks.values() if task.state == "cancelled" and not task.dropped]
-        job.board.requeue(cancelled)
         if not unsized:
             _fill_board(job, resolved, rows)
+        cancelled = [task for task in job.board.tasks.values() if task.state == "cancelled" and not task.dropped]
+        job.board.requeue(cancelled)
         scheduler = await control.scheduler()
         _choose_revision(scheduler.session, job, resolved, rows, refreeze=bool(cancelled))
         if old and fresh:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from fleetctl import files
+from fleetctl.errors import FleetError
 
 _SIZE = 4096
 _CANCEL = b"c"
@@ -21,6 +22,33 @@ SILENT_AFTER_S = 45.0
 class Status(Struct, frozen=True):
     at: float
     trouble: str | None
+
+
+class LastCancel:
+    """A mark that each `cancel` changes. `run` and `retry` read it when they begin, and again before they take effect.
+
+    Reading rows, listing hosts and freezing files can take long enough for a later `cancel` to come and go meanwhile.
+    """
+
+    def __init__(self, inventory: Path, label: str) -> None:
+        self._path, self._label = files.lock_path("cancel", inventory, label), label
+        self._seen = _read(self._path)
+
+    def change(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(mode=0o700, exist_ok=True)
+            self._path.write_bytes(os.urandom(8))
+
+    def refuse_if_changed(self) -> None:
+        if _read(self._path) != self._seen:
+            message = f"the job {self._label} was cancelled after this command was given, so nothing was started"
+            raise FleetError("cancelled", message, "give the command again if the job is to run")
+
+
+def _read(path: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    return b""
 
 
 class Beacon:
@@ -36,11 +64,6 @@ class Beacon:
                 os.close(descriptor)
         return False
 
-    def _read(self) -> bytes:
-        with contextlib.suppress(OSError):
-            return self._path.read_bytes()
-        return b""
-
     def reset(self) -> None:
         self._write(b" " * _SIZE, 0, os.O_CREAT)
 
@@ -49,7 +72,7 @@ class Beacon:
 
     def status(self) -> Status | None:
         with contextlib.suppress(msgspec.DecodeError):
-            return msgspec.json.decode(self._read()[1:], type=Status)
+            return msgspec.json.decode(_read(self._path)[1:], type=Status)
         return None
 
     def is_silent(self, now: float) -> bool:
@@ -61,4 +84,4 @@ class Beacon:
         return self._write(_CANCEL, 0)
 
     def cancel_is_asked(self) -> bool:
-        return self._read().startswith(_CANCEL)
+        return _read(self._path).startswith(_CANCEL)

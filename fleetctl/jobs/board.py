@@ -75,6 +75,8 @@ class Board:
     def _outdate_then(self) -> None:
         """A task is waiting again, so `then` must run again after it."""
         if then := self.then:
+            for attempt in then.open:
+                attempt.stale = True
             then.stale = any(not attempt.given_up for attempt in then.open)
             self._set(then, then.state if then.stale else "waiting")
 
@@ -90,6 +92,8 @@ class Board:
                 number = len(self.tasks) - (THEN in self.tasks)
                 task = self.tasks[number] = TaskEntry(number=number, dropped=True)
             if task.dropped or task.values != values:
+                for attempt in task.open:
+                    attempt.values = task.values if attempt.values is None else attempt.values
                 task.dropped, task.values, rows_changed = False, values, True
                 self._changed.add(task.number)
             unmatched.discard(task.number)
@@ -181,7 +185,9 @@ class Board:
     def succeeded(self, key: str, outputs: Outputs | None, columns: dict[str, list[str]]) -> None:
         """The first copy to finish wins."""
         task, attempt = self._close(key)
-        if task.state != "done":
+        if attempt.stale:
+            self._fall_back(task, "waiting")
+        elif task.state != "done":
             task.gpus, task.exit_code, task.revision = attempt.gpus, 0, attempt.revision
             self.mark_done(task, attempt.host, outputs, columns)
 

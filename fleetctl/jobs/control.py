@@ -114,7 +114,8 @@ class JobControl(contextlib.AsyncExitStack):
         for here in job.hosts.values():
             if here.visit.snapshot and (error := claims.foreign_claim(here, here.visit.snapshot)):
                 raise error
-        if board.state() in UNDER_WAY:
+        # `then` can still become due if missing outputs have been supplied, or a copy that was given up succeeds.
+        if board.state() in UNDER_WAY or (board.then and (board.counts["incomplete"] or board.open)):
             await job.load(scheduler.session)
         if self._dry_run:
             return await preview.dry_run(scheduler, job)

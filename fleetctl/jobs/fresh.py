@@ -4,7 +4,7 @@ from fleetctl.errors import FleetError
 from fleetctl.jobs import preview
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.scheduler import Scheduler
-from fleetctl.store.jobs import TaskEntry
+from fleetctl.store.jobs import THEN, TaskEntry
 
 _MAX_FORMER_OWNERS = 20
 
@@ -28,6 +28,7 @@ def distrust_partial_outputs(old: ActiveJob, new: ActiveJob) -> None:
         return job.resolved_at(task.revision).output_keys(task, job.board.counts.total())
 
     if new.definition.skip_existing:
-        unfinished = (t for t in old.board.tasks.values() if t.state != "done" and (t.attempts or t.forced))
+        tried = (task for task in old.board.tasks.values() if task.attempts or task.forced)
+        unfinished = (t for t in tried if t.state != "done" and t.number != THEN)
         partial = {key for task in unfinished for key in outputs(old, task)}
         new.board.force(task for task in new.board.listed() if partial and not partial.isdisjoint(outputs(new, task)))

@@ -19,7 +19,7 @@ async def begin_task(
     resolved, revision, file_set = job.resolved, job.entry.revision, here.file_set
     task = board.then if board.then and board.then_is_due else board.take()
     attempt = board.begin(task, host, placement.gpus, revision)
-    attempt.timeout_s = resolved.job.timeout_s
+    attempt.timeout_s, attempt.task_count = resolved.job.timeout_s, board.counts.total()
     try:
         lists = {f"rows.{column}": tuple(found) for column, found in (await _columns(here, agent, task)).items()}
     except BadRows as error:

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from fleetctl.agent.messages import LeaseFiles
 from fleetctl.errors import FleetError
@@ -16,6 +19,7 @@ from fleetctl.remote.client import AgentClient
 from fleetctl.remote.copy import facts_of
 from fleetctl.remote.launch_spec import workdir_of
 from fleetctl.remote.prepare import WHOLE_SETUP_S
+from fleetctl.remote.replies import Leased
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.text import encodable, some
@@ -94,12 +98,16 @@ async def _lease(
         here.installed = None if first_time else file_set
         return []
     displaced, changed = ([f for i, f in enumerate(files) if i in found] for found in (reply.displaced, reply.changed))
-    if (displaced or changed) and (edits := _edits_in_place(session, job, files, reply.project_inode)):
+    if (displaced or changed) and _is_in_place(session, job, reply) and (edits := changed_files(session, job, files)):
         message = f"the job runs in your own project folder, which has changed since it was frozen: {edits}"
         fix = (
             f"go on with the files as they are now, with `fleetctl retry {label}`; `workdir: runs/{{run}}` avoids this"
         )
         return Problem("working_copy", message, fix=fix)
+    replaced = reply.kept if first_time else reply.kept & reply.displaced
+    if kept := [encodable(file.name) for index, file in enumerate(files) if index in replaced]:
+        how = "What was there is kept beside it as NAME.kept-TIME"
+        here.job.note(f"{label} put back a file that had been changed on {here.host.name}. {how}: {some(kept)}.")
     if first_time:
         return displaced + changed
     if changed:
@@ -110,12 +118,22 @@ async def _lease(
     return displaced
 
 
-def _edits_in_place(session: Session, job: Job, files: Sequence[LocalFile], project_inode: int | None) -> str | None:
-    """On `local`, or with a shared home, the host's folder may be the user's own. Its edits are never overwritten."""
-    with contextlib.suppress(OSError, FleetError):
-        if session.inventory.path.parent.stat().st_ino == project_inode:
-            return changed_files(session, job, files)
-    return None
+def _is_in_place(session: Session, job: Job, reply: Leased) -> bool:
+    """On `local`, or with a shared home, the host's files may be the user's own, whose edits are never overwritten."""
+    with contextlib.suppress(OSError):
+        if session.inventory.path.parent.stat().st_ino == reply.project_inode:
+            return True
+    return bool(reply.stamps) and not reply.stamps.isdisjoint(_own_stamps(session, job))
+
+
+def _own_stamps(session: Session, job: Job) -> list[tuple[int, int, int]]:
+    """The inode, size and mtime of each of the job's `files` that is still there on the controller."""
+    try:
+        found = [os.stat(file.path) for file in session.read_files(job)]
+    except (OSError, FleetError):
+        entries = job.files if len(job.files) > 1 else ()
+        return [stamp for entry in entries for stamp in _own_stamps(session, replace(job, files=(entry,)))]
+    return [(info.st_ino, info.st_size, info.st_mtime_ns) for info in found]
 
 
 async def _check_rows(here: JobOnHost, agent: AgentClient, job: Job) -> Problem | None:

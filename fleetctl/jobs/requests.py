@@ -16,6 +16,7 @@ def apply_retry(job: ActiveJob, present: ResolvedJob, request: Request) -> None:
     The new revision is adopted only if a task is left to run on it. Otherwise `run` would take old results for new.
     """
     board, entry = job.board, job.entry
+    known_tasks = len(board.tasks)
     if request.rows:
         job.update_rows(present, request.rows)
     board.requeue(board.to_retry(request))
@@ -25,6 +26,8 @@ def apply_retry(job: ActiveJob, present: ResolvedJob, request: Request) -> None:
     job.set_definition(present)
     for here in job.hosts.values():
         here.blocked, here.failures, here.prepared = None, 0, None
+        if present.job.skip_existing and len(board.tasks) > known_tasks:
+            here.claimed = here.searched = False
 
 
 async def carry_out_retry(session: Session, job: ActiveJob, request: Request) -> None:

@@ -6,7 +6,6 @@ import math
 from fleetctl.agent.messages import Intent
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.outputs import BadRows, Columns, OutputChecker
-from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Outputs, Problem
@@ -17,8 +16,8 @@ _FAILURES_OF_A_BAD_HOST = 10
 _LIMITS = {"timed_out": "it ran into its timeout", "stalled": "it printed nothing for longer than stall_after"}
 
 
-def output_checker(here: JobOnHost, agent: AgentClient, resolved: ResolvedJob | None = None) -> OutputChecker:
-    return OutputChecker(resolved or here.job.resolved, here.job.board.counts.total(), here.host, agent)
+def output_checker(here: JobOnHost, agent: AgentClient) -> OutputChecker:
+    return OutputChecker(here.job.resolved, here.job.board.counts.total(), here.host, agent)
 
 
 def confirm_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
@@ -97,7 +96,9 @@ async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> N
     elif task.number == THEN or not resolved.job.expect:
         _succeed(here, ended, None, {})
     else:
-        await _settle_by_outputs(here, output_checker(here, agent, resolved), ended, task)
+        checker = OutputChecker(resolved, attempt.task_count or board.counts.total(), here.host, agent)
+        as_begun = task if attempt.values is None else TaskEntry(number=task.number, values=attempt.values)
+        await _settle_by_outputs(here, checker, ended, as_begun)
 
 
 async def _settle_by_outputs(here: JobOnHost, checker: OutputChecker, ended: ObservedTask, task: TaskEntry) -> None:

@@ -47,6 +47,8 @@ class Leased(Struct, frozen=True):
     conflict: FileConflict | None = None
     displaced: frozenset[int] = frozenset()
     changed: frozenset[int] = frozenset()
+    kept: frozenset[int] = frozenset()
+    stamps: frozenset[tuple[int, int, int]] = frozenset()
     project_inode: int | None = None
 
 

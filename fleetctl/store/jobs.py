@@ -51,6 +51,11 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     instance: str | None = None
     gpus: tuple[int, ...] = ()
     revision: str | None = None
+    task_count: int | None = None
+    values: dict[str, str] | None = None
+    """Those that it began with, if its task has others now."""
+    stale: bool = False
+    """For `then`: a task has begun to wait since it started, so its success counts for nothing."""
     timeout_s: float | None = None
     timed_out: bool = False
     """The controller stopped it at its timeout, because its keeper was gone."""

@@ -150,3 +150,63 @@ def test_logs_shows_this_inventorys_job(lab, ctl, tmp_path):
         log = ctl("logs", "j.0").stdout
         assert name in log and other not in log
     assert job_of(ctl.json("jobs"))["state"] == "running"
+
+
+def test_a_cancel_is_not_undone_by_an_earlier_retry_that_waited_for_its_listing(lab, ctl):
+    host, failing = lab.add(), {"j": {"command": "echo {task} >>began; false"}}
+    listing = '[ -z "$SLOW" ] || { touch listing; until [ -e listed ]; do sleep 0.05; done; }; echo []'
+    ctl.write(host, jobs=failing, sources=[{"type": "command", "command": listing}])
+    ctl("run", "j", status=1)
+    ctl.env["SLOW"] = "1"
+    retry = ctl.start("retry", "j")
+    until((ctl.folder / "listing").exists)
+    ctl("cancel", "j", env={"SLOW": ""}, status=None)
+    (ctl.folder / "listed").touch()
+    assert retry.wait() == 1 and began(host) == ["0"] and "cancelled after this command" in retry.output()
+
+
+def test_a_retry_to_a_running_controller_skips_new_rows_whose_outputs_exist(lab, ctl):
+    host = lab.add()
+    host.run("echo kept >~/outb")
+    keys = {"command": GATED + "; echo new >out{n}", "expect": "out{n}", "skip_existing": True}
+    ctl.write(host, jobs={"j": keys | {"each": {"n": ["a"]}}})
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    ctl.write(host, jobs={"j": keys | {"each": {"n": ["a", "b"]}}})
+    ctl("retry", "j")
+    go(host)
+    assert run.wait() == 0 and host.run("cat ~/outb") == "kept\n"
+
+
+def test_a_running_task_is_judged_by_the_values_that_it_began_with(lab, ctl):
+    host = lab.add()
+
+    def write(name, rows):
+        (ctl.folder / "rows.csv").write_text(f"id,old,new\n{rows}")
+        path = f"{{id}}-{{{name}}}-of-{{task_count}}"
+        ctl.write(host, jobs={"j": {"command": f"{GATED}; echo x >{path}", "each": "rows.csv", "expect": path}})
+
+    write("old", "1,a,b\n")
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    write("new", "1,a,b\n2,c,d\n")
+    ctl("retry", "j")
+    go(host)
+    assert run.wait(60) == 0 and began(host) == ["0", "1"], run.output()
+
+
+def test_a_cancelled_row_that_comes_back_is_run(lab, ctl):
+    host = lab.add()
+
+    def run(*rows, status=0):
+        ctl.write(host, jobs={"j": {"command": "echo {n} >>began", "each": {"n": list(rows)}}})
+        ctl("run", "j", status=status)
+
+    ctl.write(host)
+    ctl("drain", host.name)
+    run("a", "b", status=1)
+    run("a", status=1)
+    ctl("cancel", "j")
+    ctl("undrain", host.name)
+    run("a", "b")
+    assert began(host) == ["a", "b"]

@@ -219,3 +219,48 @@ def test_the_report_has_each_tasks_notes_and_the_reason_for_work_left_in_the_bac
     (note,) = report["notes"]
     assert note.startswith("j.0, j.1: ") and "ls /none" in note and ctl.json("jobs")["notes"] == [note]
     assert all("foreground" in task["reason"] for task in job_of(report)["tasks"])
+
+
+def test_a_file_from_outside_the_project_is_not_overwritten_where_it_lies(lab, ctl, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    host = lab.add(early=f"mount --bind '{code}' /mnt\n")
+    for name in ("work.sh", "other"):
+        (code / name).write_text("echo v1 >>~/ran\n")
+    ctl.write(host, jobs={"j": job(workdir="/mnt", files=[f"{code}/work.sh", f"{code}/other"], shards=1)})
+    ctl("drain", host.name)
+    ctl("run", "j", status=1)
+    ctl("undrain", host.name)
+    (code / "work.sh").write_text("echo v2 >>~/ran\n")
+    for _ in ("with the other file", "without it"):
+        assert ("nc-048", "working_copy") in codes(ctl.json("run", "j", status=1))
+        (code / "other").unlink(missing_ok=True)
+    assert ran(host) == [] and "v2" in (code / "work.sh").read_text()
+
+
+def test_output_in_a_shipped_file_is_kept_when_the_file_is_put_back(lab, ctl):
+    host = lab.add()
+    (ctl.folder / "out.csv").write_text("")
+
+    def run(command, *rows):
+        keys = job(command="sh work.sh {n}; echo {n} >>out.csv", files=["out.csv", "work.sh"], each={"n": list(rows)})
+        ctl.write(host, jobs={"j": keys | {"shards": None}})
+        return " ".join(ctl.json(command, "j")["notes"])
+
+    write_code(ctl, "v1")
+    assert run("run", "a") == ""
+    assert "kept beside it as NAME.kept-TIME: out.csv." in run("run", "a", "b")
+    write_code(ctl, "v2")
+    assert "kept beside it as NAME.kept-TIME: out.csv." in run("retry", "a", "b", "c")
+    assert host.run("cd ~/app; cat *.kept-* out.csv") == "a\nb\nc\n"
+
+
+def test_then_has_its_secrets_after_missing_outputs_are_supplied_and_its_failure_outdates_no_task(lab, ctl):
+    host = lab.add()
+    keys = {"command": "echo task >>ran", "expect": "out", "skip_existing": True, "secrets": ["TOKEN"]}
+    ctl.write(host, jobs={"j": keys | {"then": 'echo "then ${TOKEN:+with}" >>ran; false'}})
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET")
+    ctl("run", "j", status=1)
+    host.run("echo x >~/out")
+    ctl("run", "j", status=1)
+    ctl("run", "j", "--fresh", status=1)
+    assert ran(host) == ["task", "then with", "then with"]

@@ -100,6 +100,8 @@ CASES = {
     "then is not retried by itself": ({"then": True, "retries": 3}, f"{BOTH_DONE}, start, fail c", "done done failed: failed"),
     "a new row outdates then": ({"then": True}, f"{BOTH_DONE}, start, succeed c, rows x y z", "done done waiting waiting: waiting"),
     "also while it runs": ({"then": True}, f"{BOTH_DONE}, start, retry 0, succeed c", "waiting done waiting: waiting"),
+    "and when it was given up": ({"then": True}, f"{BOTH_DONE}, start, silence, give_up c, retry 0, start, succeed d, answer c, succeed c", "done done waiting: waiting"),
+    "or is given up later": ({"then": True}, f"{BOTH_DONE}, start, retry 0, silence, give_up c, start, succeed d, answer c, succeed c", "done done waiting: waiting"),
 }  # fmt: skip
 
 
