@@ -1,5 +1,6 @@
 """One host's pools during a pass: which revision each one starts there, and getting the host ready for it."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from fleetctl.errors import FleetError
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import LocalFile, Snapshot
 from fleetctl.plan.pools import Goal, Move
+from fleetctl.plan.revisions import history_of
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.earlier import find_earlier, secure_running
 from fleetctl.pools.revision import Revision
@@ -24,6 +26,9 @@ from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.text import count, encodable, some
 from fleetctl.transport.channel import Refused
+
+_MAX_OVERWRITES = 2
+"""How often a pass puts its files in place again, before it gives way to the pass that keeps overwriting them."""
 
 
 class Unconfirmed(Struct, frozen=True):
@@ -50,6 +55,9 @@ class HostPools:
         self._earlier: dict[str, Revision | Problem] = {}
         self._prepared: dict[str, tuple[str, Problem | None]] = {}
         """By pool, the revision that the host was last made ready for, and the problem that this met."""
+        self._installed: dict[str, set[str | None]] = {}
+        """By pool, the revisions that the host may name as installed while it holds the files that were prepared."""
+        self._overwritten = collections.Counter[str]()
         self._secured = False
 
     def revision(self, pool: str) -> Revision | None:
@@ -120,6 +128,21 @@ class HostPools:
             return True
         return pool in self._prepared and self._prepared[pool][0] == revision.name
 
+    def notice_overwrites(self, snapshot: Snapshot) -> None:
+        """Prepare a pool again if another pass has put other files in place since.
+
+        Otherwise its workers would run those under this revision's name, and so vouch for code that they never ran.
+        """
+        for pool, (revision, problem) in list(self._prepared.items()):
+            if problem or pool not in self._installed or history_of(snapshot, pool).installed in self._installed[pool]:
+                continue
+            self._overwritten[pool] += 1
+            if self._overwritten[pool] <= _MAX_OVERWRITES:
+                del self._prepared[pool]
+            else:
+                message = f"another fleetctl keeps putting other files of the pool {pool} on this host"
+                self._prepared[pool] = revision, Problem("files", message, fix="give both the same files")
+
     async def secure(self, agent: AgentClient, promote: bool) -> None:
         if not self._secured and not self.session.dry_run:
             await secure_running(self.catalog, self.visit, agent, promote)
@@ -129,6 +152,8 @@ class HostPools:
         """Copy a revision's files and run its setup, once in a pass. Returns what went wrong, if anything did."""
         revision = self.revision(pool)
         if revision and not self.is_prepared(pool):
+            if revision.files and self.visit.snapshot and not self.session.dry_run:
+                self._installed[pool] = {revision.name, history_of(self.visit.snapshot, pool).installed}
             try:
                 if revision.earlier:
                     await self._restore(agent, pool)
@@ -169,6 +194,8 @@ class HostPools:
             positions = await agent.stage(request)
         if stale := [file for index, file in enumerate(revision.files) if index in positions]:
             self.wrote_files = True
+            if not self.session.dry_run:
+                self._installed[revision.pool.name] = {revision.name}
             self.sent.setdefault(revision.pool.name, set()).update(file.name for file in stale)
             await self.session.preparer(self.visit, agent).send(revision.pool, stale)
 

@@ -47,6 +47,7 @@ async def _plan_and_apply(host: HostPools, agent: AgentClient, goal: Goal) -> Pl
     while True:
         async with agent.lock(not session.dry_run) as lock:
             have_secrets, pools = True, []
+            host.notice_overwrites(lock.snapshot)
             while not host.unchosen():
                 planned = plan(host.pools(), visit.host, lock.snapshot, host.refine(goal))
                 pools = _pools_that_start(host, planned)
