@@ -61,10 +61,27 @@ def to_blame(rollout: Rollout, changes: Changes) -> dict[str, str]:
     return blamed
 
 
+def _pardon_last_resorts(rollout: Rollout, changes: Changes) -> set[str]:
+    """End the rejection of a revision that a replaced worker was running well, if its host has no other to go back to.
+
+    That is the case on a host that a `rollback` had to leave as it was. Returns the pools of those revisions.
+    """
+    catalog, pools = rollout.catalog, set()
+    for part in rollout.parts:
+        for worker in (w for w in part.tried if w.running and not w.failures):
+            pool, revision = worker.pool or "", worker.revision or ""
+            if pool not in changes or revision not in catalog.rejected(pool) - changes[pool]:
+                continue
+            if not revisions.fallbacks(part.before, pool, catalog.good(pool), catalog.rejected(pool) | changes[pool]):
+                catalog.judge(pool, revision, rejected=False)
+                pools.add(pool)
+    return pools
+
+
 async def halt(rollout: Rollout, changes: Changes, judged: set[str], putting_back: bool) -> None:
     """Tell the hosts about the `judged` pools, take the changes back, and report what became of the rollout."""
     session, catalog = rollout.session, rollout.catalog
-    await announce(session, catalog, judged)
+    await announce(session, catalog, judged | (_pardon_last_resorts(rollout, changes) if putting_back else set()))
     sentences = []
     if changes and putting_back:
         sentences.append(await _put_back(rollout, changes))

@@ -20,6 +20,8 @@ FOUND_PLAIN = {
 FOUND_WITH_RELEASES = {
     127: "the child of a dead task kept another job waiting for its files",
     621: "a failed canary was not put back, for lack of the room that it had just left",
+    686: "workers ran a later pass's files, and so made a revision good that had never run",
+    1124: "a canary was not put back on a host that a rollback had left on its rejected revision",
 }
 FOUND_FAULTS = [pytest.param([seed, "--plain"], id=fault) for seed, fault in FOUND_PLAIN.items()]
 FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
