@@ -160,6 +160,21 @@ def test_two_jobs_that_need_different_contents_at_one_path_take_turns(lab, ctl):
     assert ran(host) == [f"{task} {version}" for task in range(3) for version in "abc"]
 
 
+def test_the_child_of_a_dead_task_keeps_no_other_job_waiting(lab, ctl):
+    host = lab.add(gpus=[RTX_4090] * 2)
+    write_code(ctl, "a", GATE)
+    dies_with_its_keeper = "sleep 600 & sh work.sh {task}; kill -9 $PPID $$"
+    ctl.write(host, jobs={"a": job(command=dies_with_its_keeper, shards=1), "b": job(shards=1)})
+    first = ctl.start("run", "a")
+    until(lambda: ran(host))
+    first.kill()
+    first.wait()
+    go(host)
+    write_code(ctl, "b")
+    ctl("run", "b")
+    assert ran(host) == ["0 a", "0 b"]
+
+
 def test_a_shipped_file_that_the_tasks_write_to_is_not_put_back(lab, ctl):
     host = lab.add()
     (ctl.folder / "out.csv").write_text("task\n")
