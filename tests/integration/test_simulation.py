@@ -28,6 +28,8 @@ FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_RE
 NOTICED_AS = {
     "host-lock": "never too many",
     "start-time": "others are safe",
+    "setup-again": "the setup comes first",
+    "expected-outputs": "done means done",
     "frozen-files": "an edit changes no task",
     "changed-job": "old results are not passed off",
     "taking-turns": "an edit changes no task",
