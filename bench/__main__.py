@@ -3,7 +3,7 @@ import os
 import resource
 import sys
 
-from bench import jobs, pools, revisions
+from bench import jobs, memory, pools, revisions
 from tests.lab import unavailable
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "scale": lambda: pools.scale(options.rounds),
     "refill": lambda: jobs.refill(options.rounds),
     "tasks": jobs.growth,
+    "memory": memory.largest_inputs,
     "freeze": lambda: revisions.freezing(options.rounds),
 }
 

@@ -49,7 +49,7 @@ class Rig:
             *(names or self.ports), ssh={"config": "ssh_config", "timeout": timeout}, **sections
         )
 
-    def measure(self, *command):
+    def measure(self, *command, exit_status=0):
         """CPU includes the command's children, and peak memory is that of its largest process."""
         with tempfile.TemporaryFile("w+") as output:
             began = time.monotonic()
@@ -62,13 +62,13 @@ class Rig:
             wall_s, process.returncode = time.monotonic() - began, status
             output.seek(0)
             said = output.read()
-        assert status == 0, said[-2000:]
+        assert os.waitstatus_to_exitcode(status) == exit_status, said[-2000:]
         return Sample(
             wall_s, usage.ru_utime + usage.ru_stime, int((self.folder / "peak").read_text()) * 1024 / 1e6, said
         )
 
-    def fleetctl(self, *arguments):
-        return self.measure(FLEETCTL, *arguments)
+    def fleetctl(self, *arguments, exit_status=0):
+        return self.measure(FLEETCTL, *arguments, exit_status=exit_status)
 
     def peer(self, work, tool):
         python = sys.executable if tool == "floor" else ROOT / ".venv-peers/bin/python"

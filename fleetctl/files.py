@@ -40,12 +40,17 @@ def cache_folder() -> Path:
     return _folder("XDG_CACHE_HOME", platformdirs.user_cache_path("fleetctl"))
 
 
+def home_as_tilde(path: str) -> str:
+    """Write a leading `$HOME` as `~`."""
+    return re.sub(r"^\$(?:HOME|\{HOME\})(?=/|\Z)", "~", path)
+
+
 def under(folder: str | Path, path: str) -> str:
     """Resolve a path that is written in a file in `folder`.
 
-    It may be relative to that folder, absolute, or under `~`.
+    It may be relative to that folder, absolute, or under `~` or `$HOME`.
     """
-    return os.path.join(folder, os.path.expanduser(path))
+    return os.path.join(folder, os.path.expanduser(home_as_tilde(path)))
 
 
 def decode(data: bytes, origin: str) -> str:

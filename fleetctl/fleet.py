@@ -1,6 +1,7 @@
 """`Fleet`, the public API. Each method only calls the command of the same name."""
 
 import contextlib
+import numbers
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Self
@@ -18,10 +19,27 @@ from fleetctl.commands.retry import retry
 from fleetctl.commands.rollback import rollback
 from fleetctl.commands.run import run
 from fleetctl.commands.stop import stop
+from fleetctl.errors import UsageError
 from fleetctl.jobs.progress import Hooks
 from fleetctl.report import JobsReport, LogLine, Problem, Report
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import OneOrMore, Selection
+from fleetctl.text import encodable
+
+Params = Mapping[str, str | float | os.PathLike[str]]
+
+
+def _as_text(given: Params | None) -> dict[str, str]:
+    """Spell the values that a program passes as the inventory and the command line would."""
+    texts = {}
+    for name, value in (given or {}).items():
+        if not isinstance(value, str | numbers.Number | os.PathLike):
+            raise UsageError("usage", f"the parameter {name} is {type(value).__name__}", "pass text or a number")
+        text = os.fspath(value) if isinstance(value, str | os.PathLike) else str(value).lower()
+        if "\0" in text or encodable(text) != text:
+            raise UsageError("usage", f"the parameter {name} holds a character that no command can take", "remove it")
+        texts[name] = text
+    return texts
 
 
 class Fleet:
@@ -142,27 +160,27 @@ class Fleet:
                 yield item
 
     async def run(
-        self, job: str, params: Mapping[str, str] | None = None, *, fresh: bool = False, dry_run: bool = False
+        self, job: str, params: Params | None = None, *, fresh: bool = False, dry_run: bool = False
     ) -> JobsReport:
         """Run or resume a job, to its end. If this is cancelled, the tasks that have started go on."""
-        return await run(self._controller, job, params or {}, fresh, dry_run, Hooks())
+        return await run(self._controller, job, _as_text(params), fresh, dry_run, Hooks())
 
     async def retry(
         self,
         job: str,
-        params: Mapping[str, str] | None = None,
+        params: Params | None = None,
         *,
         tasks: Sequence[str] = (),
         lost: bool = False,
         dry_run: bool = False,
     ) -> JobsReport:
         """Run the failed tasks again, or the named ones, with the job as it now stands."""
-        return await retry(self._controller, job, params or {}, tasks, lost, dry_run, Hooks())
+        return await retry(self._controller, job, _as_text(params), tasks, lost, dry_run, Hooks())
 
-    async def cancel(self, job: str, params: Mapping[str, str] | None = None, *, dry_run: bool = False) -> JobsReport:
+    async def cancel(self, job: str, params: Params | None = None, *, dry_run: bool = False) -> JobsReport:
         """Stop a job's tasks and its controller. `run` resumes it."""
-        return await cancel(self._controller, job, params or {}, dry_run)
+        return await cancel(self._controller, job, _as_text(params), dry_run)
 
-    async def jobs(self, job: str | None = None, params: Mapping[str, str] | None = None) -> JobsReport:
+    async def jobs(self, job: str | None = None, params: Params | None = None) -> JobsReport:
         """The jobs that were run from this machine."""
-        return await list_jobs(self._controller, job, params or {})
+        return await list_jobs(self._controller, job, _as_text(params))

@@ -140,6 +140,7 @@ class Report(_Document, frozen=True, kw_only=True):
 class Task(Struct, frozen=True, kw_only=True):
     name: str
     params: dict[str, str]
+    """A list of arguments is one text here, quoted as for a shell."""
     state: str
     host: str | None
     gpus: tuple[int, ...]

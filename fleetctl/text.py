@@ -1,8 +1,9 @@
 """Helpers for wording messages, and for making untrusted text safe to show."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+_LINE = re.compile(r".*\n|.+")
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
 # Control characters other than tab, characters that change the text's direction, and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,6 +19,11 @@ def plain(text: str) -> str:
 def encodable(text: str) -> str:
     """Replace with `?` each byte of an argument or a file name that was not valid UTF-8."""
     return text.encode(errors="replace").decode()
+
+
+def lines_of(text: str, start: int = 0) -> Iterator[str]:
+    """Each line with its newline, one at a time. A list of short lines would take thirty times the text's memory."""
+    return (match[0] for match in _LINE.finditer(text, start))
 
 
 def excerpt(output: bytes | str, limit: int = 200) -> str:

@@ -7,7 +7,7 @@ import signal
 import time
 
 from . import procs
-from .environment import find_bash, host_path, inherited, shell_command
+from .environment import expanded, find_bash, host_path, inherited, shell_command
 from .keeper import become_command, exit_code_of
 
 TYPE_CHECKING = False
@@ -19,7 +19,8 @@ MAX_OUTPUT_BYTES = 1 << 20
 
 
 def run(link: Link, spec: CommandSpec, timeout_s: float) -> CommandResult:
-    env = {**inherited(spec["container_env"]), **spec["env"]}
+    env = inherited(spec["container_env"])
+    env.update(expanded(spec["env"], env))
     output, sink = os.pipe()
 
     def become() -> None:

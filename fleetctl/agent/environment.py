@@ -32,6 +32,23 @@ def inherited(container_env: bool) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name not in _DROPPED}
 
 
+def expanded(env: dict[str, str | list[str]], environ: dict[str, str]) -> dict[str, str]:
+    """Join the values that refer to the home or to an inherited variable."""
+    known = {**environ, "~": os.path.expanduser("~")}
+    return {name: value if isinstance(value, str) else _joined(value, known) for name, value in env.items()}
+
+
+def _joined(parts: list[str], known: dict[str, str]) -> str:
+    text = parts[0]
+    for reference, after in zip(parts[1::2], parts[2::2]):
+        value = known.get(reference, "")
+        # An empty entry in a search path means the current folder, so an unset variable takes its colon with it.
+        if not value and text[-1:] in ("", ":") and after[:1] in ("", ":"):
+            text, after = (text, after[1:]) if after else (text[:-1], after)
+        text += value + after
+    return text
+
+
 def find_bash(environ: dict[str, str]) -> str | None:
     for folder in [*environ.get("PATH", "").split(":"), "/bin", "/usr/bin"]:
         if folder.startswith("/") and os.access(f"{folder}/bash", os.X_OK):

@@ -8,7 +8,7 @@ import time
 
 from . import RequestError, procs
 from .census import occupant_from_record, record_and_keeper
-from .environment import find_bash, host_path, inherited, shell_command
+from .environment import expanded, find_bash, host_path, inherited, shell_command
 from .follower import Follower
 from .keeper import GIVE_WAY, INTENTS, SIGNALS, Command, Keeper, TreeStopper
 from .logfile import NOTE, LogFile
@@ -141,7 +141,8 @@ class Launcher:
             return text.replace(FREE_PORT, str(port))
 
         workdir, secrets = host_path(spec["workdir"]), spec["secrets"]
-        env = {**inherited(spec["container_env"]), **{key: fill(text) for key, text in spec["env"].items()}}
+        env = inherited(spec["container_env"])
+        env.update({key: fill(text) for key, text in expanded(spec["env"], env).items()})
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
         bash = find_bash(env)
         if spec["needs_bash"] and not bash:

@@ -88,7 +88,8 @@ class CommandSpec(TypedDict):
     """What to run in place of `script`, if the host has bash."""
     workdir: str | None
     container_env: bool
-    env: dict[str, str]
+    env: dict[str, str | list[str]]
+    """A list holds text and references in turn. A reference is `~` or the name of an inherited variable."""
 
 
 class _Gpu(TypedDict):
@@ -253,6 +254,8 @@ class Mark(TypedDict):
 class FindMissing(TypedDict):
     workdir: str | None
     paths: list[str]
+    globs: dict[str, str]
+    """For each of the paths that has wildcards, the same path with its placeholders' values escaped."""
 
 
 class ReadRows(TypedDict):

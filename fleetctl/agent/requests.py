@@ -157,7 +157,7 @@ class Requests:
     def do_missing(self, request: messages.FindMissing) -> list[int]:
         from .tasks import missing
 
-        return missing(self.link, request["workdir"], request["paths"])
+        return missing(self.link, request["workdir"], request["paths"], request["globs"])
 
     def do_read_rows(self, request: messages.ReadRows) -> messages.FileContent:
         from .tasks import read_rows

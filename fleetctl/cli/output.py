@@ -15,13 +15,33 @@ from fleetctl.cli.render import problems
 from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
 from fleetctl.errors import FleetError, UsageError
+from fleetctl.lazy import LazySequence, batches
 from fleetctl.report import JobsReport, Problem, Report
 
 R = TypeVar("R", Report, JobsReport)
 
 
 def _print_json(document: Any) -> None:
-    print(msgspec.json.format(json.dumps(msgspec.to_builtins(document)), indent=1), flush=True)
+    """A lazy sequence in the document is printed in batches, in place of a marker."""
+    marker, sequences = os.urandom(16).hex(), []
+
+    def set_aside(sequence: LazySequence[object]) -> list[str]:
+        sequences.append(sequence)
+        return [marker] if sequence else []
+
+    text = _indented(msgspec.to_builtins(document, enc_hook=set_aside))
+    for sequence in filter(None, sequences):
+        before, _, text = text.partition(f'"{marker}"')
+        head, _, indent = before.rpartition("\n")
+        for batch in batches(sequence):
+            items = _indented(msgspec.to_builtins(batch)).removeprefix("[").removesuffix("\n]")
+            print(head, items.replace("\n", "\n" + indent[1:]), sep="", end="")
+            head = ","
+    print(text, flush=True)
+
+
+def _indented(document: Any) -> str:
+    return msgspec.json.format(json.dumps(document), indent=1)
 
 
 def print_listing(errors: Sequence[Problem] = (), **fields: object) -> None:
@@ -47,7 +67,7 @@ def print_report(
     if whole_fleet and isinstance(report, Report) and invocation.loaded_inventory:
         remember_names(invocation.loaded_inventory, report)
     if invocation.as_json:
-        _print_json(report.to_dict() | json_fields)
+        _print_json(msgspec.structs.asdict(report) | json_fields)
     else:
         screen = Screen()
         lines = list(render(report, screen.width))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetctl.commands.fleet_report import report_of
+from fleetctl.commands.inventory_notes import notes_on_inventory
 from fleetctl.errors import FleetError
 from fleetctl.inventory.job import Job
 from fleetctl.inventory.program import Program, host_matches
@@ -197,5 +198,6 @@ async def examine(controller: Controller, selection: Selection) -> tuple[list[Ch
         session.problems.append(
             Problem("source", "no usable host is listed", fix="`fleetctl hosts` says what is left out")
         )
-    report = replace(report_of(session), notes=tuple(f"{some(names)}: {note}" for note, names in notes.items()))
+    on_hosts = (f"{some(names)}: {note}" for note, names in notes.items())
+    report = replace(report_of(session), notes=(*on_hosts, *notes_on_inventory(session, thorough=True)))
     return _checks(session, report, facts, secrets), report

@@ -4,6 +4,7 @@ import collections
 
 from msgspec.structs import replace
 
+from fleetctl.commands.inventory_notes import notes_on_inventory
 from fleetctl.inventory.gpu_names import short_name
 from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant
 from fleetctl.plan.names import name_order
@@ -54,6 +55,7 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
             *progress_notes(session),
             *gpu_notes(session.visits),
             *disk_notes(session.visits),
+            *notes_on_inventory(session),
         ),
         summary=tuple(summarise(*key, by_model[key], rates or {}) for key in keys),
     )

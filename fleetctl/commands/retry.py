@@ -35,7 +35,8 @@ async def retry(
         present = ResolvedJob(controller.inventory, asked.name, asked.params, label)
         entries.check_split(asked, present.job)
         # What is wrong with the job as it stands is found on a copy of the board, before any controller is asked.
-        copy, rows = ActiveJob(present, asked, Board(store.tasks(asked))), present.rows()
+        copy = ActiveJob(present, asked, Board(store.tasks(asked)))
+        rows = list(present.rows(copy.board.listed()))
         numbers = entries.task_numbers(asked, copy.board, task_names)
         copy.update_rows(present, rows)
         present.check_outputs_differ(copy.board.listed())

@@ -1,7 +1,7 @@
 """`run JOB`: running a job, or resuming it."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory.rows import Row
@@ -31,7 +31,9 @@ async def run(
             name, params = known.name, known.params
         resolved = ResolvedJob(controller.inventory, name, params)
         last_cancel = LastCancel(controller.inventory.path, resolved.label)
-        definition, label, rows = resolved.job, resolved.label, resolved.rows()
+        earlier = entries.labelled(control.store, resolved.label) if resolved.range_texts() and not fresh else None
+        stored = control.store.tasks(earlier) if earlier else []
+        definition, label, rows = resolved.job, resolved.label, resolved.rows(stored)
         tasks.check_count(definition, len(rows) * (definition.shards or 1))
         last_cancel.refuse_if_changed()
         deadline = controller.clock.monotonic() + _LOCK_WAIT_S
@@ -45,11 +47,13 @@ async def run(
             entries.check_resumable(old.entry, resolved)
         job = ActiveJob(resolved, old.entry, old.board) if old and not fresh else _new_job(resolved)
         job.fresh, job.hooks = fresh, hooks
+        for note in resolved.notes(rows, stored):
+            job.note(note)
         # Without `shards`, a `split` has a task for each usable GPU, so the hosts must be counted first.
         unsized = definition.split is not None and job.entry.shards is None
         if not unsized:
             _fill_board(job, resolved, rows)
-        cancelled = [task for task in job.board.tasks.values() if task.state == "cancelled" and not task.dropped]
+        cancelled = [task for task in job.board.tasks.made.values() if task.state == "cancelled" and not task.dropped]
         job.board.requeue(cancelled)
         scheduler = await control.scheduler()
         _choose_revision(scheduler.session, job, resolved, rows, refreeze=bool(cancelled))
@@ -71,12 +75,14 @@ def _new_job(resolved: ResolvedJob) -> ActiveJob:
     return ActiveJob(resolved, entries.new(resolved), Board([]))
 
 
-def _fill_board(job: ActiveJob, resolved: ResolvedJob, rows: list[Row]) -> None:
+def _fill_board(job: ActiveJob, resolved: ResolvedJob, rows: Sequence[Row]) -> None:
     job.update_rows(resolved, rows)
-    resolved.check_outputs_differ(job.board.listed())
+    resolved.check_outputs_differ(job.board.view())
 
 
-def _choose_revision(session: Session, job: ActiveJob, present: ResolvedJob, rows: list[Row], refreeze: bool) -> None:
+def _choose_revision(
+    session: Session, job: ActiveJob, present: ResolvedJob, rows: Sequence[Row], refreeze: bool
+) -> None:
     """Freeze a job that is new, or was cancelled. Any other goes on as it was frozen, with a note on what differs."""
     entry, under_way = job.entry, job.board.state() in UNDER_WAY or not job.board.tasks
     if entry.revision is None or refreeze:

@@ -1,61 +1,68 @@
 """A job in the inventory: a command, and the values to run it with, one task for each set of values."""
 
 import re
+from collections.abc import Container
 from typing import Annotated
 
 from msgspec import Struct, field
 
+from fleetctl.errors import FleetError
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.program import Program, check_placeholders, check_program
+from fleetctl.inventory.ranges import Span, is_range, is_simple, read_span
 from fleetctl.inventory.rows import SUFFIXES, Row
-from fleetctl.inventory.template import placeholders
+from fleetctl.inventory.template import LAUNCH_PLACEHOLDERS, NAME, Field, Value, fields, placeholders
 
 FREE_BELOW_MIB = 2000
 JOB_PLACEHOLDERS = ("job", "task_count")
 TASK_PLACEHOLDERS = ("task", "task_number")
-LAUNCH_PLACEHOLDERS = ("worker", "host", "gpus", "devices", "gpu_count", "port")
 RUN = "run"
 """The placeholder for the job's name and first revision. A parameter or a column of this name wins over it."""
 BUILT_IN = (*JOB_PLACEHOLDERS, *TASK_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS)
 
 
-class Span(Struct, frozen=True):
-    """A range such as `0..5`, which includes both ends. Numbers are padded with zeros to `width`."""
-
-    first: int
-    last: int
-    width: int
-
-
-Choices = dict[str, tuple[str | Span, ...]]
+Choice = Value | Span
+Choices = dict[str, tuple[Choice, ...]]
 Each = Choices | tuple[Row, ...] | str
 
 
-def _choice(node: Node) -> str | Span:
-    match = re.fullmatch(r"(-?[0-9]{1,15}) ?\.\. ?(-?[0-9]{1,15})", node.text())
-    if not match:
-        return node.text()
-    if int(match[1]) > int(match[2]):
-        raise node.error("this range runs backwards", f"write {match[2]}..{match[1]}")
-    return Span(int(match[1]), int(match[2]), len(match[1]) if re.match(r"0\d", match[1]) else 0)
+def _value(node: Node) -> Value:
+    """A list stands for as many arguments as it has items."""
+    if node.value is None:
+        raise node.mismatch("a value", 'write [] for no argument, or "" for an empty one')
+    return tuple(item.text() for item in node.items()) if isinstance(node.value, list) else node.text()
+
+
+def _choice(node: Node) -> Choice:
+    if isinstance(node.value, dict) and is_range(written := next(iter(node.value), ""), ()):
+        raise node.mismatch("a value", f"write the range without braces: {written}")
+    value = _value(node)
+    try:
+        return read_span(value, {}) if isinstance(value, str) and is_simple(value) else value
+    except FleetError as error:
+        raise node.error(error.message, error.fix) from None
 
 
 def _named(node: Node) -> dict[str, Node]:
     for name, value in node.mapping().items():
-        values.variable(Node(name, node.file, value.line))
-        if name in BUILT_IN:
+        if not re.fullmatch(NAME, name):
+            # What follows an `=` may be a secret that was pasted along.
+            key = value.under(name.partition("=")[0][:40], value.line)
+            fix = "write `name: value`" if "=" in name or ":" in name else "write it as lr, learning-rate or model.lr"
+            raise key.error("this cannot be a placeholder's name", fix)
+        if name in BUILT_IN or name.startswith("rows."):
             raise value.error(f"{{{name}}} is one of fleetctl's own placeholders", "give it another name")
     return node.mapping()
 
 
 def _each(node: Node) -> Each:
     if isinstance(node.value, str):
-        if not node.value.lower().endswith(SUFFIXES) and not placeholders(node.value):
+        if not node.value.lower().endswith(SUFFIXES) and not fields(node.value):
             raise node.mismatch("a mapping such as {seed: 0..5}, a list of mappings, or a .csv, .jsonl or .txt file")
         return node.value
     if isinstance(node.value, list):
-        rows = tuple({name: value.text() for name, value in _named(item).items()} for item in node.items())
+        rows = tuple({name: _value(value) for name, value in _named(item).items()} for item in node.items())
         for row, item in zip(rows, node.items(), strict=True):
             if row.keys() != rows[0].keys():
                 raise item.error("this row has other keys than the first", f"give each row {', '.join(rows[0])}")
@@ -140,18 +147,31 @@ class Job(Program, frozen=True, kw_only=True):
         """The placeholders that every task has, apart from those that `each` defines."""
         return {*BUILT_IN, *self.params, *(("start", "end") if self.split else ())}
 
-    def used_by_tasks(self) -> list[str]:
-        """The placeholders that each task must have a value for."""
+    @property
+    def written_columns(self) -> list[str]:
+        """The names that `each` gives in the inventory itself."""
+        if isinstance(self.each, tuple):
+            return list(self.each[0])
+        return list(self.each) if isinstance(self.each, dict) else []
+
+    def optional_fields(self) -> list[Field]:
+        """The text, such as {seed:03d} or {learning-rate}, that is a placeholder only if its name has a value."""
+        texts = [*self._commands(), self.workdir, self.setup, self.markers, self.then and self.then.command]
+        texts += [*self.expect.templates, self.expect.rows] if self.expect else []
+        return [field for text in texts for field in fields(text or "") if not field.certain and not field.escaped]
+
+    def used_by_tasks(self, columns: Container[str] = ()) -> list[str]:
+        """The placeholders that each task must have a value for, given the columns that there are."""
         outputs = self.expect.filled_by_task if self.expect else ()
-        names = (name for text in [*self._commands(), *outputs] for name in placeholders(text))
+        names = (name for text in [*self._commands(), *outputs] for name in placeholders(text, columns))
         return [name for name in dict.fromkeys(names) if not name.startswith("rows.")]
 
-    def used_only_beside_the_work(self) -> set[str]:
+    def used_only_beside_the_work(self, columns: Container[str]) -> set[str]:
         """The columns that only `log` and `then` use. Their values do not change what a task does."""
         texts = [self.command, self.activate or "", *self.env.values()]
         texts += [*self.expect.templates, self.expect.rows or ""] if self.expect else []
-        work = {name.removeprefix("rows.") for text in texts for name in placeholders(text)}
-        return {*placeholders(self.log or ""), *self.listed_columns()} - work
+        work = {name.removeprefix("rows.") for text in texts for name in placeholders(text, columns)}
+        return {*placeholders(self.log or "", columns), *self.listed_columns()} - work
 
     def listed_columns(self, then: bool = True) -> list[str]:
         """The columns that the job's commands refer to as {rows.COLUMN}."""
@@ -169,15 +189,8 @@ def read_job(name: str, node: Node) -> Job:
     return job
 
 
-def _written_columns(each: Each | None) -> list[str]:
-    """The names that `each` gives in the inventory itself."""
-    if isinstance(each, tuple):
-        return list(each[0])
-    return list(each) if isinstance(each, dict) else []
-
-
 def _check_names(job: Job, node: Node) -> None:
-    keys, columns = node.mapping(), _written_columns(job.each)
+    keys, columns = node.mapping(), job.written_columns
     if clash := next((column for column in columns if column in job.own_names()), None):
         raise keys["each"].error(f"`{clash}` has a value already, from `params` or `split`", "give it another name")
     from_file = isinstance(job.each, str)

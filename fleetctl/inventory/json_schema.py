@@ -39,6 +39,7 @@ def _ref(name: str) -> Json:
 
 _TEXT: Json = {"type": "string"}
 _SCALAR: Json = {"type": ["string", "number", "boolean"]}
+_ARGUMENTS = _one_or_list(_SCALAR)
 _FLAG: Json = _any_of({"type": "boolean"}, _choice(*values.FLAGS))
 _WHOLE: Json = {"type": "integer", "minimum": 0}
 _AMOUNT: Json = {"type": ["string", "number"], "pattern": r"^[0-9.]"}
@@ -88,7 +89,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "gpu_count": (_WHOLE, "GPUs for each worker or task."),
     "vram": (_AMOUNT, "The memory needed on each GPU, such as 3 GiB."),
     "pin": (_FLAG, "Whether to set CUDA_VISIBLE_DEVICES."),
-    "env": (_map(_SCALAR), "Variables. They are not secret."),
+    "env": (_map(_SCALAR), "Variables. They are not secret. ~/, $HOME and a variable's own name are expanded."),
     "secrets": (_one_or_list(_TEXT), "Variables whose values come from the secret stores."),
     "log": (_TEXT, "A log file of your own, which is never rotated."),
     "files": (_one_or_list(_TEXT), "Copied into workdir when they differ."),
@@ -108,8 +109,8 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "ready": (_TEXT, "A regular expression for the log line that a restart waits for."),
     "progress": (_TEXT, "A regular expression whose group is a rising counter in the log."),
     "each": (
-        _any_of(_TEXT, _map(_one_or_list(_SCALAR)), {"type": "array", "items": _map(_SCALAR)}),
-        "The tasks' values.",
+        _any_of(_TEXT, _map(_one_or_list(_ARGUMENTS)), {"type": "array", "items": _map(_ARGUMENTS)}),
+        "The tasks' values. A list in place of a value is that many arguments.",
     ),
     "params": (_map(_any_of(_SCALAR, {"type": "null"})), "Values given on the command line. null means required."),
     "split": (_WHOLE, "Cut 0 to N into ranges {start} and {end}."),
@@ -120,7 +121,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "retries": (_WHOLE, "How many times to retry a task that fails."),
     "Job.timeout": (_OR_OFF, "How long a task may run."),
     "lost_after": (_OR_OFF, "Run a silent host's tasks elsewhere after this long."),
-    "expect": (_any_of(_one_or_list(_TEXT), _ref("expect")), "Outputs that must exist for a task to be done."),
+    "expect": (_any_of(_one_or_list(_TEXT), _ref("expect")), "Paths or globs that must exist for a task to be done."),
     "skip_existing": (_FLAG, "A task whose outputs exist already is done."),
     "then": (_any_of(_TEXT, _ref("then")), "Runs once, when every task is done."),
     "markers": (_TEXT, "Writes NAME.complete or NAME.incomplete when the job ends."),

@@ -3,7 +3,7 @@
 import fnmatch
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Struct, field
@@ -12,6 +12,7 @@ from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.hosts import safe_name
 from fleetctl.inventory.template import placeholders
+from fleetctl.lazy import LazySequence, batches
 from fleetctl.model import Host
 from fleetctl.text import nearest
 
@@ -28,7 +29,25 @@ def host_matches(host: Host, selector: str) -> bool:
 
 def digest(*parts: object) -> str:
     """Hash some values. Hosts store the result and later releases compare it, so the input's form must never change."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    hashed = hashlib.sha256()
+    for text in _json_pieces(parts):
+        hashed.update(text.encode())
+    return hashed.hexdigest()[:16]
+
+
+def _json_pieces(parts: Sequence[object]) -> Iterator[str]:
+    """The text of `json.dumps(parts, sort_keys=True)`, without holding all of a lazy sequence at once."""
+    yield "["
+    for index, part in enumerate(parts):
+        yield ", " if index else ""
+        if isinstance(part, LazySequence):
+            yield "["
+            for number, batch in enumerate(batches(part)):
+                yield (", " if number else "") + json.dumps(batch, sort_keys=True)[1:-1]
+            yield "]"
+        else:
+            yield json.dumps(part, sort_keys=True)
+    yield "]"
 
 
 class Program(Struct, frozen=True, kw_only=True):

@@ -1,16 +1,22 @@
 """Rows from CSV, JSONL and plain text, as people and spreadsheets save them. Every value stays text."""
 
+import array
 import csv
-import io
+import itertools
 import json
+import marshal
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from fleetctl.errors import FleetError
-from fleetctl.text import encodable
+from fleetctl.inventory.template import Value
+from fleetctl.lazy import LazySequence
+from fleetctl.text import encodable, lines_of
 
-Row = dict[str, str]
+Row = dict[str, Value]
+Cells = dict[str, str]
+"""A row of a file, which holds no lists."""
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt")
 LINE = "line"
 """The one column of a plain text file."""
@@ -21,7 +27,29 @@ def _error(origin: str, line: int, message: str, fix: str) -> FleetError:
     return FleetError("rows", f"{origin}:{line}: {message}", fix)
 
 
-def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> list[Row]:
+class _PackedRows:
+    """Rows in one buffer, at a tenth of the size of dictionaries."""
+
+    def __init__(self) -> None:
+        self._headers: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._names: list[tuple[str, ...]] = []
+        self._data = bytearray()
+        self._edges = array.array("Q", [0])
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def append(self, row: Cells) -> None:
+        self._names.append(self._headers.setdefault(tuple(row), tuple(row)))
+        self._data += marshal.dumps(tuple(row.values()))
+        self._edges.append(len(self._data))
+
+    def at(self, index: int) -> Row:
+        cells = marshal.loads(self._data[self._edges[index] : self._edges[index + 1]])
+        return dict(zip(self._names[index], cells, strict=True))
+
+
+def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> Sequence[Row]:
     """Read a file's rows, each of which must have the `wanted` columns.
 
     Reading stops after `most` + 1 rows, so the caller can tell that there are too many.
@@ -32,7 +60,7 @@ def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> lis
         numbered = table_rows(text, origin, wanted)
     else:
         numbered = _json_rows(text, origin)
-    rows = []
+    rows = _PackedRows()
     for line, row in numbered:
         for column in wanted:
             if column not in row:
@@ -45,7 +73,7 @@ def read_rows(text: str, origin: str, wanted: Collection[str], most: int) -> lis
             break
     if not rows:
         raise FleetError("rows", f"{origin} has no rows", "check that this is the right file, and that it is whole")
-    return rows
+    return LazySequence(len(rows), rows.at)
 
 
 def has_column(text: str, origin: str, column: str, wanted: Collection[str]) -> bool:
@@ -55,8 +83,8 @@ def has_column(text: str, origin: str, column: str, wanted: Collection[str]) -> 
     return column in read_rows(text, origin, wanted, 0)[0]
 
 
-def _text_rows(text: str) -> Iterator[tuple[int, Row]]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _text_rows(text: str) -> Iterator[tuple[int, Cells]]:
+    for number, line in enumerate(lines_of(text), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             yield number, {LINE: line.strip()}
 
@@ -66,17 +94,19 @@ def plain_name(heading: str) -> str:
     return re.sub(r"\W+", "_", heading.strip().lower()).strip("_")
 
 
-def _records(text: str, origin: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(text: str, start: int, origin: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Read the records from the line with the number `start` on."""
+    at = sum(map(len, itertools.islice(lines_of(text), start - 1)))
     # If the first row has a space after a delimiter, such spaces are layout. Otherwise they belong to the values.
-    first = re.search(f"(?m)^.*[^{re.escape(delimiter)}\\s]{re.escape(delimiter)}.*", text[:65536])
+    first = re.search(f"(?m)^.*[^{re.escape(delimiter)}\\s]{re.escape(delimiter)}.*", text[at : at + 65536])
     spaced = delimiter != "\t" and first is not None and f"{delimiter} " in first[0]
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = 1
+    reader = csv.reader(lines_of(text, at), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = start
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield line, cells
-            line = reader.line_num + 1
+            line = reader.line_num + start
     except csv.Error as error:
         raise _error(origin, line, f"this row cannot be read: {error}", "check its quotes") from None
 
@@ -84,7 +114,7 @@ def _records(text: str, origin: str, delimiter: str) -> Iterator[tuple[int, list
 def find_header(text: str, wanted: Collection[str], any_of: Collection[str] = ()) -> tuple[str, int] | None:
     """Find the header, which may be below a title. Returns its delimiter and its line number."""
     needed = set(map(plain_name, wanted))
-    for number, line in enumerate(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS], 1):
+    for number, line in enumerate(itertools.islice(lines_of(text), _TITLE_ROWS), 1):
         if re.fullmatch(r'"?sep=."?\s*', line):
             continue  # This line only tells Excel the delimiter.
         widths = {}
@@ -99,8 +129,8 @@ def find_header(text: str, wanted: Collection[str], any_of: Collection[str] = ()
 
 def table_rows(
     text: str, origin: str, wanted: Collection[str], any_of: Collection[str] = ()
-) -> Iterator[tuple[int, Row]]:
-    if not text.strip():
+) -> Iterator[tuple[int, Cells]]:
+    if not text or text.isspace():
         return
     found = find_header(text, wanted, any_of)
     if found is None:
@@ -108,8 +138,11 @@ def table_rows(
         fix = f"begin the file with a header that names {', '.join(wanted)}"
         raise FleetError("rows", f"{origin} has no header with the columns that are used; it begins: {first}", fix)
     delimiter, start = found
-    records = _records("\n" * (start - 1) + text.split("\n", start - 1)[-1], origin, delimiter)
+    records = _records(text, start, origin, delimiter)
     headings = next(records)[1]
+    # {learning-rate} is a second name for its column, which keeps the name that stored tasks know it by.
+    second_names = [column for column in wanted if "-" in column]
+    wanted = [column for column in wanted if "-" not in column]
     spelling = {plain_name(column): column for column in wanted}
     names = [h.strip() if h.strip() in wanted else spelling.get(plain_name(h), plain_name(h)) for h in headings]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
@@ -117,6 +150,7 @@ def table_rows(
     if missing := next((column for column in wanted if column not in names), None):
         fix = "give each column a heading of its own, with no quotes around the whole line"
         raise _error(origin, start, f"the header has no column `{missing}`", fix)
+    aliases = {column: name for column in second_names for name in names if plain_name(name) == plain_name(column)}
     width = max(index for index, name in enumerate(names, 1) if name)
     for line, cells in records:
         if cells == headings:
@@ -126,7 +160,8 @@ def table_rows(
             raise _error(origin, line, f"this row has {len(cells)} cells, and the header has {width}", fix)
         _check_is_data([cell.strip() for cell in cells[:width]], origin, line, under_header=line == start + 1)
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        for column in wanted:
+        row.update((column, row[name]) for column, name in aliases.items())
+        for column in (*wanted, *aliases):
             _check_cell(row[column], column, delimiter, origin, line)
         yield line, row
 
@@ -175,7 +210,7 @@ _DECODER = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_consta
 _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")
 
 
-def _json_rows(text: str, origin: str) -> Iterator[tuple[int, Row]]:
+def _json_rows(text: str, origin: str) -> Iterator[tuple[int, Cells]]:
     """Read a sequence of JSON objects. They may be one on each line, spread over lines, or inside one array."""
     text = text.rstrip()
     if text.lstrip().startswith("[") and text.endswith("]"):

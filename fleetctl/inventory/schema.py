@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetctl.errors import FleetError
+from fleetctl.files import home_as_tilde
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_user, parse_hosts, safe_name
@@ -57,7 +58,7 @@ LOGIN_KEYS: dict[str, values.Reader[object]] = {
     "jump": lambda node: _parse_node(node, check_jump),
     "via": values.one_of("asyncssh", "openssh"),
     "timeout": values.positive(values.duration),
-    "python": values.words,
+    "python": lambda node: home_as_tilde(values.words(node)),
 }
 
 
@@ -89,9 +90,7 @@ def _host(node: Node) -> list[Host]:
         raise node.error("this host has no address", "add `address: ...`")
     hosts = _parse_node(node.value["address" if entry.address else "name"], lambda text: parse_hosts(text, folder))
     name = safe_name(entry.name) if entry.name and entry.address else None
-    if name == "":
-        raise node.value["name"].mismatch("a name with letters or digits")
-    if name and len(hosts) > 1:
+    if name is not None and len(hosts) > 1:
         raise node.value["name"].error(f"one name cannot serve {len(hosts)} hosts", "leave it out")
     if entry.port:
         hosts = [_on_port(host, entry.port, rename=bool(entry.address)) for host in hosts]

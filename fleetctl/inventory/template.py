@@ -1,11 +1,20 @@
 """Filling in placeholders such as {host}. In a command, a value is always text and never code, quoted or not."""
 
+import functools
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from decimal import Decimal
+from typing import NamedTuple
 
-_NAME = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)?"
-_PLACEHOLDER = re.compile(rf"(?<!\$)(?:\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}})")
+NAME = r"[A-Za-z_][A-Za-z0-9_]*(?:[.-][A-Za-z0-9_]+)*"
+LAUNCH_PLACEHOLDERS = ("worker", "host", "gpus", "devices", "gpu_count", "port")
+_WORD = r"[A-Za-z_][A-Za-z0-9_]*"
+_ALWAYS_A_PLACEHOLDER = re.compile(rf"{_WORD}(?:\.{_WORD})?|rows\.{_WORD}(?:[.-]{_WORD})*")
+_FORMAT = r"\+?(?:0[0-9]{1,2}d?|[0-9]{0,2}d|[0-9]{0,3}(?:\.[0-9]{1,2})?[efg])"
+_BRACES = re.compile(rf"(?<!\$)(\{{)?\{{({NAME})(?::({_FORMAT}))?\}}(?(1)\}})")
+_IN_F_STRING = re.compile(r"""(?:^|[(=,+]|[=,+] )f\\?(?:'[^'\n]*|"[^"\n]*)\Z""", re.MULTILINE)
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,100}\.?[0-9]{0,100}|\.[0-9]{1,100})(?:[eE][-+]?[0-9]{1,2})?")
 _NEEDS_NO_QUOTING = re.compile(r"[A-Za-z0-9_@%+:,./\0-]+")
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*(\\|['"]?)([\w.-]+)['"]?""")
 _CLOSES = {"'": "'", '"': '"', "(": ")", "`": "`", "#": "\n"}
@@ -13,17 +22,72 @@ Value = str | tuple[str, ...]
 """In a command, each item of a tuple becomes a separate argument."""
 
 
-def _joined(value: Value) -> str:
+class Field(NamedTuple):
+    """Text in braces that may be a placeholder."""
+
+    start: int
+    end: int
+    name: str
+    format: str | None
+    escaped: bool
+    certain: bool
+    """Without a value, it is an error. The others, such as {a-b} and {a:03d}, then stay text for another program."""
+
+
+@functools.lru_cache(maxsize=256)
+def fields(template: str) -> tuple[Field, ...]:
+    found = []
+    for match in _BRACES.finditer(template):
+        name, spec = match[2], match[3]
+        unformatted = name in (*LAUNCH_PLACEHOLDERS, "pool", "job") or name.startswith("rows.")
+        if not spec or not (unformatted or _IN_F_STRING.search(template, 0, match.start())):
+            certain = not spec and bool(_ALWAYS_A_PLACEHOLDER.fullmatch(name))
+            found.append(Field(match.start(), match.end(), name, spec, bool(match[1]), certain))
+    return tuple(found)
+
+
+def placeholders(template: str, known: Container[str] = ()) -> list[str]:
+    """The names that a template needs values for, and those of the `known` names that it uses if they have one."""
+    return [field.name for field in fields(template) if not field.escaped and (field.certain or field.name in known)]
+
+
+def is_filled_at(template: str, start: int, known: Container[str]) -> bool:
+    return any(field.start == start and (field.certain or field.name in known) for field in fields(template))
+
+
+def formatted(value: Value, spec: str) -> str | None:
+    """A number in one of Python's formats, or None if the value is no number of that kind."""
+    if not isinstance(value, str) or not _NUMBER.fullmatch(value := value.strip()):
+        return None
+    if spec[-1] in "efg":
+        return format(float(value), spec)
+    number = Decimal(value)
+    return format(int(number), spec) if number == int(number) else None
+
+
+def _replacements(template: str, values: Mapping[str, Value]) -> Iterator[tuple[Field, Value]]:
+    for field in fields(template):
+        if not field.certain and field.name not in values:
+            continue
+        if field.escaped:
+            yield field, template[field.start + 1 : field.end - 1]
+        elif not field.format:
+            yield field, values[field.name]
+        elif (number := formatted(values[field.name], field.format)) is not None:
+            yield field, number
+
+
+def joined(value: Value) -> str:
     return value if isinstance(value, str) else " ".join(value)
 
 
-def placeholders(template: str) -> list[str]:
-    return [match[2] for match in _PLACEHOLDER.finditer(template) if match[2]]
-
-
-def fill(template: str, values: Mapping[str, Value]) -> str:
+def fill(template: str, values: Mapping[str, Value], escape: Callable[[str], str] = str) -> str:
     """Fill in a path or an environment variable. No shell reads these, so nothing is quoted."""
-    return _PLACEHOLDER.sub(lambda match: _joined(values[match[2]]) if match[2] else f"{{{match[1]}}}", template)
+    pieces, done = [], 0
+    for field, value in _replacements(template, values):
+        pieces += [template[done : field.start], escape(joined(value))]
+        done = field.end
+    return "".join([*pieces, template[done:]])
 
 
 def fill_command(template: str, values: Mapping[str, Value]) -> str:
@@ -49,18 +113,17 @@ def fill_command(template: str, values: Mapping[str, Value]) -> str:
             return expansion
         return f"'\"{expansion}\"'" if inside == "'" else f'"{expansion}"'
 
-    for match in _PLACEHOLDER.finditer(template):
-        inside, before = quoting.advance_to(match.start()), template[done : match.start()]
-        value = values[match[2]] if match[2] else None
-        if value is None:
-            text = f"{{{match[1]}}}"
+    for field, value in _replacements(template, values):
+        inside, before = quoting.advance_to(field.start), template[done : field.start]
+        if field.escaped:
+            text = joined(value)
         else:
             text = " ".join(reference(part, inside) for part in ([value] if isinstance(value, str) else value))
             if inside not in ("'", "<<'"):
                 # In $HOME{name}, the value must not become part of the variable's name.
                 before = re.sub(r"(?<!\\)\$([A-Za-z_]\w*)$", r"${\1}", before)
         pieces += [before, text]
-        done = match.end()
+        done = field.end
     assignments = [f"{name}={shlex.quote(value)}\n" for value, name in variables.items()]
     return "".join([*assignments, *pieces, template[done:]])
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from fleetctl.agent.messages import JobIdentity
 from fleetctl.errors import FleetError
+from fleetctl.inventory.expansion import fill_path
 from fleetctl.inventory.job import Job
 from fleetctl.inventory.program import digest
 from fleetctl.inventory.rows import Row
-from fleetctl.inventory.template import fill
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.outputs import Columns, distinct
 from fleetctl.jobs.progress import Hooks
@@ -102,7 +102,7 @@ class ActiveJob:
         return True
 
     def marker(self) -> str:
-        return fill(self.definition.markers or "", self.definition.constants)
+        return fill_path(self.definition.markers or "", self.definition.constants)
 
     def columns_of_each(self) -> Columns:
         if self._columns is None:

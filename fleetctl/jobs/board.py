@@ -3,13 +3,17 @@
 The board does no I/O. Code that changes it must save `take_changes()` to the job store before it acts on a host.
 """
 
+import array
 import collections
 import heapq
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 
 from fleetctl.inventory.rows import Row
 from fleetctl.jobs.matching import FileColumns, match_rows
+from fleetctl.jobs.task_table import TaskTable
+from fleetctl.lazy import LazySequence
 from fleetctl.model import Host
 from fleetctl.report import Outputs
 from fleetctl.store.jobs import THEN, Attempt, Request, TaskEntry
@@ -22,7 +26,7 @@ RETRIABLE = ("failed", "incomplete", "cancelled")
 
 class Board:
     def __init__(self, tasks: Iterable[TaskEntry], retries: int = 0) -> None:
-        self.tasks = {task.number: task for task in tasks}
+        self.tasks = TaskTable({task.number: task for task in tasks})
         self.retries = retries
         self.counts = collections.Counter[str]()
         """The number of tasks in each state. `then` is not counted."""
@@ -31,13 +35,18 @@ class Board:
         self._by_host: dict[str, set[str]] = collections.defaultdict(set)
         self._queue: list[int] = []
         self._changed: set[int] = set()
+        self._unsaved = range(0)
+        """The numbers of a new job's tasks, until `take_changes` has handed them out."""
         self._index()
 
     def _index(self) -> None:
-        listed = self.listed()
-        self.counts = collections.Counter(task.state for task in listed)
-        self._queue = sorted(task.number for task in listed if task.state == "waiting")
-        for task in self.tasks.values():
+        made = self.tasks.made
+        listed = [task for task in made.values() if not task.dropped and task.number != THEN]
+        self._queue = [number for number in range(len(self.tasks.new_rows)) if number not in made]
+        self.counts = collections.Counter(task.state for task in listed) + collections.Counter(waiting=len(self._queue))
+        self._queue += (task.number for task in listed if task.state == "waiting")
+        self._queue.sort()
+        for task in made.values():
             for attempt in task.open:
                 self.open[attempt.key] = task, attempt
                 self._by_host[attempt.host].add(attempt.key)
@@ -46,12 +55,24 @@ class Board:
         """The tasks of the job's present rows."""
         return [task for task in self.tasks.values() if not task.dropped and task.number != THEN]
 
+    def view(self) -> Sequence[TaskEntry]:
+        """The same tasks as `listed`, only to read. It takes little memory for a new job."""
+        table = self.tasks
+        numbers = array.array("q", (n for n in table if n != THEN and not (n in table.made and table.made[n].dropped)))
+        return LazySequence(len(numbers), lambda index: table.peek(numbers[index]))
+
+    def touched(self) -> list[TaskEntry]:
+        """The tasks of `listed`, without those of a new job to which nothing has happened yet."""
+        return [task for _, task in sorted(self.tasks.made.items()) if not task.dropped and task.number != THEN]
+
     @property
     def then(self) -> TaskEntry | None:
         task = self.tasks.get(THEN)
         return task if task and not task.dropped else None
 
     def take_changes(self) -> list[TaskEntry]:
+        self._changed.update(self._unsaved)
+        self._unsaved = range(0)
         changed, self._changed = [self.tasks[number] for number in self._changed], set()
         return changed
 
@@ -84,13 +105,28 @@ class Board:
         self, rows: Sequence[Row], has_then: bool, new_then: bool = False, columns: FileColumns | None = None
     ) -> None:
         """Tasks keep their numbers, and new rows get the next ones. `columns` is for rows that come from a file."""
+        if self.tasks:
+            rows_changed = self._match_rows(rows, columns)
+        else:
+            used = LazySequence(len(rows), lambda index: columns.used_part(rows[index])) if columns else rows
+            self.tasks, self._unsaved, rows_changed = TaskTable({}, used), range(len(rows)), True
+        if has_then or THEN in self.tasks:
+            then = self.tasks.made.setdefault(THEN, TaskEntry(number=THEN))
+            new_then, then.dropped = new_then or then.dropped, not has_then
+            self._changed.add(THEN)
+        if rows_changed or new_then:
+            self._outdate_then()
+        self._index()
+
+    def _match_rows(self, rows: Sequence[Row], columns: FileColumns | None) -> bool:
+        """Give each row its stored task or a new one, and say whether anything has changed."""
         old = [task for task in self.tasks.values() if task.number != THEN]
-        unmatched, rows_changed = {task.number for task in old if not task.dropped}, False
+        unmatched, rows_changed, numbers = {t.number for t in old if not t.dropped}, False, itertools.count(len(old))
         for row, task in zip(rows, match_rows(old, rows, columns), strict=True):
             values = columns.used_part(row) if columns else row
             if task is None:
-                number = len(self.tasks) - (THEN in self.tasks)
-                task = self.tasks[number] = TaskEntry(number=number, dropped=True)
+                number = next(numbers)
+                task = self.tasks.made[number] = TaskEntry(number=number, dropped=True)
             if task.dropped or task.values != values:
                 for attempt in task.open:
                     attempt.values = task.values if attempt.values is None else attempt.values
@@ -100,13 +136,7 @@ class Board:
         for number in unmatched:
             self.tasks[number].dropped = True
         self._changed |= unmatched
-        if has_then or THEN in self.tasks:
-            then = self.tasks.setdefault(THEN, TaskEntry(number=THEN))
-            new_then, then.dropped = new_then or then.dropped, not has_then
-            self._changed.add(THEN)
-        if rows_changed or unmatched or new_then:
-            self._outdate_then()
-        self._index()
+        return rows_changed or bool(unmatched)
 
     def on_host(self, name: str) -> list[tuple[TaskEntry, Attempt]]:
         return [self.open[key] for key in self._by_host[name]]

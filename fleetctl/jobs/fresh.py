@@ -31,4 +31,5 @@ def distrust_partial_outputs(old: ActiveJob, new: ActiveJob) -> None:
         tried = (task for task in old.board.tasks.values() if task.attempts or task.forced)
         unfinished = (t for t in tried if t.state != "done" and t.number != THEN)
         partial = {key for task in unfinished for key in outputs(old, task)}
-        new.board.force(task for task in new.board.listed() if partial and not partial.isdisjoint(outputs(new, task)))
+        affected = (task for task in new.board.view() if partial and not partial.isdisjoint(outputs(new, task)))
+        new.board.force(new.board.tasks[task.number] for task in affected)

@@ -35,7 +35,7 @@ def match_rows(tasks: Sequence[TaskEntry], rows: Sequence[Row], columns: FileCol
         names = _identifying(stored_names, rows[0], columns) if columns and rows else stored_names
         if columns and stored_names and not names:
             continue  # The file has none of these tasks' columns any more.
-        waiting: dict[tuple[str | None, ...], list[TaskEntry]] = collections.defaultdict(list)
+        waiting: dict[tuple[object, ...], list[TaskEntry]] = collections.defaultdict(list)
         for task in reversed(group):
             waiting[tuple(map(task.values.get, names))].append(task)
         for index, row in enumerate(rows):

@@ -1,13 +1,17 @@
 """Checking whether tasks' expected outputs are on a host."""
 
+import glob
+import re
 from collections.abc import Sequence
 
 from fleetctl import files
 from fleetctl.errors import FleetError
+from fleetctl.inventory.expansion import fill_path
 from fleetctl.inventory.job import RUN
-from fleetctl.inventory.rows import Row, read_rows
-from fleetctl.inventory.template import fill, placeholders
+from fleetctl.inventory.rows import Row, has_column, read_rows
+from fleetctl.inventory.template import Value, fields
 from fleetctl.jobs.resolved import ResolvedJob
+from fleetctl.lazy import batches
 from fleetctl.model import Host
 from fleetctl.plan.tasks import MAX_TASKS
 from fleetctl.remote.client import AgentClient
@@ -18,6 +22,7 @@ from fleetctl.transport.channel import Refused
 
 MAX_MISSING_KEPT = 1000
 _PATHS_PER_REQUEST = 5000
+_WILDCARD = re.compile(r"[*?[]")
 Columns = dict[str, list[str]]
 
 
@@ -26,10 +31,15 @@ class BadRows(FleetError):
 
 
 def distinct(rows: Sequence[Row], columns: Sequence[str]) -> Columns:
-    return {column: list(dict.fromkeys(row[column] for row in rows if column in row)) for column in columns}
+    found = {column: dict.fromkeys(row[column] for row in rows if column in row) for column in columns}
+    return {column: [word for value in values for word in _words(value)] for column, values in found.items()}
 
 
-def _merged(row: Row, values: dict[str, str], users_own: set[str]) -> dict[str, str]:
+def _words(value: Value) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
+
+
+def _merged(row: Row, values: Row, users_own: set[str]) -> Row:
     """The task's values win over the row's, but a column called `run` wins over fleetctl's own {run}."""
     return row | values | ({RUN: row[RUN]} if RUN in row and RUN not in users_own else {})
 
@@ -43,27 +53,31 @@ class OutputChecker:
         self._host = host
         self._agent = agent
         self._workdir = workdir_of(resolved.job, host)
-        self._files: dict[str, list[Row] | None] = {}
+        self._files: dict[str, Sequence[Row] | None] = {}
 
-    async def rows(self, task: TaskEntry, required: bool) -> list[Row] | None:
+    async def rows(self, task: TaskEntry, required: bool) -> Sequence[Row] | None:
         """The rows that name the task's outputs. Raises BadRows if they are malformed."""
         job, values = self._resolved.job, self._resolved.values(task, self._task_count, self._host.name)
         if not job.expect or not job.expect.rows:
             return [{}]
-        path = fill(job.expect.rows, values)
+        path = fill_path(job.expect.rows, values)
         if path not in self._files:
             data = await self._fetch(path)
-            used = [name for template in job.expect.templates for name in placeholders(template) if name not in values]
-            wanted = list(dict.fromkeys([*used, *job.listed_columns()]))
             try:
-                self._files[path] = (
-                    None if data is None else read_rows(files.decode(data, path), path, wanted, MAX_TASKS)
-                )
+                self._files[path] = None if data is None else self._read(files.decode(data, path), path, values)
             except FleetError as error:
                 raise BadRows("rows", error.message, error.fix) from None
         if required and self._files[path] is None:
             raise BadRows("rows", f"there is no {path}, which is to name the outputs", "check `expect` and `workdir`")
         return self._files[path]
+
+    def _read(self, text: str, path: str, values: Row) -> Sequence[Row]:
+        job = self._resolved.job
+        assert job.expect
+        used = [f for template in job.expect.templates for f in fields(template) if f.name not in values]
+        wanted = [*(f.name for f in used if f.certain and not f.escaped), *job.listed_columns()]
+        wanted += [f.name for f in used if not f.certain and not f.escaped and has_column(text, path, f.name, wanted)]
+        return read_rows(text, path, list(dict.fromkeys(wanted)), MAX_TASKS)
 
     async def _fetch(self, path: str) -> bytes | None:
         try:
@@ -76,21 +90,24 @@ class OutputChecker:
         job = self._resolved.job
         assert job.expect
         expected: list[tuple[list[str], Columns] | None] = []
+        globs: dict[str, str] = {}
         for task in tasks:
             rows, values = (
                 await self.rows(task, required),
                 self._resolved.values(task, self._task_count, self._host.name),
             )
-            paths = [
-                fill(template, _merged(row, values, {*task.values, *self._resolved.params}))
-                for row in rows or ()
-                for template in job.expect.templates
-            ]
+            paths = []
+            for row in rows or ():
+                merged = _merged(row, values, {*task.values, *self._resolved.params})
+                for template in job.expect.templates:
+                    paths.append(fill_path(template, merged))
+                    if _WILDCARD.search(template):
+                        globs[paths[-1]] = fill_path(template, merged, glob.escape)
             columns = distinct(rows or (), job.listed_columns()) if job.expect.rows else {}
             expected.append((list(dict.fromkeys(paths)), columns) if rows else None)
         everything, absent = [path for entry in expected if entry for path in entry[0]], set[str]()
-        for start in range(0, len(everything), _PATHS_PER_REQUEST):
-            absent |= await self._agent.find_missing(self._workdir, everything[start : start + _PATHS_PER_REQUEST])
+        for batch in batches(everything, _PATHS_PER_REQUEST):
+            absent |= await self._agent.find_missing(self._workdir, batch, {p: globs[p] for p in batch if p in globs})
 
         def result(paths: list[str], columns: Columns) -> tuple[Outputs, Columns]:
             missing = [path for path in paths if path in absent]

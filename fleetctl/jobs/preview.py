@@ -55,8 +55,9 @@ async def dry_run(scheduler: Scheduler, job: ActiveJob) -> JobsReport:
             here.offer(found)
             offers += [(name, placement) for placement in found.free]
     offers.sort(key=lambda offer: (offer[1].load, offer[0]))
-    numbers = [task.number for task in job.board.listed() if task.state == "waiting"]
+    numbers = (task.number for task in job.board.view() if task.state == "waiting")
+    planned = {number: offer for offer, number in zip(offers, numbers, strict=False)}
     job.entry.waiting_for = waiting.obstacles(job)
-    problems = [reporting.nowhere_to_run(job)] if numbers and not capacity(job) else []
+    problems = [reporting.nowhere_to_run(job)] if job.board.counts["waiting"] and not capacity(job) else []
     notes = (_GROUPING,) if job.definition.group_gpus else ()
-    return reporting.result(scheduler.session, job, problems, dict(zip(numbers, offers, strict=False)), notes)
+    return reporting.result(scheduler.session, job, problems, planned, notes)

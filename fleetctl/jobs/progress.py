@@ -21,5 +21,7 @@ class Hooks(Struct):
     """Called with the job's name, once a task has started or the job has good reason to wait."""
     on_note: Callable[[str], None] | None = None
     """Called with each note that should not wait for the report."""
+    lazy_tasks: bool = False
+    """The report's `tasks` are made as they are read. They are then no tuple, so this is only for printing them."""
     patience_s: float | None = None
     """How long to wait for silent hosts once nothing else is left to do. None is twice their timeout."""

@@ -1,7 +1,9 @@
 """Turning a job's state into its report."""
 
 import collections
+import shlex
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -10,6 +12,7 @@ from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.outputs import MAX_MISSING_KEPT
 from fleetctl.jobs.resolved import task_name
 from fleetctl.jobs.revisions import note_on_mixed_revisions
+from fleetctl.lazy import LazySequence
 from fleetctl.plan.placement import Placement, describe_obstacles, placements_if_empty
 from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
 from fleetctl.session.session import Session
@@ -28,7 +31,7 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
         gpus = placement.gpus
     return Task(
         name=task_name(entry.label, task.number),
-        params=task.values,
+        params={name: value if isinstance(value, str) else shlex.join(value) for name, value in task.values.items()},
         state=task.state,
         host=host,
         gpus=gpus,
@@ -39,9 +42,13 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
     )
 
 
-def job_report(entry: JobEntry, board: Board, controlled: bool, planned: Planned | None = None) -> JobReport:
-    listed = board.listed()
-    checked = [task.outputs for task in listed if task.outputs and task.state in ("done", "incomplete")]
+def job_report(
+    entry: JobEntry, board: Board, controlled: bool, planned: Planned | None = None, lazy: bool = False
+) -> JobReport:
+    listed, then, places = board.view(), board.then, planned or {}
+    size = len(listed)
+    tasks = LazySequence(size + bool(then), lambda n: _task(entry, then if then and n == size else listed[n], places))
+    checked = [task.outputs for task in board.touched() if task.outputs and task.state in ("done", "incomplete")]
     outputs = None
     if checked or entry.outputs_each:
         outputs = Outputs(
@@ -59,14 +66,14 @@ def job_report(entry: JobEntry, board: Board, controlled: bool, planned: Planned
         controlled=controlled,
         waiting_for=tuple(entry.waiting_for) if state in UNDER_WAY else (),
         outputs=outputs,
-        tasks=tuple(_task(entry, task, planned or {}) for task in [*listed, *filter(None, [board.then])]),
+        tasks=cast(tuple[Task, ...], tasks) if lazy else tuple(tasks),
     )
 
 
 def notes_on(entry: JobEntry, board: Board) -> list[str]:
     """What a reader of the results should know. Tasks with the same note share it."""
     names_by_note = collections.defaultdict[str, list[str]](list)
-    for task in [*board.listed(), *filter(None, [board.then])]:
+    for task in [*board.touched(), *filter(None, [board.then])]:
         for note in task.notes:
             names_by_note[note].append(task_name(entry.label, task.number))
     shared = [
@@ -83,7 +90,7 @@ def result(
     notes: tuple[str, ...] = (),
 ) -> JobsReport:
     errors = (*session.problems, *_host_problems(job), *problems)
-    report = job_report(job.entry, job.board, False, planned)
+    report = job_report(job.entry, job.board, False, planned, job.hooks.lazy_tasks)
     hosts_by_note = collections.defaultdict[str, list[str]](list)
     for name, here in job.hosts.items():
         for note in dict.fromkeys(here.visit.notes):

@@ -6,6 +6,7 @@ import math
 from fleetctl.agent.messages import Intent
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.outputs import BadRows, Columns, OutputChecker
+from fleetctl.lazy import batches
 from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Outputs, Problem
@@ -144,8 +145,9 @@ async def search_for_outputs(here: JobOnHost, agent: AgentClient) -> None:
         same_revision = task.revision in (None, here.job.entry.revision)
         return untried or (task.state == "incomplete" and task.host == here.host.name and same_revision)
 
-    tasks = list(filter(eligible, board.listed()))
+    checker = output_checker(here, agent)
     with contextlib.suppress(BadRows):
-        for task, result in zip(tasks, await output_checker(here, agent).check(tasks, required=False), strict=True):
-            if result and result[0].found == result[0].expected and eligible(task):
-                board.mark_done(task, here.host.name, *result)
+        for tasks in batches(filter(eligible, board.view())):
+            for seen, result in zip(tasks, await checker.check(tasks, required=False), strict=True):
+                if result and result[0].found == result[0].expected and eligible(task := board.tasks[seen.number]):
+                    board.mark_done(task, here.host.name, *result)

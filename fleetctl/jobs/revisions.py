@@ -71,7 +71,7 @@ def changed_files(session: Session, job: Job, frozen: Sequence[LocalFile]) -> st
 
 def note_on_mixed_revisions(entry: JobEntry, board: Board) -> list[str]:
     """A note if some results come from another revision than the one that the job now has."""
-    started = Counter(task.revision for task in board.listed() if task.revision and task.state in ("done", "running"))
+    started = Counter(task.revision for task in board.touched() if task.revision and task.state in ("done", "running"))
     if started.keys() <= {entry.revision}:
         return []
     parts = ", ".join(f"{count(number, 'task')} on {name}" for name, number in started.most_common())

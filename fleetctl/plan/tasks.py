@@ -1,15 +1,20 @@
 """Expand a job's parameters, `each` and `split` into its tasks."""
 
+import bisect
+import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
-from fleetctl.errors import UsageError
+from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.hosts import safe_name
-from fleetctl.inventory.job import Choices, Job, Span
+from fleetctl.inventory.job import Choice, Choices, Job
 from fleetctl.inventory.program import digest
+from fleetctl.inventory.ranges import Span, is_range, read_span
 from fleetctl.inventory.rows import Row
+from fleetctl.inventory.template import Value
+from fleetctl.lazy import LazySequence
 from fleetctl.text import nearest
 
 MAX_TASKS = 1_000_000
@@ -45,35 +50,57 @@ def label_of(job: Job, params: Mapping[str, str]) -> str:
     return label if readable or not changed else f"{safe_name(label)[:50]}-{digest(changed)[:6]}"
 
 
-def product(job: Job, choices: Choices) -> list[Row]:
-    """Return one row for each combination of the choices."""
-
-    def size(choice: str | Span) -> int:
-        return choice.last - choice.first + 1 if isinstance(choice, Span) else 1
-
-    def expand(choice: str | Span) -> Iterator[str]:
-        if isinstance(choice, str):
-            return iter([choice])
-        return (str(number).zfill(choice.width) for number in range(choice.first, choice.last + 1))
-
-    check_count(job, math.prod(sum(map(size, options)) for options in choices.values()))
-    columns = [[value for choice in options for value in expand(choice)] for options in choices.values()]
-    return [dict(zip(choices, combination, strict=True)) for combination in itertools.product(*columns)]
+def _resolve(job: Job, name: str, choice: Choice, as_text: Container[tuple[str, Value]]) -> Choice:
+    if not isinstance(choice, str) or not is_range(choice, job.params) or (name, choice) in as_text:
+        return choice
+    try:
+        return read_span(choice, {name: job.constants[name] for name in job.params})
+    except FleetError as error:
+        raise UsageError("usage", f"in {job.name}, `{name}: {choice[:80]}`: {error.message}", error.fix) from None
 
 
-def ranges(total: int, shards: int) -> list[tuple[int, int]]:
-    """Divide `total` items into half-open ranges. If they do not divide evenly, the first ranges get one more."""
+class _Column:
+    """The values that one name of `each` takes."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self._choices = choices
+        self._edges = [0, *itertools.accumulate(c.size if isinstance(c, Span) else 1 for c in choices)]
+        self.size = self._edges[-1]
+
+    def at(self, index: int) -> Value:
+        place = bisect.bisect(self._edges, index) - 1
+        choice = self._choices[place]
+        return choice.at(index - self._edges[place]) if isinstance(choice, Span) else choice
+
+
+def product(job: Job, choices: Choices, as_text: Container[tuple[str, Value]] = ()) -> Sequence[Row]:
+    """Return one row for each combination of the choices. The names and values `as_text` are not read as ranges."""
+    columns = {name: _Column([_resolve(job, name, c, as_text) for c in options]) for name, options in choices.items()}
+    check_count(job, total := math.prod(column.size for column in columns.values()))
+    stride, layout = total, []
+    for name, column in columns.items():
+        stride //= column.size
+        layout.append((name, functools.lru_cache(1024)(column.at), stride, column.size))
+    return LazySequence(total, lambda index: {name: at(index // step % size) for name, at, step, size in layout})
+
+
+def shard_range(total: int, shards: int, number: int) -> tuple[int, int]:
+    """One of the half-open ranges of `total` items. If they do not divide evenly, the first ranges get one more."""
     size, extra = divmod(total, shards)
-    edges = [number * size + min(number, extra) for number in range(shards + 1)]
-    return list(itertools.pairwise(edges))
+    return number * size + min(number, extra), (number + 1) * size + min(number + 1, extra)
 
 
-def with_shards(job: Job, rows: Sequence[Row], shards: int | None) -> list[Row]:
+def with_shards(job: Job, rows: Sequence[Row], shards: int | None) -> Sequence[Row]:
     """Repeat each row once for each shard, adding the shard's range or its number."""
     check_count(job, len(rows) * (shards or 1))
     if shards is None:
-        return list(rows)
-    if job.split:
-        parts = [{"start": str(start), "end": str(end)} for start, end in ranges(job.split, shards)]
-        return [row | part for row in rows for part in parts]
-    return [{SHARD: str(number)} | row for row in rows for number in range(shards)]
+        return rows
+
+    def row_at(index: int) -> Row:
+        row, number = rows[index // shards], index % shards
+        if not job.split:
+            return {SHARD: str(number), **row}
+        start, end = shard_range(job.split, shards, number)
+        return {**row, "start": str(start), "end": str(end)}
+
+    return LazySequence(len(rows) * shards, row_at)

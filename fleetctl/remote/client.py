@@ -163,9 +163,9 @@ class AgentClient:
         """Leave the marker file `STEM.ENDING`. With no ending, remove both markers."""
         await self._channel.do("mark", **messages.Mark(workdir=workdir, stem=stem, ending=ending, text=text))
 
-    async def find_missing(self, workdir: str | None, paths: list[str]) -> set[str]:
+    async def find_missing(self, workdir: str | None, paths: list[str], globs: dict[str, str]) -> set[str]:
         """The paths that do not exist, or are empty."""
-        request = messages.FindMissing(workdir=workdir, paths=paths)
+        request = messages.FindMissing(workdir=workdir, paths=paths, globs=globs)
         indices = set(await self._channel.call("missing", list[int], 300, **request))
         return {path for index, path in enumerate(paths) if index in indices}
 

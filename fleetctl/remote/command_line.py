@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fleetctl.agent.adopt import WORKER
 from fleetctl.agent.programs import is_runner
 from fleetctl.agent.programs import program as program_of
+from fleetctl.files import home_as_tilde
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 # Each of these runs the command that follows it.
@@ -75,7 +76,3 @@ def read_command(command: str) -> Invocation:
     # A command with no script may still have the worker's name among its arguments, which `adopt: PATTERN` can use.
     plain = next((words[1:] for words in commands if any(WORKER in word for word in words[1:])), [])
     return (named or invocations or [Invocation(arguments=tuple(plain), variables=tuple(variables.items()))])[-1]
-
-
-def home_as_tilde(path: str) -> str:
-    return re.sub(r"^\$(?:HOME\b|\{HOME\})", "~", path)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from fleetctl.agent.launch import FREE_PORT
 from fleetctl.agent.messages import AssignedGpu, Checks, CommandSpec, LaunchSpec
+from fleetctl.files import home_as_tilde
+from fleetctl.inventory.expansion import fill_path, fill_variable
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program, digest
 from fleetctl.inventory.template import Value, fill, fill_command, placeholders
 from fleetctl.model import Host, LocalFile, Snapshot
 from fleetctl.plan.pools import Move
-from fleetctl.remote.command_line import home_as_tilde
 from fleetctl.remote.shell_checks import PRELUDE, Checked, add_checks
 
 SETUP_TIMEOUT_S = 3600
@@ -114,13 +115,13 @@ def program_spec(
             # This keeps setproctitle from wiping the environment, which holds the launch id.
             "SPT_NOENV": "1",
             **device_variables(gpus, snapshot, program.pin),
-            **{variable: fill(value, values) for variable, value in program.env.items()},
+            **{variable: fill_variable(variable, value, values) for variable, value in program.env.items()},
             "FLEETCTL_WORKER": name,
         },
     }
     return _run_once(command, name, program) | {
         "gpus": assigned_gpus(gpus, snapshot),
-        "log": program.log and fill(program.log, values),
+        "log": program.log and fill_path(program.log, values),
         "wants_port": "port" in placeholders(" ".join([script, program.log or "", *program.env.values()])),
         "vram_mib": program.vram_mib,
         "stop_timeout_s": program.stop_timeout_s,
@@ -157,7 +158,7 @@ def command_spec(script: str, program: Program | None, host: Host, activate: boo
         "checks": _checks(_with_activation(fill_command(checked.text, values), script), checked),
         "workdir": workdir_of(program, host),
         "container_env": program.container_env,
-        "env": {name: fill(value, values) for name, value in shared.items()},
+        "env": {name: fill_variable(name, value, values) for name, value in shared.items()},
     }
 
 

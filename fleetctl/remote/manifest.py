@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from fleetctl.errors import FleetError
+from fleetctl.files import home_as_tilde
 from fleetctl.model import LocalFile
 from fleetctl.remote.git_files import NEVER_SENT, Found, Identity, Walker, identity_of
 from fleetctl.secrets.stores import default_file
@@ -93,7 +94,7 @@ def files_to_push(top: Path, name: str, project: Path, private: Collection[Path]
 
 def _expand(entry: str, project: Path, private: Collection[Identity]) -> list[Path]:
     """The paths that an entry of `files` names. A glob leaves out the same files that a folder would."""
-    entry = os.path.expanduser(entry)
+    entry = os.path.expanduser(home_as_tilde(entry))
     matches = [] if os.path.exists(project / entry) else glob.glob(entry, root_dir=project, recursive=True)
     if not matches:
         return [Path(os.path.normpath(project / entry))]

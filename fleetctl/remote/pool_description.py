@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from fleetctl.agent.adopt import ANY, WORKER
 from fleetctl.agent.messages import PoolDescription, View
+from fleetctl.inventory.expansion import split_variable
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program
 from fleetctl.inventory.template import fill
@@ -31,7 +32,8 @@ def _wildcards(program: Program, host: Host) -> dict[str, str]:
 
 def _describe(pool: Pool, host: Host) -> PoolDescription:
     invocation, wildcards = invocation_of(pool, host), _wildcards(pool, host)
-    variables = {name: fill(value, wildcards) for name, value in pool.env.items()} | dict(invocation.variables)
+    variables = {name: fill(ANY.join(split_variable(name, text)[::2]), wildcards) for name, text in pool.env.items()}
+    variables |= dict(invocation.variables)
     return {
         "name": pool.name,
         "workdir": workdir_of(pool, host),

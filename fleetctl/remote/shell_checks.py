@@ -160,7 +160,7 @@ class _Writer:
             self._insert(pipeline.start, "{ ")
         if checked and only_redirection:
             self._insert(first.start, "{ ")
-        if checked and all(re.fullmatch(r"\{[\w.]+\}", word) for word in first.words or [""]):
+        if checked and all(re.fullmatch(r"\{[\w.-]+\}", word) for word in first.words or [""]):
             self._insert(first.start, "1>&1 ")  # The placeholders may stand for no words at all.
         for stage in stages:
             if only_redirection:

@@ -1,5 +1,6 @@
 """Recognising the format of a file or a command's output: a host list, an Ansible inventory or a provider's JSON."""
 
+import itertools
 import json
 import re
 import unicodedata
@@ -7,12 +8,18 @@ from pathlib import Path
 
 from fleetctl import files
 from fleetctl.errors import FleetError
-from fleetctl.inventory.hosts import is_address
+from fleetctl.inventory.hosts import MAX_RANGE, is_address
 from fleetctl.model import Host
 from fleetctl.providers.instance import Instance
 from fleetctl.providers.registry import PROVIDERS
 from fleetctl.sources.hostfiles import lines as host_lines
 from fleetctl.sources.hostfiles import table as host_table
+from fleetctl.text import lines_of
+
+_MOST_LINES = 500_000
+_MOST_CHARACTERS = 32_000_000
+_LONGEST_LINE = 1_000_000
+_MOST_JSON_VALUES = 1_000_000
 
 # Byte order marks from concatenated files, zero-width spaces from web pages, and colour codes from terminals.
 _INVISIBLE = re.compile(r"[\ufeff\u200b]|\x1b\[[0-9;]*m")
@@ -35,13 +42,29 @@ def read_listing(text: str, origin: str, folder: str) -> list[Host] | list[Insta
     `folder`.
     """
     text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text).replace("\xa0", " "))
+    # The Vast CLI may print notices ahead of its JSON.
+    start = _JSON_START.search(text.strip())
+    _check_size(text, origin, is_json=bool(start))
     try:
-        # The Vast CLI may print notices ahead of its JSON.
-        if start := _JSON_START.search(text.strip()):
+        if start:
             return _json(text.strip()[start.start() :], origin, folder)
         return _require_hosts(_host_list(text, origin, folder), origin)
     except FleetError as error:
         raise FleetError("source", error.message, error.fix) from None
+
+
+def _check_size(text: str, origin: str, is_json: bool) -> None:
+    """Refuse text that is far too large, before parsing makes it many times larger."""
+    if is_json:
+        limits = [(sum(map(text.count, ",[{")), _MOST_JSON_VALUES, "values")]
+    else:
+        limits = [(text.count("\n"), _MOST_LINES, "lines"), (len(text), _MOST_CHARACTERS, "characters")]
+        longest = max(map(len, itertools.islice(lines_of(text), _MOST_LINES)), default=0)
+        limits.append((longest, _LONGEST_LINE, "characters on one line"))
+    for found, most, what in limits:
+        if found > most:
+            fix = f"check that this is the list you meant; a list may give {MAX_RANGE:,} hosts"
+            raise FleetError("source", f"{origin} has more than {most:,} {what}", fix)
 
 
 def _require_hosts(hosts: list[Host], origin: str) -> list[Host]:
@@ -52,9 +75,10 @@ def _require_hosts(hosts: list[Host], origin: str) -> list[Host]:
 
 
 def _host_list(text: str, origin: str, folder: str) -> list[Host]:
-    lines = [line for line in map(str.strip, text.split("\n")) if line and line[0] not in "#;"]
-    is_yaml = bool(lines and _YAML_START.match(lines[0]))
-    if is_yaml or any(map(_is_ini, lines)):
+    lines = (line for line in map(str.strip, lines_of(text)) if line and line[0] not in "#;")
+    first = next(lines, "")
+    is_yaml = bool(_YAML_START.match(first))
+    if is_yaml or _is_ini(first) or any(map(_is_ini, lines)):
         from fleetctl.sources import ansible
 
         read = ansible.from_yaml if is_yaml else ansible.from_ini

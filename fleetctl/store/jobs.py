@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from fleetctl import files
+from fleetctl.inventory.rows import Row
 from fleetctl.report import Outputs, Problem
 from fleetctl.store import sqlite
 
@@ -52,7 +53,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     revision: str | None = None
     task_count: int | None = None
-    values: dict[str, str] | None = None
+    values: Row | None = None
     """Those that it began with, if its task has others now."""
     stale: bool = False
     """For `then`: a task has begun to wait since it started, so its success counts for nothing."""
@@ -68,7 +69,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
 
 class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     number: int
-    values: dict[str, str] = {}
+    values: Row = {}
     state: str = "waiting"
     dropped: bool = False
     """Its row is no longer in the job. It keeps its number, in case the row comes back."""
@@ -129,7 +130,7 @@ class Request(Struct, frozen=True):
     numbers: tuple[int, ...] = ()
     lost: bool = False
     revision: Revision | None = None
-    rows: list[dict[str, str]] = []
+    rows: list[Row] = []
     """The revision and the rows are the job as it stood when `retry` was given."""
 
 

@@ -16,7 +16,7 @@ from fleetctl.inventory.hosts import expand, is_address, parse_hosts, safe_name
 from fleetctl.inventory.template import fill_command
 from fleetctl.inventory.values import parse_duration_s, parse_size_mib
 from fleetctl.model import Route
-from fleetctl.plan.tasks import ranges
+from fleetctl.plan.tasks import shard_range
 from fleetctl.text import plain
 from fleetctl.transport.frames import Frames
 
@@ -182,7 +182,7 @@ def test_any_value_comes_back_from_a_real_shell_unchanged(value, shell):
 
 @given(st.integers(1, 10**9), st.integers(1, 200))
 def test_shards_have_no_gap_or_overlap_and_differ_by_at_most_one(total, shards):
-    parts = ranges(total, shards)
+    parts = [shard_range(total, shards, number) for number in range(shards)]
     sizes = [end - start for start, end in parts]
     assert [start for start, _ in parts] == [0, *(end for _, end in parts[:-1])] and parts[-1][1] == total
     assert sizes == sorted(sizes, reverse=True) and sizes[0] - sizes[-1] <= 1

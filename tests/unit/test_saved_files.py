@@ -49,7 +49,7 @@ def test_every_kind_of_file_however_it_was_saved(save):
     assert inventory.load().pools[0].command == "echo café\nrun {worker}\n"
     assert rows("a.csv", save(CSV)) == rows("a.jsonl", save(JSONL)) == ROWS
     assert parse_dotenv(read_back(save("A=café\nexport B='x y' # c\n")), "f") == {"A": "café", "B": "x y"}
-    assert read_rows(read_back(save("a b.wav\n# c\n")), "f.TXT", ["line"], 9) == [{"line": "a b.wav"}]
+    assert list(read_rows(read_back(save("a b.wav\n# c\n")), "f.TXT", ["line"], 9)) == [{"line": "a b.wav"}]
 
 
 def test_a_code_fence_is_removed_only_from_files_that_people_write():

@@ -94,7 +94,7 @@ def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: 
             _print_note(note)
 
     with progress_display(quiet) as on_progress:
-        hooks = Hooks(on_progress, on_note=show_note)
+        hooks = Hooks(on_progress, on_note=show_note, lazy_tasks=True)
         if parent_pipe is not None:
             hooks.on_begun = lambda label: report_begun(parent_pipe, label, shown)
             hooks.patience_s = _DETACHED_PATIENCE_S

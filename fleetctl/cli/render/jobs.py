@@ -50,13 +50,16 @@ def _task_row(task: Task, dry_run: bool, with_revision: bool) -> list[Cell]:
 
 
 def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
-    tasks = list(job.tasks)
-    more = len(tasks) - MOST_TASK_ROWS
-    if more > 0:
-        # Not all tasks fit, so list first those that may need attention.
-        tasks.sort(key=lambda task: (task.state == "done", task.state == "waiting" and not task.host))
-    mixed = len({task.revision for task in tasks if task.revision}) > 1
-    rows = [_task_row(task, dry_run, mixed) for task in tasks[:MOST_TASK_ROWS]]
+    more = len(job.tasks) - MOST_TASK_ROWS
+    revisions, by_rank = set(), collections.defaultdict[tuple[bool, ...], list[Task]](list)
+    for task in job.tasks:
+        revisions.add(task.revision)
+        # If not all tasks fit, those that may need attention are listed first.
+        rank = (task.state == "done", task.state == "waiting" and not task.host) if more > 0 else ()
+        if len(by_rank[rank]) < MOST_TASK_ROWS:
+            by_rank[rank].append(task)
+    tasks = [task for rank in sorted(by_rank) for task in by_rank[rank]]
+    rows = [_task_row(task, dry_run, len(revisions - {None}) > 1) for task in tasks[:MOST_TASK_ROWS]]
     lines = table(["TASK", "STATE", "HOST", "GPU", ">TRIES", "REVISION", "VALUES"], rows, width)
     if more > 0:
         lines.append([(f"... and {count(more, 'more task')}; --json has them all", "dim")])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fleetctl import files
-from fleetctl.inventory.hosts import is_address, is_user, safe_name
+from fleetctl.inventory.hosts import default_name, is_address, is_user, safe_name
 from fleetctl.model import Host, Login, Route
 from fleetctl.sources.entries import error_at, hosts_at, port_at
 
@@ -49,10 +49,15 @@ def _setting(variables: Variables, *names: str) -> tuple[str, str]:
     return "", ""
 
 
+def _name_from_address(variables: Variables) -> str:
+    port, at = _setting(variables, *_PORT)
+    return default_name(_setting(variables, *_ADDRESS)[0], port_at(port, at) if port else None)
+
+
 def to_host(name: str, where: str, variables: Variables, tags: tuple[str, ...], folder: str) -> Host:
-    if not safe_name(name) or "{{" in name:
-        raise error_at(where, "this host's name is a template, or has no ASCII letters or digits", "rename the host")
-    host = Host(name=safe_name(name), tags=tags)
+    if "{{" in name:
+        raise error_at(where, "this host's name is a template", "rename the host")
+    host = Host(name=safe_name(name) or _name_from_address(variables), tags=tags)
     connection = _setting(variables, "ansible_connection")[0].rpartition(".")[2]
     if connection == "local":
         return replace(host, local=True)

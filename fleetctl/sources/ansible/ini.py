@@ -8,6 +8,7 @@ import warnings
 from fleetctl.sources.ansible.connection import NEEDED, Value, Variables
 from fleetctl.sources.ansible.groups import Groups
 from fleetctl.sources.entries import error_at
+from fleetctl.text import lines_of
 
 _SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
 _LONGEST_LITERAL = 4096
@@ -17,7 +18,7 @@ def read_ini(text: str, origin: str) -> Groups:
     groups = Groups(origin)
     defined = set(groups.groups)
     group, kind = "ungrouped", "hosts"
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    for number, line in enumerate(map(str.strip, lines_of(text)), 1):
         where = f"{origin}:{number}"
         if not line or line[0] in "#;":
             continue

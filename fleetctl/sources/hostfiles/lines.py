@@ -2,12 +2,14 @@
 
 import collections
 import re
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from fleetctl.inventory.hosts import default_name, is_user
 from fleetctl.model import Host, Route
-from fleetctl.sources.entries import UniqueHosts, error_at, hosts_at, port_at
+from fleetctl.sources.entries import UniqueHosts, check_totals, error_at, hosts_at, port_at
+from fleetctl.text import lines_of
 
 _COUNT_KEY = re.compile(r"(max[-_])?(slots?|cpus?|count)([-_]max)?|boards|sockets(-per-board)?|cores(-per-socket)?")
 _USER_KEYS = ("user", "username", "user-name", "user_name")
@@ -16,18 +18,26 @@ _MOST_PROCESSES = 512
 _FORMS = "list one host a line, as `host`, `user@host:port` or `host slots=4`, or give the columns a header"
 
 
+def _lines(text: str, origin: str) -> Iterator[tuple[str, list[str]]]:
+    for number, line in enumerate(lines_of(text), 1):
+        if entry := re.sub(r"(^|\s)#.*", "", line).strip():
+            yield f"{origin}:{number}", _words(entry)
+
+
 def read(text: str, origin: str, folder: str) -> list[Host]:
-    entries = [(number, re.sub(r"(^|\s)#.*", "", line).strip()) for number, line in enumerate(text.split("\n"), 1)]
-    lines = [(f"{origin}:{number}", _words(entry)) for number, entry in entries if entry]
-    second_words = collections.Counter(words[1] for _, words in lines if len(words) == 2)
-    first_words = {words[0] for _, words in lines}
+    first_words, second_words, total = set(), collections.Counter[str](), 0
+    for total, (where, words) in enumerate(_lines(text, origin), 1):
+        check_totals(0, total, where)
+        first_words.add(words[0])
+        if len(words) == 2:
+            second_words[words[1]] += 1
     unique = UniqueHosts()
-    for index, (where, (entry, *rest)) in enumerate(lines):
+    for index, (where, (entry, *rest)) in enumerate(_lines(text, origin)):
         user, port = None, None
         if len(rest) == 1 and "=" not in rest[0]:
             user = rest[0]
             _check_user(entry, user, where, shared=second_words[user] > 1, listed=user in first_words)
-            if index in (0, len(lines) - 1) and second_words.total() == 1 < len(lines) and entry.isalpha():
+            if index in (0, total - 1) and second_words.total() == 1 < total and entry.isalpha():
                 raise error_at(
                     where, "this may be a title, or a host and its user", "begin it with #, or write user@host"
                 )

@@ -1,15 +1,17 @@
 """Hosts from CSV or TSV with a header."""
 
+import itertools
 import re
 
 from msgspec.structs import replace
 
 from fleetctl import files
 from fleetctl.inventory.hosts import is_address, safe_name
-from fleetctl.inventory.rows import Row, find_header, plain_name, table_rows
+from fleetctl.inventory.rows import Cells, find_header, plain_name, table_rows
 from fleetctl.model import Host
 from fleetctl.sources.entries import UniqueHosts, error_at, hosts_at, port_at
 from fleetctl.sources.hostfiles.lines import with_login
+from fleetctl.text import lines_of
 
 # If a table has two headings for one field, the one that comes first in these lists is used.
 _ADDRESS = ("ansible_host", "ssh_host", "address", "public_ip", "external_ip", "ip", "ip_address", "ipaddress", "ipv4")
@@ -45,7 +47,7 @@ def recognises(text: str, origin: str) -> bool:
     found = find_header(text, (), _HEADINGS)
     if found is None:
         return False
-    *above, header = text.split("\n", found[1])[: found[1]]
+    *above, header = (line.removesuffix("\n") for line in itertools.islice(lines_of(text), found[1]))
     if origin.lower().endswith((".csv", ".tsv")):
         return True
     if found[0] in header.strip():
@@ -79,7 +81,7 @@ def read(text: str, origin: str, folder: str) -> list[Host]:
     return unique.hosts()
 
 
-def _columns(row: Row, where: str) -> dict[str, str]:
+def _columns(row: Cells, where: str) -> dict[str, str]:
     """Find the heading of each field. Other columns are ignored, unless one resembles a field that is missing."""
     columns = {}
     for field, headings in _COLUMNS.items():
@@ -108,8 +110,6 @@ def _hosts(cells: dict[str, str], where: str, folder: str) -> list[Host]:
     label = None if only_names else given.get("name") or (given.get("host") if "address" in given else None)
     if label and len(hosts) > 1:
         raise error_at(where, f"one name cannot serve {len(hosts)} hosts", "leave it out")
-    if label and not safe_name(label):
-        raise error_at(where, "the name has no ASCII letters or digits", "rename the host")
     login = {"key": files.under(folder, given["key"])} if "key" in given else {}
     if "jump" in given:
         for hop in given["jump"].split(","):
@@ -119,6 +119,6 @@ def _hosts(cells: dict[str, str], where: str, folder: str) -> list[Host]:
     tagged = "tags" in given or cells.get("tags", "").lower() == "na"
     tags = tuple(re.findall(r"""[^\s,;|'"\[\]]+""", cells["tags"])) if tagged else ()
     return [
-        replace(host, name=safe_name(label or host.name), login=replace(host.login, **login), tags=tags)
+        replace(host, name=safe_name(label or "") or host.name, login=replace(host.login, **login), tags=tags)
         for host in hosts
     ]
