@@ -128,6 +128,8 @@ class JobOnHost:
         """Why the job cannot put its files here yet."""
         self.blocked: Problem | None = None
         """Why the host gets no more of this job's tasks."""
+        self.unwritable_since: float | None = None
+        """When the host's disk began to refuse starts."""
         self.offers: list[float] = []
         """The loads of the free placements that this host is about to fill."""
         self.placements = Placements([], {})

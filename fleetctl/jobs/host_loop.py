@@ -19,6 +19,7 @@ from fleetctl.jobs.preparing import prepare_host, release_files
 from fleetctl.model import Snapshot
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient, HostLock
+from fleetctl.report import Problem
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
@@ -28,6 +29,7 @@ POLL_S = 2.0
 _IDLE_POLL_S = 30.0
 _LONGEST_RETRY_S = 15.0
 _RETRY_AFTER_A_REFUSAL_S = 300.0
+_DISK_PATIENCE_S = 60.0
 Choices = dict[JobOnHost, list[Placement]]
 
 
@@ -200,8 +202,17 @@ class HostLoop:
             problems = await lock.start_tasks([spec for _, spec in started])
             for here, key in ((here, spec["name"]) for here, spec in started if spec["name"] in problems):
                 if problem := problems[key]:
-                    here.blocked = problem
+                    here.blocked = None if self._may_pass(here, problem) else problem
                     here.job.board.vanished(key, started=False)
                 else:
+                    here.unwritable_since = None
                     here.job.board.open[key][1].confirmed = True
         return unprepared
+
+    def _may_pass(self, here: JobOnHost, problem: Problem) -> bool:
+        """Whether to try again. A disk that has served this job is given a while to become writable again."""
+        if problem.code not in ("disk_full", "not_writable") or not (here.successes or here.failures):
+            return False
+        now = self._session.clock.time()
+        here.unwritable_since = here.unwritable_since or now
+        return now - here.unwritable_since < _DISK_PATIENCE_S

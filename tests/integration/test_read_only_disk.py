@@ -3,7 +3,7 @@
 import json
 import time
 
-from tests.driver import acted, job_of, pool, states
+from tests.driver import acted, job_of, pool, states, task_states
 from tests.lab import until
 
 WAIT = "until [ -e go ]; do sleep 0.05; done"
@@ -39,6 +39,21 @@ def test_tasks_that_end_on_a_read_only_disk_keep_their_results_and_run_once(lab,
     until(lambda: not host.keepers())
     assert stored_states(host, "tasks") == ["failed", "finished"]
     assert sorted(runs.read_text().split()) == ["0", "3"]
+
+
+def test_a_job_goes_on_once_the_disk_can_be_written_again(lab, ctl):
+    host = lab.add()
+    runs = host.path("/srv/app/runs")
+    job = {"command": f"echo {{n}} >>runs; {WAIT}", "workdir": "/srv/app", "each": {"n": [1, 2]}}
+    ctl.write(host, jobs={"sweep": job})
+    running = ctl.start("run", "sweep")
+    until(runs.exists)
+    make_read_only(host)
+    host.path("/srv/app/go").touch()
+    until(lambda: task_states(ctl.json("jobs", "sweep", status=None)) == ["done", "waiting"])
+    make_writable(host)
+    assert running.wait(60) == 0
+    assert runs.read_text() == "1\n2\n"
 
 
 def test_workers_that_end_on_a_read_only_disk_stay_as_they_ended(lab, ctl):
