@@ -64,8 +64,10 @@ async def retry(
         await preview.catch_up(scheduler.session, job)
         requests.apply_retry(job, present, request)
         entry = job.entry
-        if job.board.state() == "done" and entry.revision and entry.revisions[entry.revision] != request.revision:
-            changed = some(revisions.changed_keys(entry, present.job) or ["files"])
+        keys = revisions.changed_keys(entry, present.job)
+        outdated = keys or (entry.revision and entry.revisions[entry.revision] != request.revision)
+        if job.board.state() == "done" and outdated:
+            changed = some(keys or ["files"])
             again = f"Name the tasks to run again, or begin again with `fleetctl run {label} --fresh`."
             job.note(f"Every task of {label} is done, so its results are from before the change to {changed}. {again}")
         return await control.run(job, answering=number)

@@ -90,7 +90,10 @@ class JobControl(contextlib.AsyncExitStack):
             if request.cancel:
                 await self.cancel(resolved, number)
             elif job := self.stored_job(resolved.label):
-                await requests.carry_out_retry((await self.scheduler()).session, job, request)
+                scheduler = await self.scheduler()
+                scheduler.find_hosts(job)
+                await preview.catch_up(scheduler.session, job)
+                await requests.carry_out_retry(scheduler.session, job, request)
                 self.store.save(job.entry, job.board.take_changes(), answered=number)
 
     def job_to_cancel(self, resolved: ResolvedJob) -> ActiveJob:

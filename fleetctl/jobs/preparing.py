@@ -112,9 +112,9 @@ async def _lease(
         return displaced + changed
     if changed:
         names = some([encodable(file.name) for file in changed])
-        here.job.note(
-            f"Changed on {here.host.name} while {label} ran, and not put back, in case it is output: {names}."
-        )
+        note = f"Changed on {here.host.name} while {label} ran, and not put back, in case it is output: {names}."
+        here.job.entry.altered_files[here.host.name], here.job.entry_changed = note, True
+        here.job.note(note)
     return displaced
 
 

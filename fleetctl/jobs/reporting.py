@@ -79,7 +79,7 @@ def notes_on(entry: JobEntry, board: Board) -> list[str]:
     shared = [
         f"{some(names, 3)}: In the command, {note}." for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]
     ]
-    return note_on_mixed_revisions(entry, board) + shared
+    return note_on_mixed_revisions(entry, board) + list(entry.altered_files.values())[:_MAX_TASK_NOTES] + shared
 
 
 def result(
@@ -96,7 +96,7 @@ def result(
         for note in dict.fromkeys(here.visit.notes):
             hosts_by_note[note].append(name)
     of_hosts = [f"{some(names, 3)}: {note}" for note, names in hosts_by_note.items()]
-    notes = (*session.notes, *job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes)
+    notes = tuple(dict.fromkeys([*session.notes, *job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes]))
     return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
 
 

@@ -112,6 +112,8 @@ class JobEntry(Struct, kw_only=True):
     """A digest of the `then` that the board's state belongs to."""
     former_owners: list[str] = []
     """Those of the runs that --fresh replaced. Their tasks are stopped wherever they are found."""
+    altered_files: dict[str, str] = {}
+    """By host, a note that tasks ran there with files that were not their revision's."""
     outputs_each: int | None = None
     """How many outputs each task has, if that is known without reading a file."""
     announced: str | None = None

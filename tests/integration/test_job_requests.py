@@ -5,6 +5,7 @@ import sqlite3
 from pathlib import Path
 
 from fleetctl import files
+from fleetctl.store.jobs import JobStore, Request
 from tests.driver import job_of, pool, task_states
 from tests.integration.test_jobs import GATED, began, go
 from tests.lab import until
@@ -210,3 +211,18 @@ def test_a_cancelled_row_that_comes_back_is_run(lab, ctl):
     ctl("undrain", host.name)
     run("a", "b")
     assert began(host) == ["a", "b"]
+
+
+def test_a_retry_that_was_left_for_a_dead_controller_covers_what_it_never_saw_fail(lab, ctl):
+    host = lab.add()
+    ctl.write(host, jobs={"j": {"command": GATED + "; [ -e fixed ]"}})
+    run = ctl.start("run", "j")
+    until(lambda: began(host))
+    run.kill()
+    go(host)
+    until(lambda: not host.keepers())
+    host.run("touch ~/fixed")
+    with contextlib.closing(JobStore(ctl.folder / "inventory.yaml")) as store:
+        store.add_request("j", Request())
+    ctl("run", "j")
+    assert began(host) == ["0", "0"]

@@ -1,10 +1,13 @@
 """A job is frozen at its first run: edits, other jobs and damage to the store never change what its tasks run."""
 
+import contextlib
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from fleetctl import files
+from fleetctl.store.jobs import JobStore
 from tests.driver import codes, job_of, task_states
 from tests.lab import RTX_4090, until
 
@@ -87,6 +90,11 @@ def test_a_changed_key_is_refused_and_a_retry_with_nothing_to_do_does_not_hide_i
     ctl("run", "j", status=2)
     ctl.write(host, jobs={"j": original | {"retries": 2, "vram": "1 GiB"}})
     assert ctl.json("run", "j")["notes"] == [] and ran(host) == ["0", "1"]
+    # A job that release 0.1.0 stored has no revision.
+    with contextlib.closing(JobStore(ctl.folder / "inventory.yaml")) as store:
+        store.save(replace(store.jobs()[0], revision=None, revisions={}), [])
+    ctl.write(host, jobs={"j": original | {"command": "true"}})
+    assert "from before the change to command" in ctl("retry", "j").output
 
 
 def test_then_runs_again_when_it_or_the_rows_change(lab, ctl):
@@ -179,7 +187,8 @@ def test_a_shipped_file_that_the_tasks_write_to_is_not_put_back(lab, ctl):
     host = lab.add()
     (ctl.folder / "out.csv").write_text("task\n")
     ctl.write(host, jobs={"j": job(command="echo {task} >>out.csv", files=["out.csv"])})
-    assert "not put back, in case it is output: out.csv" in ctl.json("run", "j")["notes"][0]
+    (note,) = ctl.json("run", "j")["notes"]
+    assert "not put back, in case it is output: out.csv" in note and ctl.json("jobs")["notes"] == [note]
     assert host.run("cat ~/app/out.csv") == "task\n0\n1\n2\n"
 
 
