@@ -218,6 +218,23 @@ def test_a_bad_edit_that_a_timer_met_first_is_taken_back_by_the_next_rollout(lab
     assert versions(host) == {"good": 2} and "put back 1 worker" in said
 
 
+def test_a_worker_runs_the_revision_it_shows_though_another_command_sent_other_files(lab, ctl):
+    host = lab.add()
+    wait = "touch waiting; until [ -e go ]; do sleep 0.05; done"
+    release(ctl, "1")
+    ctl.write(host, encode=app(per_gpu=1, setup=wait, settle=0.3))
+    first = ctl.start("top-up")
+    until(host.path("/srv/app/waiting").exists)
+    release(ctl, "2")
+    second = ctl.start("top-up")
+    until(lambda: "'2'" in host.path("/srv/app/app.py").read_text())
+    second.kill()
+    release(ctl, "1")
+    host.path("/srv/app/go").touch()
+    assert first.wait() == 0, first.output()
+    assert versions(host) == {"1": 1}
+
+
 def test_a_host_cannot_ask_for_other_secrets_through_its_stored_revision(lab, ctl):
     host = lab.add()
     ctl.env["TOKEN"] = "FAKE-SECRET"
