@@ -303,6 +303,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The time of the count, by the host's clock."""
     locked: bool = False
     drained: bool = False
+    notes: Notes = ()
+    """Sentences about processes that may be workers, and are not counted."""
     uncounted: dict[str, Problem] = {}
     """The pools whose `adopt` pattern gave no answer, and why. They may have more workers than are listed."""
     no_workdir: tuple[str, ...] = ()

@@ -9,18 +9,16 @@ from __future__ import annotations
 import os
 import re
 
-from . import procs
+from . import launchers, marks, procs
 from .environment import host_path
 from .patterns import Pattern, PatternError
-from .programs import program
+from .programs import ANY, WORKER, program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
     from .link import Link
-    from .messages import PoolDescription, Problem
-
-WORKER, ANY = "\x01", "\x02"
+    from .messages import PoolDescription, Problem, View
 
 
 class AdoptedWorker:
@@ -32,32 +30,137 @@ class AdoptedWorker:
         self.environ = process.environ()
         scores = [_match_score(pool["arguments"], arguments) for pool in pools]
         best = max(scores)
-        self.pools = [pool for position, pool in enumerate(pools) if scores[position] == best]
+        self.pools = list({pool["name"]: pool for place, pool in enumerate(pools) if scores[place] == best}.values())
         self.name = _name(link, self.pools[0], arguments, self.environ)
 
 
+def find_unrecorded(
+    link: Link, table: procs.ProcessTable, taken: set[int], launches: set[str], view: View
+) -> list[AdoptedWorker]:
+    """Find the workers that fleetctl started and whose records are gone. They count whatever `adopt` says."""
+    found = []
+    for members in marks.unrecorded(table, taken.union(table.lineage(os.getpid())), launches):
+        environ = members[0].environ()
+        arguments: list[str] = []
+        pools = [pool for pool in view["pools"] if pool["name"] == environ.get(procs.POOL_MARK)]
+        if procs.POOL_MARK not in environ and is_worker_name(environ.get("FLEETCTL_WORKER", ""), view["host"]):
+            pools, arguments = _pools_by_command(members, view["pools"])
+        if pools and procs.alive(members[0].identity):
+            found.append(AdoptedWorker(link, members[0], pools, arguments))
+            found[-1].roots = [member.identity for member in members]
+    return found
+
+
+def _pools_by_command(
+    members: list[procs.Process], pools: list[PoolDescription]
+) -> tuple[list[PoolDescription], list[str]]:
+    """Work out the pool and arguments of a worker of release 0.1.0, which did not mark a worker with its pool."""
+    ways = [way for pool in pools for way in _ways_to_run(pool)]
+    for process in members:
+        runs = program(process.argv())
+        fitting = [way.pool for way in ways if runs and way.fits(process, runs)]
+        if runs and fitting:
+            return fitting, runs[2]
+    argv = members[0].argv()
+    plain = [pool for pool in pools if not (pool["script"] or pool["module"] or pool["pattern"])]
+    return [pool for pool in plain if host_path(pool["workdir"]) == members[0].environ().get("PWD")], argv[1:]
+
+
+def is_worker_name(word: str, host: str) -> bool:
+    return re.fullmatch(re.escape(host) + "-?[a-z]{1,3}", word) is not None
+
+
+class Way:
+    """A way in which a pool's worker shows in `ps`: as the pool's command, or as what its launcher hands over to."""
+
+    def __init__(self, pool: PoolDescription, script: str, handover: launchers.Handover | None = None) -> None:
+        self.pool = pool
+        self.script = script
+        self.handover = handover
+
+    def has_literals(self, arguments: list[str]) -> bool:
+        return not self.handover or set(split_options(self.handover.literals)) <= set(split_options(arguments))
+
+    def fits(self, process: procs.Process, runs: tuple[str, str, list[str]]) -> bool:
+        kind, target, arguments = runs
+        if not self.script or not self.has_literals(arguments):
+            return False
+        if kind == "module" and target == self.pool["module"]:
+            return True
+        # `python -m worker` and `python worker.py` are the same program.
+        target = target.replace(".", "/") + ".py" if kind == "module" else target
+        if os.path.isabs(target):
+            # Most processes end here, and only a link can be the script under another name.
+            named = os.path.basename(target) == os.path.basename(self.script) or procs.readlink(target)
+            return bool(named) and os.path.realpath(target) == self.script
+        path = os.path.realpath(os.path.join(folder_of(process), target))
+        if path == self.script or os.path.exists(path):
+            return path == self.script
+        # The program has changed its directory since it started. PWD still holds the original one.
+        return os.path.realpath(os.path.join(process.environ().get("PWD", "/"), target)) == self.script
+
+
+def folder_of(process: procs.Process) -> str:
+    return (procs.readlink(f"/proc/{process.pid}/cwd") or "/").replace(" (deleted)", "")
+
+
+def _ways_to_run(pool: PoolDescription) -> list[Way]:
+    """A way's `script` is empty if the launcher does not show which file it runs."""
+    if not (pool["script"] or pool["module"]):
+        return []
+    folder = host_path(pool["folder"], host_path(pool["workdir"]))
+    script = host_path(pool["script"] or _file_of(pool["module"] or ""), folder)
+    ways = [Way(pool, os.path.realpath(script))]
+    for handover in launchers.handovers(ways[0].script, folder, pool["arguments"]):
+        module = handover.target if handover.kind == "module" else None
+        path = os.path.join(handover.folder, _file_of(module)) if module else handover.target
+        named = {name: value for name, value in handover.variables.items() if WORKER in value}
+        becomes = pool.copy()
+        becomes.update({"module": module, "arguments": handover.arguments, "name_env": {**named, **pool["name_env"]}})
+        known = handover.kind != "program" and ANY not in (module or path)
+        ways.append(Way(becomes, os.path.realpath(path) if known else "", handover))
+    return ways
+
+
+def _file_of(module: str) -> str:
+    return module.replace(".", "/") + ".py"
+
+
+def ways_of(pools: list[PoolDescription]) -> list[Way]:
+    return [way for pool in pools if pool["by_program"] for way in _ways_to_run(pool)]
+
+
+def others(table: procs.ProcessTable, taken: set[int]) -> list[tuple[procs.Process, list[str]]]:
+    """Return this user's processes that are not in `taken` and are not fleetctl's own, with their command lines."""
+    skipped = taken.union(table.lineage(os.getpid()))
+    return [
+        (process, process.argv())
+        for process in table.processes.values()
+        if process.pid not in skipped and not process.name.startswith(b"fleetctl-") and process.is_mine()
+    ]
+
+
 def find(
-    link: Link, table: procs.ProcessTable, taken: set[int], pools: list[PoolDescription], uncounted: dict[str, Problem]
+    link: Link,
+    table: procs.ProcessTable,
+    taken: set[int],
+    pools: list[PoolDescription],
+    ways: list[Way],
+    uncounted: dict[str, Problem],
 ) -> list[AdoptedWorker]:
     """Find the workers of these pools among the processes that are not in `taken`, oldest first.
 
     A pool whose pattern gives no answer is added to `uncounted`.
     """
-    pools = [pool for pool in pools if pool.get("pattern") or pool.get("script") or pool.get("module")]
-    if not pools:
+    pools = [pool for pool in pools if pool["pattern"]]
+    if not pools and not ways:
         return []
-    scripts = {pool["name"]: _script_of(pool) for pool in pools if not pool["pattern"]}
-    skipped, namespace = taken.union(table.lineage(os.getpid())), procs.pid_namespace()
-    matches = {}
-    candidates = [
-        (process, process.argv())
-        for process in table.processes.values()
-        if process.pid not in skipped and not process.name.startswith(b"fleetctl-") and process.is_mine()
-    ]
+    candidates, namespace, matches = others(table, taken), procs.pid_namespace(), {}
     lines = _matching_lines(link, pools, [argv for _, argv in candidates], uncounted)
     for process, argv in candidates:
         runs = program(argv)
-        fitting = [pool for pool in pools if _fits(pool, scripts.get(pool["name"], ""), lines, process, argv, runs)]
+        fitting = [pool for pool in pools if (pool["name"], " ".join(argv)) in lines]
+        fitting += [way.pool for way in ways if runs and way.fits(process, runs)]
         # A process in a container that runs on this host belongs to that container, not to the host.
         if fitting and procs.pid_namespace(process.pid) in (namespace, None):
             matches[process.pid] = (process, fitting, runs[2] if runs else argv[1:])
@@ -92,45 +195,15 @@ def _matching_lines(
     return found
 
 
-def _script_of(pool: PoolDescription) -> str:
-    script = pool["script"] or (pool["module"] or "").replace(".", "/") + ".py"
-    return os.path.realpath(host_path(script, host_path(pool["folder"], host_path(pool["workdir"]))))
-
-
-def _fits(
-    pool: PoolDescription,
-    script: str,
-    lines: set[tuple[str, str]],
-    process: procs.Process,
-    argv: list[str],
-    runs: tuple[str, str, list[str]] | None,
-) -> bool:
-    if pool["pattern"]:
-        return (pool["name"], " ".join(argv)) in lines
-    if runs is None:
-        return False
-    kind, target, _ = runs
-    if kind == "module" and target == pool.get("module"):
-        return True
-    # `python -m worker` and `python worker.py` are the same program.
-    target = target.replace(".", "/") + ".py" if kind == "module" else target
-    cwd = (procs.readlink(f"/proc/{process.pid}/cwd") or "/").replace(" (deleted)", "")
-    path = os.path.realpath(os.path.join(cwd, target))
-    if path == script or os.path.isabs(target) or os.path.exists(path):
-        return path == script
-    # The program has changed its directory since it started. PWD still holds the original one.
-    return os.path.realpath(os.path.join(process.environ().get("PWD", "/"), target)) == script
-
-
-def _split_options(arguments: list[str]) -> list[str]:
+def split_options(arguments: list[str]) -> list[str]:
     """Split `--id=7` into two words, so that it compares equal to `--id 7`."""
     return [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
 
 
 def _match_score(wanted: list[str], arguments: list[str]) -> tuple[int, int]:
     """Score how well a pool's fixed arguments match: the fewest missing wins, and then the most present."""
-    fixed = [word for word in _split_options(wanted) if WORKER not in word and ANY not in word]
-    given = _split_options(arguments)
+    fixed = [word for word in split_options(wanted) if WORKER not in word and ANY not in word]
+    given = split_options(arguments)
     present = sum(word in given for word in fixed)
     return present - len(fixed), present
 
@@ -154,7 +227,7 @@ def _name_in(link: Link, template: str, value: str) -> str | None:
 
 def _name(link: Link, pool: PoolDescription, arguments: list[str], environ: dict[str, str]) -> str | None:
     """Look for the worker's name in FLEETCTL_WORKER, then in its arguments, then in the pool's variables."""
-    wanted, given = _split_options(pool["arguments"]), _split_options(arguments)
+    wanted, given = split_options(pool["arguments"]), split_options(arguments)
     candidates = [(WORKER, environ.get("FLEETCTL_WORKER", ""))]
     for position, word in enumerate(wanted):
         if WORKER not in word:

@@ -133,11 +133,32 @@ class Census:
         setups = Records("setups")
         taken.update(self.table.tree((setups.read(name) or {}).get("keeper") for name in setups.names()))
         self.uncounted: dict[str, Problem] = {}
-        for launch in adopt.find(link, self.table, taken, view["pools"], self.uncounted):
-            occupant = self._adopted(launch)
-            self.workers[occupant.observed["name"]] = occupant
+        self.notes: list[str] = []
+        self._find_without_records(link, taken)
         self._measure()
         self._note_other_gpus()
+
+    def _find_without_records(self, link: Link, taken: set[int]) -> None:
+        launches = {occupant.record["launch"] for occupant in (*self.workers.values(), *self.tasks.values())}
+        for launch in adopt.find_unrecorded(link, self.table, taken, launches, self.view):
+            occupant = self._add_adopted(launch, taken)
+            # Its output still goes through its keeper, into the usual log.
+            if os.path.isfile(log := self.records.log_path(occupant.observed["name"])):
+                occupant.record["log"] = log
+        ways = adopt.ways_of(self.view["pools"])
+        for launch in adopt.find(link, self.table, taken, self.view["pools"], ways, self.uncounted):
+            self._add_adopted(launch, taken)
+        if unsure := [way for way in ways if not way.script]:
+            from .unexplained import examine
+
+            holds, self.notes = examine(unsure, adopt.others(self.table, taken), self.gpus or [], self.view)
+            self.uncounted.update(holds)
+
+    def _add_adopted(self, launch: adopt.AdoptedWorker, taken: set[int]) -> LocalOccupant:
+        occupant = self._adopted(launch)
+        self.workers[occupant.observed["name"]] = occupant
+        taken.update(occupant.pids)
+        return occupant
 
     def _read(self, records: Records) -> dict[str, LocalOccupant]:
         occupants = {}
@@ -181,6 +202,7 @@ class Census:
             "pools": {pool["name"]: pool_history.read(pool["name"]) for pool in self.view["pools"]},
             "clock_s": time.time(),
             "uncounted": self.uncounted,
+            "notes": self.notes,
             "drained": os.path.exists(f"{self.records.folder}/drained"),
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }

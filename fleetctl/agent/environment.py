@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/games")
 # These variables describe the SSH connection or another worker, so a new command must not inherit them.
-_DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER", procs.LAUNCH_MARK)
+_DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER")
+_MARKS = (procs.LAUNCH_MARK, procs.POOL_MARK)
 
 
 def host_path(path: str | None, base: str | None = None) -> str:
@@ -29,7 +30,7 @@ def inherited(container_env: bool) -> dict[str, str]:
         # Folders added by the login's rc files come first, followed by the image's PATH in its own order.
         folders = [f for f in login if f not in _SYSTEM_PATH] + image.get("PATH", "").split(":") + login
         environ = {**image, **environ, "PATH": ":".join(filter(None, dict.fromkeys(folders)))}
-    return {name: value for name, value in environ.items() if name not in _DROPPED}
+    return {name: value for name, value in environ.items() if name not in _DROPPED + _MARKS}
 
 
 def expanded(env: dict[str, str | list[str]], environ: dict[str, str]) -> dict[str, str]:

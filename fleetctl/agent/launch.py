@@ -6,7 +6,7 @@ import os
 import signal
 import time
 
-from . import RequestError, procs
+from . import RequestError, marks, procs
 from .census import occupant_from_record, record_and_keeper
 from .environment import expanded, find_bash, host_path, inherited, shell_command
 from .follower import Follower
@@ -58,6 +58,10 @@ class Launcher:
         if previous and previous.keeper:
             procs.send(previous.keeper, GIVE_WAY)
         lock = self._take_name(name, 2 if previous else 0)
+        # A keeper whose record was deleted during its backoff still holds the name.
+        if lock is None and not previous and (unrecorded := marks.keeper_of(name)):
+            procs.send(unrecorded, GIVE_WAY)
+            lock = self._take_name(name, 2)
         try:
             if lock is None or unless():
                 raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
@@ -144,6 +148,8 @@ class Launcher:
         env = inherited(spec["container_env"])
         env.update({key: fill(text) for key, text in expanded(spec["env"], env).items()})
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
+        if self.records.kind == "workers":
+            env.setdefault(procs.POOL_MARK, spec["pool"])
         bash = find_bash(env)
         if spec["needs_bash"] and not bash:
             message = f"{spec['pool']} has `strict: true`, which needs bash, and this host has none"

@@ -32,6 +32,8 @@ class PoolDescription(TypedDict):
     folder: str
     script: str | None
     module: str | None
+    by_program: bool
+    """Whether any process that runs the script or module is adopted."""
     pattern: str | None
     arguments: list[str]
     name_env: dict[str, str]

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import re
 
+WORKER, ANY = "\x01", "\x02"
+"""In the description of a command, these stand for the worker's name and for any other value that varies."""
+
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]?")
 _INTERPRETERS = {"bash", "sh", "dash", "zsh", "node", "ruby", "perl", "julia", "Rscript"}
 # These launchers start several copies of the script, which together are one worker.

@@ -37,7 +37,7 @@ _TOPICS = {
     "python": ("python", "agent"),
     "gpus": ("gpu_driver", "gpu_fault", "no_gpu", "no_room", "no_place"),
     "commands": ("files", "no_workdir", "no_program", "no_bash", "activate_failed", "no_hosts"),
-    "workers": ("ambiguous", "renamed_pool", "crash_loop", "stopping"),
+    "workers": ("ambiguous", "unexplained", "renamed_pool", "crash_loop", "stopping"),
     "disk": ("disk_full", "not_writable"),
     "logout": ("killed_at_logout",),
     "sources": ("source", "no_match"),

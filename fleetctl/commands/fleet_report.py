@@ -83,7 +83,7 @@ def _shell_notes(session: Session) -> list[str]:
     """What the shells of setups and workers reported. A note that many have in common is given once."""
     sources: dict[str, list[str]] = collections.defaultdict(list)
     for visit in session.visits:
-        for note in dict.fromkeys(visit.notes):
+        for note in dict.fromkeys([*visit.notes, *(visit.snapshot.notes if visit.snapshot else ())]):
             sources[note].append(visit.host.name)
         for worker in session.selection.workers(visit.host, visit.snapshot) if visit.snapshot else ():
             for note in worker.notes:

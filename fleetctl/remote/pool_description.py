@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Iterable
 
-from fleetctl.agent.adopt import ANY, WORKER
 from fleetctl.agent.messages import PoolDescription, View
+from fleetctl.agent.programs import ANY, WORKER
 from fleetctl.inventory.expansion import split_variable
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program
@@ -38,8 +38,9 @@ def _describe(pool: Pool, host: Host) -> PoolDescription:
         "name": pool.name,
         "workdir": workdir_of(pool, host),
         "folder": invocation.folder,
-        "script": invocation.script if pool.adopt is True else None,
-        "module": invocation.module if pool.adopt is True else None,
+        "script": invocation.script,
+        "module": invocation.module,
+        "by_program": pool.adopt is True,
         "pattern": pool.adopt if isinstance(pool.adopt, str) else None,
         "arguments": list(invocation.arguments),
         "name_env": {name: value for name, value in variables.items() if WORKER in value},

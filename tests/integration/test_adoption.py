@@ -149,3 +149,75 @@ def test_workers_whose_records_were_deleted_still_count(lab, ctl):
     host.run("rm -r /root/.local /root/.cache")
     report = ctl.json("top-up")
     assert (steps(report, "start"), list(states(report))) == ([], ["nc-048a", "nc-048b"])
+
+
+def test_what_a_launcher_hands_over_to_is_adopted_and_other_work_is_not(lab, ctl):
+    host = lab.add()
+    host.path("/srv/app/run.sh").write_text('cd "$(dirname "$0")"\nexec python3 worker.py --kind a --worker-id "$1"\n')
+    host.run("cp /srv/app/worker.py /srv/app/eval.py")
+    host.by_hand("bash run.sh nc-048a")
+    host.by_hand("python3 worker.py --kind b")
+    host.by_hand("python3 eval.py --kind a")
+    until(lambda: len(list(host.path("/run/lab/claims").iterdir())) == 3)
+    ctl.write(host, encode=pool(command="bash run.sh {worker}"))
+    report = ctl.json("top-up")
+    assert (acted(report, "start"), list(states(report)), report["notes"]) == (["nc-048b"], ["nc-048a", "nc-048b"], [])
+
+
+def test_a_launcher_that_cannot_be_read_holds_only_for_what_looks_like_its_worker(lab, ctl):
+    host = lab.add()
+    launcher = host.path("/srv/app/run.sh")
+    launcher.write_text('exec python3 "$(echo worker.py)" "$@"\n')
+    host.run("cp /srv/app/worker.py /srv/app/eval.py")
+    host.by_hand("python3 eval.py --token FAKE-SECRET")
+    until(lambda: list(host.path("/run/lab/claims").iterdir()))
+    keys = {"command": "bash run.sh --worker-id {worker}"}
+    ctl.write(host, encode=pool(**keys))
+    report = ctl.json("top-up", "--dry-run")
+    assert len(acted(report, "start")) == 2 and f"pid {host.running('eval.py')[0].pid} (python3)" in report["notes"][0]
+
+    host.by_hand("bash run.sh --worker-id w1")
+    worker = until(lambda: host.worker("w1"))
+    (error,) = ctl.json("top-up", status=1)["errors"]
+    assert error["code"] == "unexplained" and f"started pid {worker.pid} (python3), which" in error["message"]
+    assert "worker.py" not in str(error) and len(host.workers()) == 1
+    launcher.write_text('cd "$APP"; exec python3 worker.py "$@"\n')
+    assert r"'worker\.py'" in ctl.json("top-up", status=1)["errors"][0]["fix"]
+    ctl.write(host, encode=pool(**keys, adopt=r"worker\.py"))
+    assert len(acted(ctl.json("top-up"), "start")) == 1
+
+
+def test_a_worker_without_a_record_is_found_by_its_marks_where_nothing_is_adopted(lab, ctl):
+    host = lab.add()
+    idle = pool(command="sleep 1000", per_host=1, adopt=False)
+    ctl.write(host, pools={"encode": pool(adopt=False), "idle": idle})
+    ctl("top-up")
+    ctl.write(host, pools={"encode": pool(adopt=False, per_gpu=3), "idle": idle})
+    host.by_hand("python3 worker.py --worker-id by-hand")
+    # Release 0.1.0 did not mark the pool, and another home has records of its own.
+    host.by_hand("HOME=/root FLEETCTL_LAUNCH=1 FLEETCTL_WORKER=nc-048x python3 worker.py --worker-id old")
+    host.by_hand("HOME=/srv FLEETCTL_LAUNCH=2 FLEETCTL_WORKER=nc-048y FLEETCTL_POOL=encode python3 worker.py")
+    until(lambda: len(host.workers()) == 5)
+    for record in host.state("workers/*.json"):
+        record.unlink()
+    host.kill(host.keepers()["nc-048c"])
+    report = ctl.json("top-up")
+    pools = {worker["name"]: worker["pool"] for worker in report["hosts"][0]["workers"]}
+    assert pools == {"nc-048a": "encode", "nc-048b": "encode", "nc-048c": "idle", "nc-048x": "encode"}
+    assert steps(report, "start") == []
+    assert "worker nc-048a starting" in ctl("logs", "nc-048a").stdout
+    before = host.worker("nc-048a").pid
+    ctl("restart", "nc-048a")
+    assert [p.pid != before for p in host.workers() if p.option("--worker-id") == "nc-048a"] == [True]
+
+
+def test_a_keeper_in_backoff_gives_way_when_its_record_is_gone(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool(command="test -e ok && exec sleep 1000", per_gpu=1))
+    ctl("top-up", status=1)
+    until(lambda: host.state("logs/*.log")[0].read_text().count("restarting in") >= 2)
+    (record,) = host.state("workers/*.json")
+    until(lambda: '"backoff"' in record.read_text())
+    record.unlink()
+    host.run("touch /srv/app/ok")
+    assert states(ctl.json("top-up")) == {"nc-048a": "running"}
