@@ -39,9 +39,18 @@ def history_of(snapshot: Snapshot, pool: str) -> PoolHistory:
 
 
 def sound_workers(snapshot: Snapshot, pool: str) -> list[ObservedWorker]:
-    """The pool's workers that have not been failing: the running ones first, and among those the oldest."""
-    workers = (w for w in snapshot.workers if w.pool == pool and w.revision and not w.failures)
-    return sorted(workers, key=lambda worker: (not worker.running, worker.launched_at or 0))
+    """The pool's workers that have not been failing: the running ones first, and among those the oldest.
+
+    On a host that knows no good revision, a worker that has crashed and runs again counts too, after the others. The
+    host must still have its revision's files, since those are what its keeper started it with.
+    """
+    history = history_of(snapshot, pool)
+
+    def has_recovered(worker: ObservedWorker) -> bool:
+        return worker.state == "running" and not history.good and history.installed in (None, worker.revision)
+
+    workers = (w for w in snapshot.workers if w.pool == pool and w.revision and (not w.failures or has_recovered(w)))
+    return sorted(workers, key=lambda worker: (worker.failures > 0, not worker.running, worker.launched_at or 0))
 
 
 def fallbacks(snapshot: Snapshot, pool: str, remembered: Sequence[str], avoided: Collection[str]) -> list[str]:

@@ -49,6 +49,12 @@ FALLBACKS = {
     "then what sound workers run": ((host(on("old"), good=("g",)), ("mine",)), ["g", "old", "mine"]),
     "a lost worker shows what ran before a reboot": ((host(on("old", state="lost")), ()), ["old"]),
     "a crashing worker shows nothing": ((host(on("other", state="backoff", failures=2)), ()), []),
+    "one that runs again after a crash is better than none": (
+        (host(on("old", failures=1), installed="old"), ()),
+        ["old"],
+    ),
+    "but not if it has loaded other files": ((host(on("old", failures=1), installed="later"), ()), []),
+    "nor if a good revision is known": ((host(on("old", failures=1), good=("g",)), ()), ["g"]),
     "a new host has only the controller's": ((host(), ("g0", "g1", "bad")), ["g1", "g0"]),
 }
 
