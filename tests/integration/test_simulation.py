@@ -22,25 +22,28 @@ FOUND_WITH_RELEASES = {
     621: "a failed canary was not put back, for lack of the room that it had just left",
     686: "workers ran a later pass's files, and so made a revision good that had never run",
     1124: "a canary was not put back on a host that a rollback had left on its rejected revision",
+    2004: "a worker that had crashed once, long before, left a rollout nothing to put back",
 }
 FOUND_FAULTS = [pytest.param([seed, "--plain"], id=fault) for seed, fault in FOUND_PLAIN.items()]
 FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
-NOTICED_AS = {
-    "host-lock": "never too many",
-    "start-time": "others are safe",
-    "setup-again": "the setup comes first",
-    "expected-outputs": "done means done",
-    "frozen-files": "an edit changes no task",
-    "changed-job": "old results are not passed off",
-    "taking-turns": "an edit changes no task",
-    "task-revision": "the revision is the one shown",
-    "kept-requests": "a cancel stands",
-    "must-stay": "restarted means restarted",
-    "settle-after-ready": "restarted means restarted",
-    "put-back": "a rollout costs no worker",
-    "rejection": "a rejected revision stays out",
-    "stop-stands": "a person's stop stands",
-}
+# The search begins at a seed that has noticed the missing safeguard, and goes on if its timing has shifted since.
+NOTICED = [
+    ("host-lock", "never too many", 0),
+    ("start-time", "others are safe", 0),
+    ("setup-again", "the setup comes first", 0),
+    ("expected-outputs", "done means done", 100),
+    ("frozen-files", "an edit changes no task", 39),
+    ("changed-job", "old results are not passed off", 14),
+    ("taking-turns", "an edit changes no task", 91),
+    ("task-revision", "the revision is the one shown", 28),
+    ("kept-requests", "a cancel stands", 0),
+    ("kept-requests", "a retry is carried out", 114),
+    ("must-stay", "restarted means restarted", 22),
+    ("settle-after-ready", "restarted means restarted", 71),
+    ("put-back", "a rollout costs no worker", 15),
+    ("rejection", "a rejected revision stays out", 58),
+    ("stop-stands", "a person's stop stands", 75),
+]
 
 
 def simulate(*arguments):
@@ -60,9 +63,9 @@ def test_a_seed_that_once_found_a_fault(arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("safeguard", "promise"), [*NOTICED_AS.items(), ("kept-requests", "a retry is carried out")])
-def test_a_missing_safeguard_is_noticed(safeguard, promise):
-    done = simulate("0..999", "--without", safeguard, "--until", promise)
+@pytest.mark.parametrize(("safeguard", "promise", "first"), NOTICED)
+def test_a_missing_safeguard_is_noticed(safeguard, promise, first):
+    done = simulate(f"{first}..{first + 999}", "--without", safeguard, "--until", promise)
     assert done.returncode == 1 and f"breaks `{promise}`" in done.stdout, done.stdout + done.stderr
 
 

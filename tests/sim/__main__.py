@@ -41,7 +41,7 @@ def main():
     one = functools.partial(outcome, without=options.without, plain=options.plain)
     tried = 0
     with multiprocessing.get_context("fork").Pool(options.processes) as pool:
-        for seed, first, counts in pool.imap(one, seeds, chunksize=10):
+        for seed, first, counts in pool.imap(one, seeds, chunksize=1 if options.until else 10):
             seen, tried = seen + counts, tried + 1
             for promise, how in first:
                 broken[promise] += 1
