@@ -54,7 +54,7 @@ class Rig:
         with tempfile.TemporaryFile("w+") as output:
             began = time.monotonic()
             # Through /usr/bin/time, since a fork of this large process would begin with its peak.
-            timed = ["/usr/bin/time", "-f", "%M", "-o", self.folder / "peak", *command]
+            timed = ["/usr/bin/time", "--quiet", "-f", "%M", "-o", self.folder / "peak", *command]
             process = subprocess.Popen(
                 timed, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=self.folder, env=self.env
             )

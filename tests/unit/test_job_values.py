@@ -298,6 +298,14 @@ def test_an_oversized_host_list_is_refused_before_it_is_parsed(text):
     assert peak_bytes(read) < 4 * len(text)
 
 
+def test_ansibles_json_is_limited_in_hosts_and_not_in_variables_that_are_ignored():
+    with pytest.raises(FleetError, match="hosts, groups and settings"):
+        read_listing(json.dumps({"g": {"hosts": ["a"] * 300_001}}), "hosts", ".")
+    variables = {"ansible_port": 2222, "facts": [0] * 300_001}
+    (host,) = read_listing(json.dumps({"g": {"hosts": ["a"]}, "_meta": {"hostvars": {"a": variables}}}), "hosts", ".")
+    assert host.routes[0].port == 2222
+
+
 def test_previewing_a_new_job_keeps_no_task_in_memory():
     job = resolve(each={"n": "1..20000"}, expect="out/{n}")
 

@@ -1,7 +1,9 @@
 """Ansible's YAML, the JSON of `ansible-inventory --list`, and the files of group_vars and host_vars."""
 
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from fleetctl import files
@@ -14,6 +16,7 @@ from fleetctl.sources.entries import error_at
 
 _SUFFIXES = ("", ".yml", ".yaml", ".json")
 _ASK_ANSIBLE = "let Ansible read it: {type: command, command: ansible-inventory -i FILE --list}"
+_MOST_JSON_NODES = 300_000
 _DEEPEST_FOLDER = 8
 
 
@@ -85,18 +88,25 @@ def read_yaml(text: str, origin: str) -> Groups:
     return groups
 
 
-def _tree(value: object, origin: str) -> Node:
+def _tree(value: object, origin: str, made: Iterator[int], path: tuple[str, ...] = ()) -> Node:
+    """`made` counts the nodes. A host's variables are left out unless they are needed, since they can be many."""
+    if next(made) > _MOST_JSON_NODES:
+        raise error_at(
+            origin, f"this has more than {_MOST_JSON_NODES:,} hosts, groups and settings", "list a part of it"
+        )
     if isinstance(value, dict):
         if wrapped := value.get("__ansible_vault") or value.get("__ansible_unsafe"):
-            return _tree(wrapped, origin)
-        return Node({key: _tree(item, origin).under(key, 0) for key, item in value.items()}, origin, 0)
+            return _tree(wrapped, origin, made, path)
+        of_host = len(path) == 3 and path[:2] == ("_meta", "hostvars")
+        kept = (key for key in value if not of_host or key in NEEDED)
+        return Node({key: _tree(value[key], origin, made, (*path, key)).under(key, 0) for key in kept}, origin, 0)
     if isinstance(value, list):
-        return Node([_tree(item, origin) for item in value], origin, 0)
+        return Node([_tree(item, origin, made, path) for item in value], origin, 0)
     return Node(None if value is None else str(value), origin, 0)
 
 
 def read_json(parsed: object, origin: str) -> Groups:
-    top = _tree(parsed, origin).mapping()
+    top = _tree(parsed, origin, itertools.count()).mapping()
     meta = _mapping(top.pop("_meta"), "`_meta`") if "_meta" in top else {}
     groups = Groups(origin)
     for name, node in top.items():
