@@ -1,7 +1,6 @@
 """Never too many, whatever runs at the same time or is killed."""
 
 import collections
-import contextlib
 import fcntl
 import json
 import random
@@ -10,7 +9,7 @@ import time
 
 import pytest
 
-from tests.chaos import COUNTS, Chaos
+from tests.chaos import run as chaos
 from tests.driver import acted, codes, pool
 from tests.lab import RTX_4090, until
 
@@ -121,6 +120,5 @@ def test_a_start_that_cannot_be_counted_again_is_unknown_and_not_failed(lab, ctl
 
 
 def test_a_short_chaos_run(lab, tmp_path):
-    with contextlib.closing(Chaos(lab, tmp_path, seed=1, tasks=60, env={})) as chaos:
-        made, counts = chaos.run(60)
-    assert made.total() == 60 and counts == dict.fromkeys(COUNTS, 0), dict(chaos.found)
+    result = chaos.run(lab, tmp_path, seed=1, faults=50)
+    assert result.made.total() == 50 and not any(result.counts.values()), result.found

@@ -1,5 +1,6 @@
 """A provider's HTTP server, simulated on loopback. It replays the synthetic replies of tests/listings."""
 
+import contextlib
 import http.server
 import json
 import threading
@@ -49,8 +50,9 @@ class Provider:
                 self.send_response(reply["status"])
                 for name, value in {"Content-Length": len(body.encode()), **reply.get("headers", {})}.items():
                     self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(body.encode())
+                with contextlib.suppress(ConnectionError):  # The client may have been killed.
+                    self.end_headers()
+                    self.wfile.write(body.encode())
 
             do_POST = do_GET
 
