@@ -23,6 +23,9 @@ from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.store.jobs import Attempt, JobEntry
 
+DISK_PATIENCE_S = 300.0
+_DISK_PROBLEMS = ("disk_full", "not_writable")
+
 
 class ActiveJob:
     def __init__(self, present: ResolvedJob, entry: JobEntry, board: Board) -> None:
@@ -128,8 +131,10 @@ class JobOnHost:
         """Why the job cannot put its files here yet."""
         self.blocked: Problem | None = None
         """Why the host gets no more of this job's tasks."""
-        self.unwritable_since: float | None = None
-        """When the host's disk began to refuse starts."""
+        self.disk_trouble: Problem | None = None
+        """Why its disk took no task at the last try. It is tried again."""
+        self.refusals = 0
+        self._disk_trouble_since = 0.0
         self.offers: list[float] = []
         """The loads of the free placements that this host is about to fill."""
         self.placements = Placements([], {})
@@ -158,6 +163,20 @@ class JobOnHost:
         return bool(self.prepared and self.prepared == entry.revision) and (
             not self.file_set or entry.owner in snapshot.leases
         )
+
+    def refused(self, problem: Problem, now: float) -> None:
+        """The host gets no more tasks, unless it has run some and its disk may be full or read-only only for now."""
+        self.refusals += 1
+        if problem.code in _DISK_PROBLEMS and (self.disk_trouble or self._has_worked()):
+            self._disk_trouble_since = self._disk_trouble_since if self.disk_trouble else now
+            if now - self._disk_trouble_since < DISK_PATIENCE_S:
+                self.disk_trouble = problem
+                return
+        self.blocked, self.disk_trouble = problem, None
+
+    def _has_worked(self) -> bool:
+        done_here = (task.state == "done" and task.host == self.host.name for task in self.job.board.listed())
+        return self.failures > 0 or any(attempt.confirmed for attempt in self.attempts()) or any(done_here)
 
     def offer(self, placements: Placements | None) -> None:
         self.placements = placements or Placements([], {})

@@ -19,7 +19,6 @@ from fleetctl.jobs.preparing import prepare_host, release_files
 from fleetctl.model import Snapshot
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient, HostLock
-from fleetctl.report import Problem
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
@@ -29,7 +28,6 @@ POLL_S = 2.0
 _IDLE_POLL_S = 30.0
 _LONGEST_RETRY_S = 15.0
 _RETRY_AFTER_A_REFUSAL_S = 300.0
-_DISK_PATIENCE_S = 60.0
 Choices = dict[JobOnHost, list[Placement]]
 
 
@@ -103,6 +101,7 @@ class HostLoop:
             if not here.claimed:
                 await self._claim(here, agent)
         jobs = [here for here in self._jobs() if here.claimed]
+        refusals = {here: here.refusals for here in jobs}
         snapshot, unprepared = await self._count_and_start(jobs, agent)
         for here in unprepared:
             await prepare_host(self._session, here, agent)
@@ -117,6 +116,13 @@ class HostLoop:
         if self._dispatcher.save() and spent:
             agent.forget_tasks(spent)
         self._dispatcher.note_health(visit)
+        for here in jobs:
+            if here.refusals > refusals[here]:
+                here.offers = []  # The tasks go to other hosts.
+            elif here not in unprepared:
+                here.disk_trouble = None
+        if any(here.disk_trouble for here in jobs):
+            await asyncio.sleep(POLL_S)
 
     async def _claim(self, here: JobOnHost, agent: AgentClient) -> None:
         job = here.job
@@ -202,17 +208,8 @@ class HostLoop:
             problems = await lock.start_tasks([spec for _, spec in started])
             for here, key in ((here, spec["name"]) for here, spec in started if spec["name"] in problems):
                 if problem := problems[key]:
-                    here.blocked = None if self._may_pass(here, problem) else problem
+                    here.refused(problem, self._session.clock.monotonic())
                     here.job.board.vanished(key, started=False)
                 else:
-                    here.unwritable_since = None
                     here.job.board.open[key][1].confirmed = True
         return unprepared
-
-    def _may_pass(self, here: JobOnHost, problem: Problem) -> bool:
-        """Whether to try again. A disk that has served this job is given a while to become writable again."""
-        if problem.code not in ("disk_full", "not_writable") or not (here.successes or here.failures):
-            return False
-        now = self._session.clock.time()
-        here.unwritable_since = here.unwritable_since or now
-        return now - here.unwritable_since < _DISK_PATIENCE_S

@@ -29,7 +29,7 @@ _OFFER_STANDS_S = 5.0
 
 
 async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) -> None:
-    """Afterwards the host is `prepared` for the revision, or `blocked`, or waits for its turn with the files."""
+    """Afterwards the host is `prepared` for the revision, or has `refused`, or waits for its turn with the files."""
     job, revision = here.job, here.job.entry.revision
     # Tasks wait for this host's GPUs through a quick copy. During a long setup they go to other hosts.
     withdrawal = asyncio.get_running_loop().call_later(_OFFER_STANDS_S, here.offers.clear)
@@ -44,8 +44,9 @@ async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) ->
         withdrawal.cancel()
     if job.entry.revision != revision:
         return  # A `retry` came meanwhile.
-    here.blocked = problem
+    here.blocked = None
     if problem:
+        here.refused(problem, session.clock.monotonic())
         release_files(here, agent)
     elif not here.files_in_use:
         here.prepared = revision

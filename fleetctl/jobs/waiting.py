@@ -88,6 +88,8 @@ def obstacles(job: ActiveJob) -> list[str]:
         lines += [f"{name} {line}" for line in describe_obstacles(found)]
         if here.files_in_use and here.wanted():
             lines.append(f"{name}: {here.files_in_use}")
+        if here.disk_trouble and here.wanted():
+            lines.append(f"{name}: {here.disk_trouble.message}")
         if here.visit.snapshot is None and here.visit.reason:
             lines.append(f"{name}: {here.visit.reason}")
     return lines

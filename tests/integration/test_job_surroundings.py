@@ -11,6 +11,7 @@ import pytest
 
 from fleetctl import Fleet, files
 from fleetctl.jobs import loop_group, roster
+from tests.chaos.faults import read_only
 from tests.driver import FLEETCTL, codes, job_of, task_states
 from tests.integration.test_jobs import GATED, began, go
 from tests.lab import until
@@ -116,6 +117,24 @@ def test_a_detached_job_waits_for_its_store_and_says_so(lab, ctl, full_disk, fau
     until(lambda: "has ended, done" in alerts(ctl))
     assert began(host) == list("012") and alerts(ctl).count("can start") == 1
     assert event_kinds(ctl) == ["job_paused", "job_resumed", "job_done"]
+
+
+def test_a_host_that_has_worked_gets_tasks_again_once_its_disk_is_writable(lab, ctl):
+    host = lab.add()
+    command = "echo {task} >>/srv/app/began; until [ -e /srv/app/go ]; do sleep 0.05; done"
+    ctl.write(host, jobs={"j": {"command": command, "shards": 2}})
+    host.run("touch /srv/app/began")
+    run = ctl.start("run", "j")
+    until(lambda: host.path("/srv/app/began").read_text())
+    # The GPU is taken when the first task ends, and free again only once the disk is read-only.
+    host.set_card(0, used=20000)
+    host.run("touch /srv/app/go")
+    until(lambda: task_states(ctl.json("jobs")) == ["done", "waiting"])
+    with read_only(host):
+        host.set_card(0, used=0)
+        until(lambda: run.poll() is not None or "Read-only" in ctl("jobs").stdout)
+    assert run.wait() == 0, run.output()
+    assert host.path("/srv/app/began").read_text().split() == ["0", "1"]
 
 
 def test_a_locked_history_holds_up_no_task_and_no_notification(lab, ctl):
