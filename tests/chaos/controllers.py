@@ -39,7 +39,7 @@ class Controllers:
             shutil.copy(RIG / "worker.py", driver.folder)
         self.processes = dict.fromkeys([JOB, *((number, "rebalance", "--every", "0.3") for number in (0, 1))])
         self.gave_up = collections.Counter()
-        """The last words of the commands that ended by themselves with an error."""
+        """The last errors of the commands that ended by themselves with an error."""
         self._observer = observer
 
     def keep_running(self):
@@ -49,7 +49,8 @@ class Controllers:
                 if process:
                     self._observer.read_output(process.output())
                 if process and process.returncode > 0:
-                    self.gave_up[f"{command[0]}: {' | '.join(process.output().splitlines()[-2:])}"] += 1
+                    errors = [line for line in process.output().splitlines() if line.startswith(("✗", "error:"))]
+                    self.gave_up[f"`{command[0]}` said: {' | '.join(errors[-4:])}"] += 1
                 self.processes[number, *command] = self.drivers[number].start(*command)
 
     def job_is_done(self):
