@@ -118,10 +118,12 @@ class Server(Requests):
 
     def do_lease_files(self, request: messages.LeaseFiles) -> messages.Conflict | messages.FileDifferences:
         self._lock()
-        if self.lock_error:
-            raise self.lock_error
-        conflict = self.leases.take(request)
-        self.unlock()
+        try:
+            if self.lock_error:
+                raise self.lock_error
+            conflict = self.leases.take(request)
+        finally:
+            self.unlock()
         return {"conflict": conflict} if conflict else self.leases.compare(request)
 
     def do_stop_tasks(self, request: messages.StopTasks) -> None:
