@@ -39,7 +39,7 @@ def full(disk):
 @contextlib.contextmanager
 def read_only(host):
     """Linux will not remount a disk that has files open for writing, so a read-only view of it is laid on top."""
-    host.run("mount --bind /root /root && mount -o remount,bind,ro /root")
+    host.run("mkdir -p /run/view && mount -o bind,ro /root /run/view && mount --move /run/view /root")
     try:
         yield
     finally:
