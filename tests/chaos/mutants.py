@@ -5,14 +5,11 @@ import shutil
 from tests.safeguards import PACKAGE, SAFEGUARDS, Patch
 
 MUTANTS = {
-    "host-lock": SAFEGUARDS["host-lock"],
-    "start-time": SAFEGUARDS["start-time"],
-    "frozen-files": SAFEGUARDS["frozen-files"],
+    **{name: SAFEGUARDS[name] for name in ("host-lock", "start-time", "frozen-files", "expected-outputs")},
     "doubt-of-listings": [
         Patch("jobs/roster.py", ">= GONE_AFTER_LISTINGS and self._now - since >= GONE_AFTER_S", "> 0"),
         Patch("jobs/roster.py", "if not answers:", "if True:"),
     ],
-    "expect": [Patch("jobs/results.py", "if outputs.found == outputs.expected:", "if True:")],
 }
 
 

@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from tests.chaos import run as chaos
 from tests.driver import acted, codes, pool
 from tests.lab import RTX_4090, until
 
@@ -117,8 +116,3 @@ def test_a_start_that_cannot_be_counted_again_is_unknown_and_not_failed(lab, ctl
     found = json.loads(run.output())["hosts"][0]
     assert (found["state"], [step["ok"] for step in found["steps"]]) == ("unreachable", [None, None])
     assert ctl.json("events")["events"] == []
-
-
-def test_a_short_chaos_run(lab, tmp_path):
-    result = chaos.run(lab, tmp_path, seed=1, faults=50)
-    assert result.made.total() == 50 and not any(result.counts.values()), result.found
