@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from fleetctl.errors import FleetError, UsageError
     from fleetctl.fleet import Fleet
     from fleetctl.report import (
+        Cpu,
         Gpu,
         GpuHolder,
         HostReport,
         JobReport,
         JobsReport,
         LogLine,
+        Memory,
         Outputs,
         Problem,
+        Rate,
         Report,
         Step,
         Summary,
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Cpu",
     "Fleet",
     "FleetError",
     "Gpu",
@@ -38,8 +42,10 @@ __all__ = [
     "JobReport",
     "JobsReport",
     "LogLine",
+    "Memory",
     "Outputs",
     "Problem",
+    "Rate",
     "Report",
     "Step",
     "Summary",

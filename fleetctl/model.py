@@ -225,6 +225,10 @@ class ObservedWorker(Occupant, frozen=True, kw_only=True):
     """How many times in a row it has failed."""
     count: Count | None = None
     """The latest value of its `progress` counter in this run."""
+    counted_at: Seconds | None = None
+    """When `count` was written, by the host's clock. Other output that followed it closely can make this later."""
+    rss_mib: Amount | None = None
+    """The host memory that its processes use. It is read along with `count`."""
     first_count: Count | None = None
     """The first value of its `progress` counter in this run."""
     progress_problem: Problem | None = None
@@ -301,6 +305,14 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     pools: dict[str, PoolHistory] = {}
     clock_s: Seconds = 0
     """The time of the count, by the host's clock."""
+    cores: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """The least of the cgroups' quotas and the affinity. Like the memory, it is not read under the lock."""
+    total_memory_mib: Amount | None = None
+    """The cgroup's limit, or else the machine's memory."""
+    used_memory_mib: Amount | None = None
+    """Inactive cache does not count as used."""
+    free_memory_mib: Amount | None = None
+    """The room that is left under the cgroups' limits, and at most what the machine has available."""
     locked: bool = False
     drained: bool = False
     notes: Notes = ()

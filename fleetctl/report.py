@@ -49,6 +49,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     """Nothing of ours runs on it, and nobody else seems to use it."""
     others: tuple[GpuHolder, ...] | None = None
     """Who holds it besides the workers and tasks, as `ps` and `gpus` find it."""
+    power_w: float | None = None
+    temp_c: int | None = None
 
 
 class Worker(Struct, frozen=True, kw_only=True):
@@ -81,6 +83,28 @@ class Step(Struct, frozen=True, kw_only=True):
     ok: bool | None
 
 
+class Rate(Struct, frozen=True, kw_only=True):
+    """One pool's work on one host, in units of its `progress` counter."""
+
+    pool: str
+    per_hour: float | None
+    per_usd: float | None
+
+
+class Cpu(Struct, frozen=True, kw_only=True):
+    """In a container, these are the cgroup's."""
+
+    cores: float
+    used: float | None
+
+
+class Memory(Struct, frozen=True, kw_only=True):
+    """In a container, these are the cgroup's. Inactive cache does not count as used."""
+
+    total_mib: int
+    used_mib: int
+
+
 class HostReport(Struct, frozen=True, kw_only=True):
     name: str
     address: str | None
@@ -100,6 +124,12 @@ class HostReport(Struct, frozen=True, kw_only=True):
     source: str | None = None
     listed_gpus: str | None = None
     """What the provider says the host has, such as `2 x RTX 4090`."""
+    rates: tuple[Rate, ...] | None = None
+    """One for each pool that has `progress` and a running worker here."""
+    limit: str | None = None
+    """What holds its work back: `gpu`, `cpu`, `memory`, `power` or `heat`."""
+    cpu: Cpu | None = None
+    memory: Memory | None = None
 
 
 class Summary(Struct, frozen=True, kw_only=True):

@@ -134,6 +134,8 @@ class Census:
         taken.update(self.table.tree((setups.read(name) or {}).get("keeper") for name in setups.names()))
         self.uncounted: dict[str, Problem] = {}
         self.notes: list[str] = []
+        self.resources: Json = {}
+        """The host's cores and memory, once they have been read."""
         self._find_without_records(link, taken)
         self._measure()
         self._note_other_gpus()
@@ -200,6 +202,7 @@ class Census:
             "tasks": [self._task(key, occupant, owners) for key, occupant in self.tasks.items()],
             "claims": {name: record["launch"] for name, record in claims.items() if record},
             "pools": {pool["name"]: pool_history.read(pool["name"]) for pool in self.view["pools"]},
+            **self.resources,
             "clock_s": time.time(),
             "uncounted": self.uncounted,
             "notes": self.notes,

@@ -52,8 +52,10 @@ class Server(Requests):
 
     def _add_counters(self, census: Census) -> None:
         if any(pool["progress"] for pool in census.view["pools"]):
+            from . import resources
             from .progress import add_counters
 
+            census.resources = {"cores": resources.cores(), **resources.memory()}
             add_counters(self.link, census)
 
     def _lock(self) -> None:
