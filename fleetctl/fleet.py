@@ -13,6 +13,7 @@ from fleetctl.commands.fill import rebalance, top_up
 from fleetctl.commands.hosts import list_hosts
 from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.logs import logs
+from fleetctl.commands.metrics import metrics
 from fleetctl.commands.ps import ps
 from fleetctl.commands.restart import restart
 from fleetctl.commands.retry import retry
@@ -72,6 +73,10 @@ class Fleet:
     async def ps(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> Report:
         """GPUs and workers as they are now."""
         return await ps(self._controller, Selection(selectors, pool, gpu))
+
+    async def metrics(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> str:
+        """What `ps` finds, in Prometheus's text format. What was not read is left out."""
+        return (await metrics(self._controller, Selection(selectors, pool, gpu))).samples.to_text()
 
     async def top_up(
         self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, dry_run: bool = False

@@ -4,6 +4,7 @@ import pytest
 
 from tests.driver import acted, codes, pool, states, steps
 from tests.lab import until
+from tests.scraping import Page
 
 ENDLESS = r"^(a+)+ (\d+)"
 UNLUCKY = "a" * 60
@@ -61,6 +62,8 @@ def test_a_slow_adopt_pattern_holds_its_pools_starts(lab, ctl):
     assert report["errors"][0]["message"] == (
         "the `adopt` pattern '(a+)+!|aa$' ran out of time, so the pool encode cannot be counted"
     )
+    page = Page(ctl("metrics", status=1).stdout)
+    assert (page.names(pool="encode"), page("pool_unread_hosts")) == ({"pool_unread_hosts"}, [1, 0])
     assert host.workers() == [by_hand]
     assert acted(ctl.json("stop", "--pool", "other", status=None), "stop") == ["nc-048a"]
 

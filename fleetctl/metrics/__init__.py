@@ -1,0 +1,1 @@
+"""The fleet as Prometheus sees it: the metrics, their values after a pass, and the server for scrapes."""
