@@ -11,7 +11,8 @@ from fleetctl.commands.fleet_report import report_of
 from fleetctl.commands.inventory_notes import notes_on_inventory
 from fleetctl.errors import FleetError
 from fleetctl.inventory.job import Job
-from fleetctl.inventory.program import Program, host_matches
+from fleetctl.inventory.program import Program
+from fleetctl.inventory.selectors import host_matches
 from fleetctl.inventory.template import placeholders
 from fleetctl.model import Host
 from fleetctl.plan.placement import placements_if_empty
@@ -67,7 +68,7 @@ def _host_problems(facts: HostFacts) -> list[Problem]:
 
 def _checkable(session: Session, host: Host) -> list[Program]:
     """The programs to try. One with `files` or `setup` is not complete yet, nor is a job that needs a parameter."""
-    programs: list[Program] = list(session.inventory.pools)
+    programs: list[Program] = list(session.inventory.pools_on(host))
     for job in session.inventory.jobs:
         constants = {"job": job.name} | {name: value for name, value in job.params.items() if value is not None}
         if {"host", *constants} >= set(placeholders(job.workdir or "")):

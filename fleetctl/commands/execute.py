@@ -27,7 +27,8 @@ async def execute(
     pool = next((pool for pool in controller.inventory.pools if pool.name in selection.pools), None)
 
     async def run(visit: Visit, agent: AgentClient) -> None:
-        ran = CommandResult() if dry_run else await agent.run(command_spec(script, pool, visit.host), timeout_s)
+        spec = command_spec(script, pool.on(visit.host) if pool else None, visit.host)
+        ran = CommandResult() if dry_run else await agent.run(spec, timeout_s)
         outputs[visit.host.name] = Output(visit.host.name, ran.exit_code, ran.lines, ran.dropped_bytes)
         if ran.exit_code:
             visit.add_problem(Problem("exec_failed", f"the command exited with status {ran.exit_code}"))

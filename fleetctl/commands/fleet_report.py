@@ -1,6 +1,7 @@
 """The Report that the commands on hosts and workers return."""
 
 import collections
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from fleetctl.plan.pools import Goal, is_outdated, on_model, plan
 from fleetctl.plan.revisions import rejects
 from fleetctl.plan.room import Room, unusable
 from fleetctl.plan.slots import UNKNOWN, Slot
+from fleetctl.plan.subjects import subjects
 from fleetctl.report import Gpu, GpuHolder, HostReport, Report, Worker
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
@@ -68,15 +70,28 @@ def _unmatched_pools(session: Session) -> tuple[str, ...]:
         for pool in session.inventory.pools
         if pool.hosts is not None and not listing.problems and not any(map(pool.runs_on, listing.hosts))
     )
-    revisions = session.pool_files.revisions if session.verdicts else {}
     rejections = (
-        f"Revision {revisions[name]} of the pool {name} is rejected. New workers run the last good one until"
+        f"Revision {revision} of the pool {name} is rejected. New workers run the last good one until"
         " you change the pool or its files, or run `fleetctl restart`."
-        for name, verdicts in session.verdicts.items()
-        if name in revisions and rejects(verdicts, revisions[name], session.pools[name])
+        for name, revision in _rejected(session)
     )
     of_hosts = (note for visit in session.visits for note in visit.notes)
     return tuple(dict.fromkeys([*unmatched, *rejections, *session.notes, *of_hosts]))
+
+
+def _rejected(session: Session) -> Iterator[tuple[str, str]]:
+    """The pools whose revision in the inventory is rejected, everywhere or on a host that was counted."""
+    for name, verdicts in session.verdicts.items():
+        if not verdicts or name not in session.pool_files.revisions:
+            continue
+        pool, shared = session.pools[name], session.pool_files.revisions[name]
+        if rejects(verdicts, shared, pool):
+            yield name, shared
+            continue
+        for visit in (visit for visit in session.visits if visit.snapshot and pool.runs_on(visit.host)):
+            revision = shared + pool.on(visit.host).revision_suffix
+            if any(rejects(verdicts, subject, pool) for subject in subjects(revision, visit.snapshot, name)):
+                yield name, revision
 
 
 def _shell_notes(session: Session) -> list[str]:
@@ -115,7 +130,7 @@ def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostRep
         tasks = tuple(_task(task) for task in listed)
         reason = snapshot.gpus_problem.message if snapshot.gpus_problem else None
     if snapshot and snapshot.gpus is not None:
-        room = Room(snapshot, {pool.name: pool.vram_mib for pool in session.inventory.pools})
+        room = Room(snapshot, session.inventory.vram_by_pool(host))
         shown = (gpu for gpu in snapshot.gpus if on_model([gpu.index], snapshot, session.selection.models))
         gpus = tuple(_gpu(gpu, room, slots) for gpu in shown)
     address, port, user = visit.endpoint

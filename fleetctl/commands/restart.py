@@ -7,9 +7,10 @@ from fleetctl.errors import UsageError
 from fleetctl.events import recording
 from fleetctl.model import ObservedWorker
 from fleetctl.plan.pools import is_outdated
+from fleetctl.plan.subjects import is_shared
 from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
-from fleetctl.pools.put_back import changes_of, halt, to_blame
+from fleetctl.pools.put_back import Changes, changes_of, halt, to_blame
 from fleetctl.pools.rollout import HostRollout, Rollout
 from fleetctl.report import Report
 from fleetctl.session import fanout
@@ -58,21 +59,28 @@ def _is_due(part: HostRollout, worker: ObservedWorker) -> bool:
 
 async def _roll_out(rollout: Rollout, pools: set[str], batch: int | None, rollback: bool) -> None:
     session, catalog = rollout.session, rollout.catalog
-    retried = set(filter(catalog.is_rejected, pools))
+    retried: Changes = {}
     for pool in sorted(pools):
         catalog.freeze(pool)
-        if catalog.current[pool].name in catalog.rejected(pool):
-            catalog.judge(pool, catalog.current[pool].name, rejected=False)
+        visits = (part.visit for part in rollout.parts if any(worker.pool == pool for worker in part.queue))
+        chosen = {subject for visit in visits for subject in catalog.subjects_on(pool, visit)}
+        for subject in sorted(chosen & catalog.rejected(pool)):
+            if catalog.rejects(pool, subject):
+                retried.setdefault(pool, set()).add(subject)
+            catalog.judge(pool, subject, rejected=False)
     await announce(session, catalog, retried)
     await rollout.run(batch)
     changes = changes_of(rollout)
+    blamed = to_blame(rollout, changes)
     # A rejected revision that was tried again stays rejected unless it has now passed.
-    unproven = retried if rollout.failures else retried - rollout.passed
-    blamed = {pool: catalog.current[pool].name for pool in unproven} | to_blame(rollout, changes)
-    for pool, revision in blamed.items():
-        catalog.judge(pool, revision, rejected=True)
+    for pool in retried if rollout.failures else retried.keys() - rollout.passed:
+        blamed.setdefault(pool, set()).update(retried[pool])
+    for pool, chosen in blamed.items():
+        overridden = any(f.pool == pool and not is_shared(f.revision) for f in rollout.failures)
+        for subject in sorted(chosen):
+            catalog.judge(pool, subject, rejected=True, overridden=overridden)
     if rollout.failures:
-        changes = {pool: {revision} for pool, revision in blamed.items()} | changes if changes else {}
+        changes = blamed | changes if changes else {}
         await halt(rollout, changes, set(blamed), rollback)
     else:
         await announce(session, catalog, blamed)

@@ -5,10 +5,10 @@ import asyncio
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
-from fleetctl.plan.revisions import present_revision
+from fleetctl.plan.revisions import to_leave
 from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
-from fleetctl.pools.put_back import changes_of, halt
+from fleetctl.pools.put_back import Changes, changes_of, halt
 from fleetctl.pools.rollout import Rollout
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Problem, Report
@@ -39,11 +39,12 @@ async def rollback(controller: Controller, selection: Selection, batch: int | No
 async def _roll_back(session: Session, catalog: Catalog, batch: int | None) -> None:
     rollout = Rollout(session, catalog, adopted=False, trial=False)
     leaving = await _revisions_to_leave(session, catalog, rollout)
-    newly_rejected = {pool for pool, revision in leaving.items() if revision not in catalog.rejected(pool)}
-    for pool, revision in leaving.items():
-        catalog.judge(pool, revision, rejected=True)
+    newly_rejected = {pool for pool, chosen in leaving.items() if not chosen <= catalog.rejected(pool)}
+    for pool, chosen in leaving.items():
+        for subject in sorted(chosen):
+            catalog.judge(pool, subject, rejected=True)
     await announce(session, catalog, leaving)
-    rollout.choose(lambda _, worker: worker.pool in leaving and worker.revision in catalog.avoided(worker.pool))
+    rollout.choose(lambda part, worker: worker.pool in leaving and worker.revision in part.host.avoided(worker.pool))
     await rollout.run(batch)
     if not rollout.failures:
         await rollout.record_success()
@@ -51,22 +52,21 @@ async def _roll_back(session: Session, catalog: Catalog, batch: int | None) -> N
     # The earlier revision does not work any more, so the one that was running until now is the better of the two.
     changes = {pool: brought for pool, brought in changes_of(rollout).items() if pool in newly_rejected}
     for pool in changes:
-        catalog.judge(pool, leaving[pool], rejected=False)
+        for subject in sorted(leaving[pool]):
+            catalog.judge(pool, subject, rejected=False)
     await halt(rollout, changes, set(changes), putting_back=True)
 
 
-async def _revisions_to_leave(session: Session, catalog: Catalog, rollout: Rollout) -> dict[str, str]:
+async def _revisions_to_leave(session: Session, catalog: Catalog, rollout: Rollout) -> Changes:
     """The present revision of each selected pool that has an earlier one on some host."""
     snapshots, present = [part.before for part in rollout.parts], {}
     selected = {w.pool for part in rollout.parts for w in session.selection.workers(part.visit.host, part.before)}
     pools = [name for name in session.selection.pools or session.pools if name in session.pools]
     for pool in selected.intersection(pools):
         assert pool
-        if revision := present_revision(
-            snapshots, pool, catalog.verdicts(pool), session.pool_files.revisions.get(pool)
-        ):
-            present[pool] = revision
-    catalog.withdrawn = {pool: {revision} for pool, revision in present.items()}
+        if chosen := to_leave(snapshots, pool, catalog.verdicts(pool), session.pool_files.revisions.get(pool)):
+            present[pool] = chosen
+    catalog.withdrawn = present
     hosts = {part.visit: part.host for part in rollout.parts}
 
     async def choose(visit: Visit, agent: AgentClient) -> None:
@@ -74,8 +74,8 @@ async def _revisions_to_leave(session: Session, catalog: Catalog, rollout: Rollo
         await hosts[visit].choose_revisions(agent)
 
     await asyncio.gather(*(fanout.on_host(session, visit, choose) for visit in hosts))
-    leaving = {pool: name for pool, name in present.items() if any(host.revision(pool) for host in hosts.values())}
-    catalog.withdrawn = {pool: {revision} for pool, revision in leaving.items()}
+    leaving = {pool: chosen for pool, chosen in present.items() if any(host.revision(pool) for host in hosts.values())}
+    catalog.withdrawn = leaving
     for pool in (pool for pool in pools if pool not in leaving):
         found = next(filter(None, (host.why_no_earlier(pool) for host in hosts.values())), None)
         message = f"the pool {pool} has no worker with a revision to go back from"

@@ -10,6 +10,7 @@ import msgspec
 
 from fleetctl.inventory import values
 from fleetctl.inventory.job import Expect, Job, Then
+from fleetctl.inventory.override import Override
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.schema import LOGIN_KEYS, SOURCE_TYPES, HostEntry, Inventory, Notify, Webhook
 
@@ -99,6 +100,15 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "Pool.per_gpu": (_any_of(_TARGET, _map(_TARGET)), "Workers on each GPU: a number, auto, or a map by GPU model."),
     "per_host": (_WHOLE, "Workers with no GPU of their own, in place of per_gpu."),
     "max_per_host": (_WHOLE, "The most workers on one host."),
+    "overrides": (
+        {"type": "array", "items": _ref("override")},
+        "Other counts, vram or env for some hosts. Later entries win.",
+    ),
+    "Override.hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME."),
+    "Override.per_gpu": (
+        _any_of(_TARGET, _map(_TARGET)),
+        "A number or auto for every GPU of these hosts, or a map that changes only the models that it names.",
+    ),
     "free_below": (_OR_OFF, "Skip a GPU on which other programs hold more memory than this."),
     "port": (_WHOLE, "{port} is this plus the worker's number on the host."),
     "adopt": (_any_of(_FLAG, _TEXT), "Count workers that run already: true, false, or a regular expression."),
@@ -150,6 +160,7 @@ def _object(kind: type[msgspec.Struct] | None, login: bool = False, **more: Json
 def schema_text() -> str:
     structs: dict[str, type[msgspec.Struct]] = {
         "pool": Pool,
+        "override": Override,
         "job": Job,
         "expect": Expect,
         "then": Then,

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from fleetctl.files import home_as_tilde
 from fleetctl.inventory.expansion import split_variable
 from fleetctl.inventory.job import Job
-from fleetctl.inventory.pool import PLACEHOLDERS
+from fleetctl.inventory.pool import PLACEHOLDERS, Pool
 from fleetctl.inventory.program import Program
 from fleetctl.inventory.ranges import is_range
 from fleetctl.inventory.rows import Row
@@ -40,9 +40,14 @@ def _paths(program: Program) -> Iterator[tuple[str, str]]:
             yield from (("expect", path) for path in (*program.expect.templates, program.expect.rows or ""))
 
 
+def _variables(program: Program) -> list[tuple[str, str]]:
+    overriding = [override.env for override in program.overrides] if isinstance(program, Pool) else []
+    return [item for env in (program.env, *overriding) for item in env.items()]
+
+
 def _on_placeholders(program: Program, columns: Collection[str]) -> Iterator[str]:
     texts = [("command", program.command), ("activate", program.activate or ""), ("setup", program.setup or "")]
-    texts += [*_paths(program), *(("env", value) for value in program.env.values())]
+    texts += [*_paths(program), *(("env", value) for _, value in _variables(program))]
     known = shared = {*PLACEHOLDERS}
     if isinstance(program, Job):
         known, shared = {*program.own_names(), *program.written_columns, *columns}, {*program.params}
@@ -68,7 +73,7 @@ def _alike(one: str, other: str) -> bool:
 
 
 def _on_variables(program: Program) -> Iterator[str]:
-    for name, value in program.env.items():
+    for name, value in _variables(program):
         for text in split_variable(name, value)[::2]:
             if match := _VARIABLE.search(text):
                 yield f"{match[0]} in the value of {name} stays text. To have it expanded, export {name} in `activate`."

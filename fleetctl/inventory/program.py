@@ -1,6 +1,5 @@
 """What a pool and a job have in common: a command, and where and how it runs."""
 
-import fnmatch
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -11,20 +10,15 @@ from msgspec import Struct, field
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.hosts import safe_name
+from fleetctl.inventory.selectors import selects
 from fleetctl.inventory.template import placeholders
 from fleetctl.lazy import LazySequence, batches
 from fleetctl.model import Host
 from fleetctl.text import nearest
 
 
-def _env(node: Node) -> dict[str, str]:
+def read_env(node: Node) -> dict[str, str]:
     return {values.variable(Node(name, node.file, value.line)): value.text() for name, value in node.mapping().items()}
-
-
-def host_matches(host: Host, selector: str) -> bool:
-    if selector.startswith("tag:"):
-        return any(fnmatch.fnmatchcase(tag, selector[4:]) for tag in host.tags)
-    return fnmatch.fnmatchcase(host.name, selector)
 
 
 def digest(*parts: object) -> str:
@@ -64,7 +58,7 @@ class Program(Struct, frozen=True, kw_only=True):
     gpu_count: Annotated[int, values.whole(1, 256)] = 1
     vram_mib: Annotated[int | None, values.positive(values.size)] = field(default=None, name="vram")
     pin: Annotated[bool, values.flag] = True
-    env: Annotated[dict[str, str], _env] = {}
+    env: Annotated[dict[str, str], read_env] = {}
     secrets: Annotated[tuple[str, ...], values.list_of(values.variable)] = ()
     log: Annotated[str | None, values.words] = None
     files: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
@@ -73,7 +67,7 @@ class Program(Struct, frozen=True, kw_only=True):
     stall_after_s: Annotated[float | None, values.unless_off(values.duration)] = field(default=None, name="stall_after")
 
     def runs_on(self, host: Host) -> bool:
-        return self.hosts is None or any(host_matches(host, selector) for selector in self.hosts)
+        return self.hosts is None or selects(self.hosts, host)
 
     @property
     def needs_preparing(self) -> bool:
@@ -117,7 +111,11 @@ def check_program(program: Program, node: Node, known: Sequence[str], shared: Se
         # The setup runs once for the host, after `activate`.
         check_placeholders(keys["setup"], shared)
         check_placeholders(keys.get("activate"), shared)
-    variables = keys["env"].mapping() if "env" in keys else {}
+    check_env(program, keys.get("env"), known, pinned)
+
+
+def check_env(program: Program, env: Node | None, known: Sequence[str], pinned: bool) -> None:
+    variables = env.mapping() if env else {}
     for variable, value in variables.items():
         check_placeholders(value, known)
         if variable in program.secrets:

@@ -215,7 +215,11 @@ class Inventory(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(names))
 
     def pools_on(self, host: Host) -> list[Pool]:
-        return [pool for pool in self.pools if pool.runs_on(host)]
+        """The pools that run on a host, each with its overrides applied."""
+        return [pool.on(host) for pool in self.pools if pool.runs_on(host)]
+
+    def vram_by_pool(self, host: Host) -> dict[str, int | None]:
+        return {pool.name: pool.on(host).vram_mib for pool in self.pools}
 
 
 def read_inventory(root: Node, path: Path) -> Inventory:

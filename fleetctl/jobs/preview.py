@@ -51,7 +51,8 @@ async def dry_run(scheduler: Scheduler, job: ActiveJob) -> JobsReport:
     offers = []
     for name, here in job.hosts.items():
         if snapshot := here.visit.snapshot:
-            found = find_placements(job.definition, job.label, here.host, snapshot, scheduler.vram_by_pool, MAX_STARTS)
+            vram_by_pool = scheduler.session.inventory.vram_by_pool(here.host)
+            found = find_placements(job.definition, job.label, here.host, snapshot, vram_by_pool, MAX_STARTS)
             here.offer(found)
             offers += [(name, placement) for placement in found.free]
     offers.sort(key=lambda offer: (offer[1].load, offer[0]))

@@ -32,7 +32,6 @@ _TELL_OF_TROUBLE_AFTER_S = 10.0
 class Scheduler:
     def __init__(self, session: Session, store: JobStore) -> None:
         self.session = session
-        self.vram_by_pool = {pool.name: pool.vram_mib for pool in session.inventory.pools}
         self.outbox = Outbox(session)
         self.saver = Saver(store, session.clock)
         self._told_of_trouble = False
@@ -103,7 +102,10 @@ class Scheduler:
                 rivals = () if here.job.board.then_is_due else here.job.hosts.values()
                 offers = {other.host.name: other.offers for other in rivals if other.offers and not other.files_in_use}
                 demands[here] = Demand(here.job.label, *wanted, offers)
-        assignments = assign(list(demands.values()), jobs[0].host, snapshot, self.vram_by_pool) if demands else []
+        host, inventory = jobs[0].host if jobs else None, self.session.inventory
+        assignments = (
+            assign(list(demands.values()), host, snapshot, inventory.vram_by_pool(host)) if host and demands else []
+        )
         for here, assignment in zip(demands, assignments, strict=True):
             here.offer(assignment.found)
         return {here: found.chosen for here, found in zip(demands, assignments, strict=True) if found.chosen}

@@ -107,6 +107,7 @@ def _as_loaded(snapshot: Snapshot, names: frozenset[str]) -> Snapshot:
 
 
 def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> Plan:
+    pools = [pool.on(host) for pool in pools]
     room = Room(_as_loaded(snapshot, goal.budgeted), {pool.name: pool.vram_mib for pool in pools})
     taken = {worker.name for worker in snapshot.workers}
     result = Plan([], {}, [])

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import digest
 from fleetctl.model import ObservedWorker, PoolHistory, SecretChanges, Snapshot, Verdict
+from fleetctl.plan import subjects
 
 Verdicts = Mapping[str, Verdict]
-"""By revision."""
+"""By subject, which is a revision unless overrides have changed a host's variables."""
 _KEPT_VERDICTS = 50
 
 
@@ -19,9 +20,10 @@ def merged(first: Verdicts, second: Verdicts) -> dict[str, Verdict]:
     return dict(latest[-_KEPT_VERDICTS:])
 
 
-def settings_of(pool: Pool) -> str:
-    """A digest of the keys that can make a rollout fail, but that outdate no worker."""
-    return digest(pool.setup, pool.ready)
+def settings_of(pool: Pool, with_overrides: bool = False) -> str:
+    """A digest of the keys that can make a rollout fail, but that the shared part of a revision's name leaves out."""
+    overriding = [[override.env for override in pool.overrides if override.env]] if with_overrides else []
+    return digest(pool.setup, pool.ready, *overriding)
 
 
 def rejected(verdicts: Verdicts) -> set[str]:
@@ -29,9 +31,16 @@ def rejected(verdicts: Verdicts) -> set[str]:
 
 
 def rejects(verdicts: Verdicts, revision: str | None, pool: Pool) -> bool:
-    """Whether the inventory's revision is rejected. Correcting its `setup` or `ready` ends the rejection."""
+    """Whether the inventory's revision is rejected. Correcting its `setup` or `ready` ends the rejection.
+
+    So does correcting an overriding `env`, if the host that failed had one.
+    """
     verdict = verdicts.get(revision or "")
-    return verdict is not None and verdict.rejected and verdict.settings in ("", settings_of(pool))
+    return (
+        verdict is not None
+        and verdict.rejected
+        and verdict.settings in ("", settings_of(pool), settings_of(pool, with_overrides=True))
+    )
 
 
 def history_of(snapshot: Snapshot, pool: str) -> PoolHistory:
@@ -64,8 +73,45 @@ def fallbacks(snapshot: Snapshot, pool: str, remembered: Sequence[str], avoided:
     return [name for name in names if name not in avoided]
 
 
+def known_revisions(snapshot: Snapshot | None, pool: str) -> set[str]:
+    """Every revision that a host's workers or records name."""
+    if snapshot is None:
+        return set()
+    history, of_workers = history_of(snapshot, pool), (w.revision for w in snapshot.workers if w.pool == pool)
+    return {name for name in (*history.good, *history.stored, history.installed, *of_workers) if name}
+
+
+def to_leave(snapshots: Sequence[Snapshot], pool: str, verdicts: Verdicts, newest: str | None) -> set[str]:
+    """The subjects that `rollback` should reject. `newest` is the shared part of the inventory's revision.
+
+    If the latest change on some hosts was to their own variables alone, that is taken back, and other hosts stay as
+    they are. As with a shared revision, an interrupted rollback is finished first.
+    """
+    shared, refused = present_revision(snapshots, pool, verdicts, newest), rejected(verdicts)
+    if shared is None or shared in refused:
+        return {shared} if shared else set()
+    unfinished, steps = set[str](), set[tuple[str, str]]()
+    for snapshot in snapshots:
+        running = {w.revision or "" for w in snapshot.workers if w.pool == pool and w.state != "stopped"}
+        avoided = subjects.bound(refused, known_revisions(snapshot, pool), snapshot, pool)
+        history = history_of(snapshot, pool)
+        order = [*history.good, *(name for name in history.stored if name not in history.good)]
+        here = sorted((name for name in running if subjects.shared_part(name) == shared), key=[*order, *running].index)
+        unfinished.update(s for name in here for s in subjects.subjects(name, snapshot, pool) if s in refused)
+        earlier = fallbacks(snapshot, pool, (), {*avoided, *here[-1:]})
+        if here and earlier and subjects.shared_part(earlier[0]) == shared:
+            steps.add((here[-1], earlier[0]))
+    leaving, targets = set[str](), set[str]()
+    for revision, target in sorted(steps, reverse=True):
+        # What one host goes back to cannot be rejected for another at the same time.
+        if revision not in targets and target not in leaving:
+            leaving.add(revision)
+            targets.add(target)
+    return unfinished or set(map(subjects.of_leaving, leaving)) or {shared}
+
+
 def present_revision(snapshots: Iterable[Snapshot], pool: str, verdicts: Verdicts, newest: str | None) -> str | None:
-    """The revision that `rollback` should leave. `newest` is the inventory's.
+    """The shared part of the revision that the workers run. `newest` is the inventory's.
 
     While a rejected revision still has workers, it is that one, so that a second `rollback` finishes an interrupted
     one instead of going back further. In a fleet that is partly rolled out, it is the later revision.
@@ -73,9 +119,10 @@ def present_revision(snapshots: Iterable[Snapshot], pool: str, verdicts: Verdict
     counts, orders = collections.Counter[str](), []
     for snapshot in snapshots:
         workers = (worker for worker in snapshot.workers if worker.pool == pool and worker.state != "stopped")
-        counts.update(worker.revision for worker in workers if worker.revision)
+        counts.update(subjects.shared_part(worker.revision) for worker in workers if worker.revision)
         history = history_of(snapshot, pool)
-        orders.append([*history.good, *(name for name in history.stored if name not in history.good)])
+        good = list(dict.fromkeys(map(subjects.shared_part, reversed(history.good))))[::-1]
+        orders.append(list(dict.fromkeys([*good, *map(subjects.shared_part, history.stored)])))
     superseded = {name for order in orders for name in [name for name in order if name in counts][:-1]}
     refused = rejected(verdicts)
     return max(counts, key=lambda r: (r in refused, r not in superseded, r == newest, counts[r], r), default=None)

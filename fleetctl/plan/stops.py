@@ -66,6 +66,7 @@ def plan_restart(
     chosen = [worker for worker in snapshot.workers if worker.name in names]
     stopped = [worker for worker in chosen if worker.state == "stopped" and worker.name not in goal.revived]
     chosen = [worker for worker in chosen if worker not in stopped]
+    pools = [pool.on(host) for pool in pools]
     after = plan(pools, host, _without(snapshot, chosen, pools), goal)
     replacements = {move.replaces: move for move in after.moves if move.action == "start"}
     stops, starts, holds = [], [], [Move.hold(worker, SimpleReason.STOPPED_BY_HAND) for worker in stopped]

@@ -96,9 +96,9 @@ async def _apply(
     if any(spec["ready"] for spec in (*starts, *resumed)):
         request["wait_s"] += READY_TIMEOUT_S - _SPARE_WAIT_S
     remarks = {
-        pool: f"revision {catalog.current[pool].name} is rejected, so it runs {revision.name}"
+        pool: f"revision {catalog.current[pool].on(visit.host).name} is rejected, so it runs {revision.name}"
         for pool, revision in revisions.items()
-        if pool and revision.earlier and catalog.is_rejected(pool) and not goal.rollout
+        if pool and revision.earlier and catalog.is_rejected(pool, visit) and not goal.rollout
     }
     steps_before = len(visit.steps)
     try:

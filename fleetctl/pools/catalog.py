@@ -1,15 +1,17 @@
 """The revisions and verdicts that a pass knows of, from the inventory, the controller's store and the hosts."""
 
 import asyncio
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from fleetctl.agent.messages import PoolNote
 from fleetctl.errors import FleetError
-from fleetctl.model import Snapshot, Verdict
-from fleetctl.plan import revisions
+from fleetctl.model import Host, Snapshot, Verdict
+from fleetctl.plan import revisions, subjects
 from fleetctl.pools.revision import Revision
 from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
 from fleetctl.store import trees
 from fleetctl.store.pools import PoolStore, Remembered, StoredRevision
 
@@ -26,16 +28,26 @@ class Catalog:
         self._loaded: dict[tuple[str, str], Revision | None] = {}
         self._definitions: dict[tuple[str, str, bool], str] = {}
         self._trees: dict[str, str | None] = {}
-        self._hearing: dict[str, asyncio.Task[None]] = {}
+        self._hearing: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._on_hosts: dict[tuple[str, str], tuple[Revision, Revision]] = {}
         found = session.pool_files
         self.current = {
             name: Revision(session.pools[name], found.files[name], found.revisions[name]) for name in found.files
         }
-        """The inventory's revision of each pool whose files can be read."""
+        """The inventory's revision of each pool whose files can be read, before any overrides."""
         self.withdrawn: dict[str, set[str]] = {}
-        """By pool, the revisions that this pass is going back from, whether or not they are rejected."""
+        """By pool, the subjects that this pass is going back from, whether or not they are rejected."""
         for pool, remembered in self._remembered.items():
             session.verdicts[pool] = revisions.merged(remembered.verdicts, session.verdicts.get(pool, {}))
+
+    def current_on(self, pool: str, host: Host) -> Revision | None:
+        """The inventory's revision for a host. It is the same object until the pool's files are frozen."""
+        shared, key = self.current.get(pool), (pool, host.name)
+        if shared is None or not shared.pool.overrides:
+            return shared
+        if key not in self._on_hosts or self._on_hosts[key][0] is not shared:
+            self._on_hosts[key] = shared, shared.on(host)
+        return self._on_hosts[key][1]
 
     # Verdicts.
 
@@ -45,32 +57,62 @@ class Catalog:
     def rejected(self, pool: str) -> set[str]:
         return revisions.rejected(self.verdicts(pool))
 
-    def avoided(self, pool: str) -> set[str]:
-        """The revisions that must not be gone back to."""
-        return self.rejected(pool) | self.withdrawn.get(pool, set())
+    def bound(self, pool: str, visit: Visit, chosen: Collection[str]) -> set[str]:
+        """The revisions that verdicts on these subjects would keep from a host."""
+        if not chosen:
+            return set()
+        current = self.current_on(pool, visit.host)
+        known = {*revisions.known_revisions(visit.snapshot, pool), *self.good_on(pool, visit.host)}
+        found = subjects.bound(chosen, known | {current.name} if current else known, visit.snapshot, pool)
+        return found.union(filter(subjects.is_shared, chosen))
 
-    def is_rejected(self, pool: str) -> bool:
-        """Whether the inventory's revision is."""
-        current = self.current.get(pool)
-        return current is not None and revisions.rejects(self.verdicts(pool), current.name, current.pool)
+    def avoided(self, pool: str, visit: Visit) -> set[str]:
+        """The revisions that a host must not go back to."""
+        return self.bound(pool, visit, self.rejected(pool) | self.withdrawn.get(pool, set()))
 
-    def goes_back(self, pool: str) -> bool:
-        return pool in self.withdrawn or self.is_rejected(pool)
+    def subjects_on(self, pool: str, visit: Visit) -> list[str]:
+        """The subjects of the verdicts that decide whether a host may start the inventory's revision."""
+        current = self.current_on(pool, visit.host)
+        return subjects.subjects(current.name, visit.snapshot, pool) if current else []
 
-    def judge(self, pool: str, revision: str, rejected: bool) -> None:
-        """Reject a revision, or lift its rejection. The hosts are told separately."""
+    def rejects(self, pool: str, subject: str) -> bool:
+        """Whether a rejection of the subject stands against the inventory as it is now."""
+        return revisions.rejects(self.verdicts(pool), subject, self._session.pools[pool])
+
+    def is_rejected(self, pool: str, visit: Visit) -> bool:
+        """Whether the inventory's revision is, for this host."""
+        return bool(self.verdicts(pool)) and any(self.rejects(pool, s) for s in self.subjects_on(pool, visit))
+
+    def goes_back(self, pool: str, visit: Visit) -> bool:
+        withdrawn = self.withdrawn.get(pool, ())
+        if any(map(subjects.is_shared, withdrawn)) or self.is_rejected(pool, visit):
+            return True
+        # Going back from a change of variables concerns only the hosts that run it, or would start it.
+        workers = visit.snapshot.workers if visit.snapshot and withdrawn else ()
+        in_use = subjects.bound(withdrawn, (w.revision or "" for w in workers if w.pool == pool), visit.snapshot, pool)
+        return bool(withdrawn) and bool(in_use or set(self.subjects_on(pool, visit)).intersection(withdrawn))
+
+    def judge(self, pool: str, subject: str, rejected: bool, overridden: bool = False) -> None:
+        """Reject a subject, or lift its rejection. The hosts are told separately.
+
+        With `overridden`, the variables that overrides gave the failed host may be to blame instead.
+        """
         verdicts, current = self.verdicts(pool), self.current.get(pool)
         serial = max([int(self._session.clock.time()), *(verdict.serial + 1 for verdict in verdicts.values())])
-        settings = revisions.settings_of(current.pool) if current and current.name == revision else ""
-        self._session.verdicts[pool] = revisions.merged(verdicts, {revision: Verdict(rejected, serial, settings)})
+        settings = ""
+        if current and current.name == subjects.shared_part(subject):
+            settings = revisions.settings_of(current.pool, overridden and subjects.is_shared(subject))
+        self._session.verdicts[pool] = revisions.merged(verdicts, {subject: Verdict(rejected, serial, settings)})
         self._remember(pool)
 
-    async def hear_from_others(self, pool: str) -> None:
+    async def hear_from_others(self, pool: str, visit: Visit) -> None:
         """Wait briefly until some host has shown what became of the inventory's revision, or all have answered."""
-        session, revision = self._session, self.current[pool].name
+        session, current = self._session, self.current_on(pool, visit.host)
+        assert current
+        key, asked = (pool, current.name), self.subjects_on(pool, visit)
 
         def is_known() -> bool:
-            return revision in self.verdicts(pool) or (pool, revision) in session.proven
+            return key in session.proven or any(subject in self.verdicts(pool) for subject in asked)
 
         async def listen() -> None:
             deadline = session.clock.monotonic() + _OTHER_HOSTS_WAIT_S
@@ -80,9 +122,9 @@ class Catalog:
                 await asyncio.sleep(0.005)
 
         if not is_known():
-            if pool not in self._hearing:
-                self._hearing[pool] = asyncio.create_task(listen())
-            await asyncio.shield(self._hearing[pool])
+            if key not in self._hearing:
+                self._hearing[key] = asyncio.create_task(listen())
+            await asyncio.shield(self._hearing[key])
 
     # What hosts are told.
 
@@ -118,6 +160,13 @@ class Catalog:
     def good(self, pool: str) -> tuple[str, ...]:
         return self._remembered.get(pool, Remembered()).good
 
+    def good_on(self, pool: str, host: Host) -> list[str]:
+        """The controller keeps only the shared part of a revision, so a host gets it with today's overrides."""
+        if not any(override.env for override in self._session.pools[pool].overrides):
+            return list(self.good(pool))
+        loaded = (self.load(pool, name) for name in self.good(pool))
+        return [revision.on(host).name for revision in loaded if revision]
+
     def freeze(self, pool: str) -> None:
         """Store the files of the inventory's revision, and send those from now on, whatever is edited meanwhile."""
         revision = self.current[pool]
@@ -131,7 +180,7 @@ class Catalog:
                 self.current[pool] = replace(revision, files=trees.stored_copies(revision.files))
 
     def load(self, pool: str, name: str) -> Revision | None:
-        """The controller's own copy of an earlier revision. A damaged one is noted, and a host's copy may serve."""
+        """The controller's copy of an earlier shared revision. A damaged one is noted, and a host's copy may serve."""
         if (pool, name) not in self._loaded:
             self._loaded[pool, name] = None
             try:
@@ -152,7 +201,7 @@ class Catalog:
     def remember_pass(self) -> None:
         """Store the verdicts that the hosts have shown, and the inventory's revisions that are newly good on one."""
         for pool, current in self.current.items():
-            proven = (pool, current.name) in self._session.proven and not self.is_rejected(pool)
+            proven = (pool, current.name) in self._session.proven and not self.rejects(pool, current.name)
             if proven and current.name not in self.good(pool):
                 self.remember_good(pool)
             if self.verdicts(pool) != self._remembered.get(pool, Remembered()).verdicts:

@@ -4,8 +4,12 @@ A host is someone else's machine. So a definition that it has stored is used on 
 that the inventory's pool does not name.
 """
 
-from fleetctl.model import LocalFile, ObservedWorker
+from msgspec.structs import replace
+
+from fleetctl.inventory.pool import Pool
+from fleetctl.model import Host, LocalFile, ObservedWorker
 from fleetctl.plan import revisions
+from fleetctl.plan.subjects import shared_part
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.revision import Revision
 from fleetctl.remote.client import AgentClient
@@ -19,19 +23,21 @@ async def find_earlier(
     session: Session, catalog: Catalog, visit: Visit, agent: AgentClient, pool: str
 ) -> Revision | Problem:
     """The last good revision for this host, or why there is none."""
-    snapshot, avoided = visit.snapshot, catalog.avoided(pool)
+    snapshot, avoided = visit.snapshot, catalog.avoided(pool, visit)
     assert snapshot
-    today, why = session.pools[pool], "neither the host nor this controller has a good one"
+    today, why = session.pools[pool].on(visit.host), "neither the host nor this controller has a good one"
     workers = {worker.revision: worker for worker in revisions.sound_workers(snapshot, pool)}
-    for name in revisions.fallbacks(snapshot, pool, catalog.good(pool), avoided):
-        if revision := catalog.load(pool, name):
+    for name in revisions.fallbacks(snapshot, pool, catalog.good_on(pool, visit.host), avoided):
+        if revision := _load(catalog, today, visit.host, name):
             return revision
         if name in revisions.history_of(snapshot, pool).stored:
             revision = Revision.from_definition(today, await agent.read_definition(pool, name) or b"")
             if revision is None or revision.name != name:
                 why = f"the host's definition of revision {name} is damaged"
             elif set(revision.pool.secrets) <= set(today.secrets):
-                return revision
+                # The controller may have files that the host has not kept.
+                shared = catalog.load(pool, shared_part(name))
+                return replace(revision, files=shared.files) if shared else revision
             else:
                 why = f"revision {name} needs secrets that the pool no longer names"
         elif name in workers:
@@ -45,6 +51,17 @@ async def find_earlier(
     )
 
 
+def _load(catalog: Catalog, today: Pool, host: Host, name: str) -> Revision | None:
+    """The controller's copy of a revision, if that has no overriding variables or has today's."""
+    shared = catalog.load(today.name, shared_part(name))
+    if shared is None:
+        return None
+    here = shared.on(host)
+    if here.name == name:
+        return here
+    return Revision.from_settings(today, shared.settings, shared.files) if shared.name == name else None
+
+
 async def _reconstruct(catalog: Catalog, visit: Visit, agent: AgentClient, worker: ObservedWorker) -> Revision | None:
     """Piece together what a worker of release 0.1.0 runs: today's settings, with the files that the host has now.
 
@@ -56,7 +73,8 @@ async def _reconstruct(catalog: Catalog, visit: Visit, agent: AgentClient, worke
     names = [file.name for file in current.files]
     found = await agent.describe_files(workdir_of(current.pool, visit.host), names) if names else []
     files = [LocalFile(name, "", f.size, f.mode, f.digest) for name, f in zip(names, found, strict=False) if f]
-    revision = Revision.of(current.pool, files, earlier=True)
+    # That release had no overrides, so its workers have the pool's own variables.
+    revision = Revision.from_settings(current.pool.on(visit.host), current.settings, files)
     if revision.name not in (worker.revision, current.name):
         visit.notes.append(
             f"An older fleetctl started the workers of the pool {worker.pool}. Their files can be put back, but their"
@@ -72,8 +90,9 @@ async def secure_running(catalog: Catalog, visit: Visit, agent: AgentClient, pro
     """
     snapshot, notes = visit.snapshot, []
     assert snapshot
-    for pool, current in catalog.current.items():
-        history, avoided = revisions.history_of(snapshot, pool), {current.name, *catalog.avoided(pool)}
+    for pool, shared in catalog.current.items():
+        current = shared.on(visit.host)
+        history, avoided = revisions.history_of(snapshot, pool), {current.name, *catalog.avoided(pool, visit)}
         worker = next((w for w in revisions.sound_workers(snapshot, pool) if w.revision not in avoided), None)
         if worker is None:
             continue
@@ -81,7 +100,8 @@ async def secure_running(catalog: Catalog, visit: Visit, agent: AgentClient, pro
             if promote and worker.running and history.good[-1:] != (worker.revision,):
                 notes.append(catalog.note(pool, good=True) | {"revision": worker.revision})
         elif not history.good:
-            revision = catalog.load(pool, worker.revision or "") or await _reconstruct(catalog, visit, agent, worker)
+            revision = _load(catalog, current.pool, visit.host, worker.revision or "")
+            revision = revision or await _reconstruct(catalog, visit, agent, worker)
             if revision and revision.name not in avoided:
                 notes.append(catalog.note(pool, revision, good=True))
     if notes:

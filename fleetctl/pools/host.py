@@ -60,9 +60,16 @@ class HostPools:
         self._overwritten = collections.Counter[str]()
         self._secured = False
 
+    def goes_back(self, pool: str) -> bool:
+        # A host that has gone back from its variables must not be sent forward again by the same pass.
+        return (pool in self.catalog.withdrawn and pool in self._earlier) or self.catalog.goes_back(pool, self.visit)
+
+    def avoided(self, pool: str) -> set[str]:
+        return self.catalog.avoided(pool, self.visit)
+
     def revision(self, pool: str) -> Revision | None:
         """The revision that a new worker would run, if there is one."""
-        chosen = self._earlier.get(pool) if self.catalog.goes_back(pool) else self.catalog.current.get(pool)
+        chosen = self._earlier.get(pool) if self.goes_back(pool) else self.catalog.current_on(pool, self.visit.host)
         return chosen if isinstance(chosen, Revision) else None
 
     async def choose_revisions(self, agent: AgentClient) -> None:
@@ -75,10 +82,10 @@ class HostPools:
 
         def is_open(pool: str) -> bool:
             known = self._earlier.get(pool)
-            return known is None or (isinstance(known, Revision) and known.name in self.catalog.avoided(pool))
+            return known is None or (isinstance(known, Revision) and known.name in self.avoided(pool))
 
         pools = (pool.name for pool in self.session.inventory.pools_on(self.visit.host))
-        return [pool for pool in pools if self.catalog.goes_back(pool) and is_open(pool)]
+        return [pool for pool in pools if self.goes_back(pool) and is_open(pool)]
 
     def why_no_earlier(self, pool: str) -> Problem | None:
         found = self._earlier.get(pool)
@@ -86,10 +93,10 @@ class HostPools:
 
     async def learns_of_rejection(self, pools: list[Pool]) -> bool:
         """Whether the other hosts show that a revision which is about to start here is rejected."""
-        names = [pool.name for pool in pools if not self.catalog.goes_back(pool.name)]
+        names = [pool.name for pool in pools if not self.goes_back(pool.name)]
         for name in names:
-            await self.catalog.hear_from_others(name)
-        return any(map(self.catalog.goes_back, names))
+            await self.catalog.hear_from_others(name, self.visit)
+        return any(map(self.goes_back, names))
 
     def forget_choices(self) -> None:
         self._earlier.clear()
@@ -97,12 +104,15 @@ class HostPools:
 
     def pools(self) -> list[Pool]:
         """The inventory's pools, each as it would be started here."""
-        return [found.pool if (found := self.revision(p.name)) else p for p in self.session.inventory.pools]
+        return [
+            found.pool if (found := self.revision(p.name)) else p.on(self.visit.host)
+            for p in self.session.inventory.pools
+        ]
 
     def refine(self, goal: Goal) -> Goal:
         """Add what the last count and the chosen revisions say to a goal."""
         chosen = self.planned = {name: found for name in self.session.pools if (found := self.revision(name))}
-        earlier = {name: found for name, found in self._earlier.items() if self.catalog.goes_back(name)}
+        earlier = {name: found for name, found in self._earlier.items() if self.goes_back(name)}
         # An earlier revision does not need the inventory's files.
         unreadable = self.session.pool_files.unreadable
         blocked = {name: p for name, p in goal.blocked.items() if name not in earlier or p != unreadable.get(name)}
@@ -202,7 +212,8 @@ class HostPools:
     async def put_files_back(self, agent: AgentClient, pool: str) -> None:
         """Put back what can be put back. If that is not everything, the next start of the pool says so."""
         workers = self.visit.snapshot.workers if self.visit.snapshot else ()
-        in_need = any(w.pool == pool and w.revision not in self.catalog.avoided(pool) for w in workers)
+        avoided = self.avoided(pool)
+        in_need = any(w.pool == pool and w.revision not in avoided for w in workers)
         if (in_need or self.revision(pool)) and not (self.revision(pool) and self.is_prepared(pool)):
             with contextlib.suppress(Refused):
                 await self._restore(agent, pool)
@@ -217,7 +228,7 @@ class HostPools:
         request = self._describe(
             revision.pool if revision else self.session.pools[pool], revision.name if revision else None, files
         )
-        undone, modes = sorted(self.catalog.avoided(pool)), [file.mode for file in files]
+        undone, modes = sorted(self.avoided(pool)), [file.mode for file in files]
         result = await agent.restore({**request, "modes": modes, "undone": undone, "dry_run": dry_run})
         missing = [file for index, file in enumerate(files) if index in result.missing]
         sendable = [file for file in missing if file.path]

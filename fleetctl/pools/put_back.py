@@ -9,7 +9,7 @@ import functools
 
 from msgspec.structs import replace
 
-from fleetctl.plan import revisions
+from fleetctl.plan import revisions, subjects
 from fleetctl.plan.rollout import to_put_back
 from fleetctl.pools.announce import announce
 from fleetctl.pools.rollout import HostRollout, Rollout
@@ -22,7 +22,7 @@ from fleetctl.session.visit import Visit
 from fleetctl.text import count, some
 
 Changes = dict[str, set[str]]
-"""By pool, the revisions that the rollout brought."""
+"""By pool, the subjects that the rollout brought. See `plan/subjects.py`."""
 
 
 def changes_of(rollout: Rollout) -> Changes:
@@ -32,21 +32,30 @@ def changes_of(rollout: Rollout) -> Changes:
         return changes
     for part in rollout.parts:
         for worker in part.tried:
-            pool, wanted = worker.pool or "", part.wanted(worker)
-            if wanted and part.is_change(worker) and (worker.adopted or _has_earlier(rollout, pool, wanted)):
-                changes.setdefault(pool, set()).add(wanted)
+            pool, subject = worker.pool or "", part.subject(worker)
+            if subject and part.is_change(worker) and (worker.adopted or _has_earlier(rollout, pool, subject)):
+                changes.setdefault(pool, set()).add(subject)
     return changes
 
 
-def _has_earlier(rollout: Rollout, pool: str, revision: str) -> bool:
-    remembered, avoided = rollout.catalog.good(pool), {revision}
-    return any(revisions.fallbacks(part.before, pool, remembered, avoided) for part in rollout.parts)
+def _fallbacks(part: HostRollout, pool: str, chosen: set[str]) -> list[str]:
+    """What a host could go back to if these subjects were rejected."""
+    catalog = part.host.catalog
+    remembered = catalog.good_on(pool, part.visit.host)
+    avoided = subjects.bound(chosen, {*revisions.known_revisions(part.before, pool), *remembered}, part.before, pool)
+    return revisions.fallbacks(part.before, pool, remembered, avoided)
 
 
-def to_blame(rollout: Rollout, changes: Changes) -> dict[str, str]:
-    """By pool, the revision to reject. That includes a pool whose next start would bring the same files again."""
-    failures = (f for f in rollout.failures if f.rejects and f.changed and f.pool in changes)
-    blamed = {f.pool: f.revision for f in failures if _has_earlier(rollout, f.pool, f.revision)}
+def _has_earlier(rollout: Rollout, pool: str, subject: str) -> bool:
+    return any(_fallbacks(part, pool, {subject}) for part in rollout.parts)
+
+
+def to_blame(rollout: Rollout, changes: Changes) -> Changes:
+    """By pool, the subjects to reject. That includes a pool whose next start would bring the same files again."""
+    blamed: Changes = {}
+    for f in rollout.failures:
+        if f.rejects and f.changed and f.pool in changes and _has_earlier(rollout, f.pool, f.subject):
+            blamed.setdefault(f.pool, set()).add(f.subject)
     current = rollout.catalog.current
     for part in (part for part in rollout.parts if part.host.sent):
         folders = {pool: workdir_of(revision.pool, part.visit.host) for pool, revision in current.items()}
@@ -57,7 +66,7 @@ def to_blame(rollout: Rollout, changes: Changes) -> dict[str, str]:
         }
         for pool, revision in current.items():
             if pool not in blamed and paths[pool] & suspect and _has_earlier(rollout, pool, revision.name):
-                blamed[pool] = revision.name
+                blamed[pool] = {revision.name}
     return blamed
 
 
@@ -70,10 +79,14 @@ def _pardon_last_resorts(rollout: Rollout, changes: Changes) -> set[str]:
     for part in rollout.parts:
         for worker in (w for w in part.tried if w.running and not w.failures):
             pool, revision = worker.pool or "", worker.revision or ""
-            if pool not in changes or revision not in catalog.rejected(pool) - changes[pool]:
+            if pool not in changes:
                 continue
-            if not revisions.fallbacks(part.before, pool, catalog.good(pool), catalog.rejected(pool) | changes[pool]):
-                catalog.judge(pool, revision, rejected=False)
+            against = (catalog.rejected(pool) - changes[pool]).intersection(
+                subjects.subjects(revision, part.before, pool)
+            )
+            if against and not _fallbacks(part, pool, catalog.rejected(pool) | changes[pool]):
+                for subject in sorted(against):
+                    catalog.judge(pool, subject, rejected=False)
                 pools.add(pool)
     return pools
 
@@ -92,8 +105,8 @@ async def halt(rollout: Rollout, changes: Changes, judged: set[str], putting_bac
     else:
         sentences.append("the revision is unchanged, so there is nothing to put back")
     for pool in sorted(judged):
-        if catalog.is_rejected(pool):
-            sentences.append(f"revision {catalog.current[pool].name} of the pool {pool} is rejected")
+        if names := _rejected_revisions(rollout, pool):
+            sentences.append(f"revision {some(names)} of the pool {pool} is rejected")
     left = f", and left {count(rollout.left, 'worker')} as they were" if rollout.left else ""
     message = f"restart halted at its first failure{left}; {'; '.join(sentences)}"
     if rollout.left or changes or not any(visit.problems for visit in session.visits):
@@ -101,6 +114,14 @@ async def halt(rollout: Rollout, changes: Changes, judged: set[str], putting_bac
         session.problems.append(Problem("halted", f"the {message}", fix=fix))
     else:
         session.notes.append(f"The {message}.")
+
+
+def _rejected_revisions(rollout: Rollout, pool: str) -> list[str]:
+    """The inventory's shared revision if that is rejected, and otherwise those that are for some hosts."""
+    catalog, shared = rollout.catalog, rollout.catalog.current.get(pool)
+    if shared is None or catalog.rejects(pool, shared.name):
+        return [shared.name] if shared else []
+    return sorted({shared.on(part.visit.host).name for part in rollout.parts if catalog.is_rejected(pool, part.visit)})
 
 
 async def _put_back(rollout: Rollout, changes: Changes) -> str:
@@ -126,7 +147,7 @@ async def _put_back(rollout: Rollout, changes: Changes) -> str:
 
 
 def _pools_to_put_back(part: HostRollout, changes: Changes) -> Changes:
-    """The changes that reached this host, in this rollout or in an earlier one that did not finish."""
+    """The changed revisions that reached this host, in this rollout or in an earlier one that did not finish."""
 
     def reached(pool: str, brought: set[str]) -> bool:
         history = revisions.history_of(part.before, pool)
@@ -134,7 +155,13 @@ def _pools_to_put_back(part: HostRollout, changes: Changes) -> Changes:
         tried = any(worker.pool == pool and worker.revision not in brought for worker in part.tried)
         return tried or pool in part.host.sent or bool(brought.intersection(present).difference(history.good))
 
-    return {pool: brought for pool, brought in changes.items() if reached(pool, brought)}
+    def revisions_of(pool: str) -> set[str]:
+        # The host may have been lost since the rollout began, so the first count stands in for it.
+        snapshot, wanted = part.visit.snapshot or part.before, part.host.revision(pool)
+        known = revisions.known_revisions(snapshot, pool).union([wanted.name] if wanted else [])
+        return subjects.bound(changes[pool], known, snapshot, pool).union(filter(subjects.is_shared, changes[pool]))
+
+    return {pool: brought for pool in changes if (brought := revisions_of(pool)) and reached(pool, brought)}
 
 
 async def _put_files_back(part: HostRollout, pools: Changes, _: Visit, agent: AgentClient) -> None:

@@ -86,5 +86,5 @@ async def remove_rejected_files(host: HostPools, agent: AgentClient, goal: Goal)
     for pool in goal.pools or host.session.pools:
         installed = history_of(snapshot, pool).installed
         in_use = any(w.pool == pool and w.revision == installed and w.running for w in snapshot.workers)
-        if installed in host.catalog.avoided(pool) and host.catalog.goes_back(pool) and not in_use:
+        if installed in host.avoided(pool) and host.goes_back(pool) and not in_use:
             await host.put_files_back(agent, pool)

@@ -9,13 +9,14 @@ import msgspec
 from msgspec import Struct
 
 from fleetctl.inventory.pool import Pool
-from fleetctl.model import LocalFile
+from fleetctl.model import Host, LocalFile
 
 _KEYS = [
     "command",
     "workdir",
     "activate",
     "env",
+    "shared_env",
     "secrets",
     "strict",
     "files",
@@ -42,7 +43,7 @@ class Revision(Struct, frozen=True):
 
     @classmethod
     def from_settings(cls, today: Pool, settings: Mapping[str, Any], files: list[LocalFile]) -> Self:
-        kept = {key: value for key, value in settings.items() if key in _KEYS}
+        kept = {"shared_env": None} | {key: value for key, value in settings.items() if key in _KEYS}
         return cls.of(msgspec.convert(msgspec.to_builtins(today) | kept, Pool), files, earlier=True)
 
     @classmethod
@@ -59,7 +60,16 @@ class Revision(Struct, frozen=True):
     @property
     def settings(self) -> dict[str, Any]:
         """It has the names of the secrets, and never their values."""
-        return {key: getattr(self.pool, key) for key in _KEYS}
+        return {
+            key: getattr(self.pool, key) for key in _KEYS if key != "shared_env" or self.pool.shared_env is not None
+        }
+
+    def on(self, host: Host) -> "Revision":
+        """The shared revision with the inventory's overrides for a host."""
+        if not self.pool.overrides:
+            return self
+        pool = self.pool.on(host)
+        return Revision(pool, self.files, self.name + pool.revision_suffix, self.earlier)
 
     def definition(self) -> str:
         rows = [(file.name, file.size, file.mode, file.digest) for file in self.files]

@@ -12,9 +12,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetctl.model import ObservedWorker, Snapshot
-from fleetctl.plan import reasons, rollout
+from fleetctl.plan import reasons, rollout, subjects
 from fleetctl.plan.pools import Move
-from fleetctl.plan.revisions import history_of
+from fleetctl.plan.revisions import fallbacks, history_of
 from fleetctl.plan.stops import protected
 from fleetctl.pools.apply import report_moves
 from fleetctl.pools.catalog import Catalog
@@ -34,6 +34,8 @@ _RECOUNTS_PER_BATCH = 64
 class Failure(Struct, frozen=True):
     pool: str
     revision: str
+    subject: str
+    """What a verdict on this failure would be about."""
     changed: bool
     """The revision was new to the worker."""
     rejects: bool
@@ -65,8 +67,16 @@ class HostRollout:
         """Whether replacing it tries a revision that it has not yet run well."""
         return worker.revision != self.wanted(worker) or self.is_untested(worker)
 
+    def subject(self, worker: ObservedWorker) -> str:
+        """What replacing it puts to the test: the shared revision, or only this host's variables."""
+        wanted = self.wanted(worker) or ""
+        earlier = fallbacks(self.before, worker.pool or "", (), {wanted, *self.host.avoided(worker.pool or "")})
+        return subjects.of_change(earlier[0] if earlier else worker.revision, wanted)
+
     def failure(self, worker: ObservedWorker, rejects: bool) -> Failure:
-        return Failure(worker.pool or "", self.wanted(worker) or "", self.is_change(worker), rejects)
+        return Failure(
+            worker.pool or "", self.wanted(worker) or "", self.subject(worker), self.is_change(worker), rejects
+        )
 
 
 class Rollout:
@@ -198,7 +208,7 @@ class Rollout:
         async def tell(part: HostRollout) -> None:
             pools = {worker.pool or "" for worker in part.predecessors.values()}
             revisions = [revision for pool in sorted(pools) if (revision := part.host.revision(pool))]
-            proven.update((revision.pool.name, revision.name) for revision in revisions)
+            proven.update((revision.pool.name, subjects.shared_part(revision.name)) for revision in revisions)
 
             async def work(_: Visit, agent: AgentClient) -> None:
                 await agent.ping()
@@ -210,7 +220,8 @@ class Rollout:
 
         await asyncio.gather(*(tell(part) for part in self.parts if part.watched))
         for pool, current in self.catalog.current.items():
-            if (pool, current.name) in proven and not self.catalog.goes_back(pool):
+            going_back = pool in self.catalog.withdrawn or self.catalog.rejects(pool, current.name)
+            if (pool, current.name) in proven and not going_back:
                 self.catalog.remember_good(pool)
 
 

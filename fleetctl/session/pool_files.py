@@ -12,6 +12,7 @@ class PoolFiles:
     def __init__(self, pools: Iterable[Pool], read_files: Callable[[Pool], list[LocalFile]]) -> None:
         self.files: dict[str, list[LocalFile]] = {}
         self.revisions: dict[str, str] = {}
+        """The part of each revision's name that all hosts share."""
         self.unreadable: dict[str, Problem] = {}
         """While a pool's files cannot be read, none of its workers starts, and none counts as outdated."""
         for pool in pools:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from fleetctl.errors import UsageError
-from fleetctl.inventory.program import host_matches
+from fleetctl.inventory.selectors import host_matches
 from fleetctl.model import Host, ObservedTask, ObservedWorker, Occupant, Snapshot
 from fleetctl.plan.names import stem
 from fleetctl.plan.pools import on_model

@@ -10,6 +10,7 @@ from fleetctl.inventory.program import Program
 from fleetctl.model import Host, LocalFile, Snapshot, Verdict
 from fleetctl.plan.pools import Goal
 from fleetctl.plan.revisions import merged, workers_with_old_secrets
+from fleetctl.plan.subjects import shared_part
 from fleetctl.remote import manifest
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import Preparer
@@ -69,7 +70,7 @@ class Session:
         for pool, history in snapshot.pools.items():
             if history.verdicts and pool in self.pools:
                 self.verdicts[pool] = merged(self.verdicts.get(pool, {}), history.verdicts)
-            self.proven.update((pool, revision) for revision in history.good)
+            self.proven.update((pool, revision) for name in history.good for revision in (name, shared_part(name)))
 
     def forget_host(self, visit: Visit) -> None:
         """The host has left the listing, or will come back under another address."""
@@ -111,7 +112,10 @@ class Session:
             pools=self.selection.pools,
             models=self.selection.models,
             only=None if self.selection.whole(host) else self.selection.names,
-            revisions=self.pool_files.revisions,
+            revisions={
+                name: shared + self.pools[name].on(host).revision_suffix
+                for name, shared in self.pool_files.revisions.items()
+            },
             blocked=self.pool_files.unreadable,
         )
 
