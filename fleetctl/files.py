@@ -68,8 +68,11 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     data = _read_bytes(path, limit)
     if data.startswith(_OFFICE_SIGNATURES):
         raise FleetError("file", f"{path} is a workbook or a document, not text", "save it as CSV or plain text")
-    text = decode(data, str(path))
-    # The fence's lines become empty lines, so that line numbers in errors stay right.
+    return unfenced(decode(data, str(path)))
+
+
+def unfenced(text: str) -> str:
+    """Remove a Markdown code fence. Its lines become empty lines, so that line numbers in errors stay right."""
     fenced = re.fullmatch(r"(\s*)```[\w-]*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
 
