@@ -46,8 +46,9 @@ def _as_text(given: Params | None) -> dict[str, str]:
 class Fleet:
     """The hosts of one inventory. Use it with `async with`: connections stay open from one call to the next.
 
-    Selectors are names or globs of hosts and workers, or `tag:NAME`; `pool` and `gpu` narrow them. A host that fails
-    is an entry in the report's `errors`, not an exception. A wrong inventory or selector raises UsageError.
+    Selectors are names or globs of hosts and workers, or `tag:NAME`, and `!` before one excludes. `pool` and `gpu`
+    narrow them. A host that fails is an entry in the report's `errors`, not an exception. A wrong inventory or selector
+    raises UsageError.
     """
 
     def __init__(

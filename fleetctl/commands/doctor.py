@@ -12,7 +12,7 @@ from fleetctl.commands.inventory_notes import notes_on_inventory
 from fleetctl.errors import FleetError
 from fleetctl.inventory.job import Job
 from fleetctl.inventory.program import Program
-from fleetctl.inventory.selectors import host_matches
+from fleetctl.inventory.selectors import host_matches, split
 from fleetctl.inventory.template import placeholders
 from fleetctl.model import Host
 from fleetctl.plan.placement import placements_if_empty
@@ -127,7 +127,7 @@ def _check_selectors(session: Session) -> None:
     if session.listing.problems:
         return  # A host may be missing only from the listing.
     for program in (*session.inventory.pools, *session.inventory.jobs):
-        for selector in program.hosts or ():
+        for selector in split(program.hosts or ())[0]:
             if not any(host_matches(host, selector) for host in session.listing.hosts):
                 message = f"{program.name} is for {selector}, which matches no host"
                 session.problems.append(Problem("no_hosts", message, fix="compare its `hosts:` with `fleetctl hosts`"))

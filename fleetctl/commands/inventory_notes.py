@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fleetctl.inventory.gpu_names import covers
-from fleetctl.inventory.notes import notes_on_program
+from fleetctl.inventory.notes import notes_on_exclusions, notes_on_program
 from fleetctl.inventory.selectors import host_matches, selects
 from fleetctl.session.session import Session
 from fleetctl.text import some
@@ -14,7 +14,12 @@ def notes_on_inventory(session: Session, thorough: bool = False) -> list[str]:
     inventory = session.inventory
     programs = (*inventory.pools, *inventory.jobs) if thorough else inventory.pools if session.dry_run else ()
     on_text = (note for program in programs for note in notes_on_program(program))
-    return [*_on_overrides(session), *_on_gpu_keys(session, thorough), *on_text]
+    return [*_on_exclusions(session, thorough), *_on_overrides(session), *_on_gpu_keys(session, thorough), *on_text]
+
+
+def _on_exclusions(session: Session, thorough: bool) -> Iterator[str]:
+    for program in (*session.inventory.pools, *(session.inventory.jobs if thorough else ())):
+        yield from notes_on_exclusions(program, session.listing.hosts)
 
 
 def _on_overrides(session: Session) -> Iterator[str]:

@@ -25,14 +25,25 @@ async def logs(
     controller: Controller, selection: Selection, lines: int, follow: bool, grep: str | None
 ) -> AsyncGenerator[LogLine | Problem]:
     _check_pattern(grep)
-    task_logs, selectors = find_logs(controller.inventory.path, selection.selectors)
+    task_logs, selectors = find_logs(controller.inventory.path, selection.included)
     others = bool(selectors) or not task_logs
-    async with (
-        open_session(controller, Selection(selectors, selection.pools, selection.models)) as session,
-        contextlib.aclosing(_stream(session, lines, follow, grep, task_logs, others)) as stream,
-    ):
-        async for item in stream:
-            yield item
+    selectors += (f"!{selector}" for selector in selection.excluded)
+    async with open_session(controller, Selection(selectors, selection.pools, selection.models)) as session:
+        task_logs = _without_excluded(session, task_logs)
+        async with contextlib.aclosing(_stream(session, lines, follow, grep, task_logs, others)) as stream:
+            async for item in stream:
+                yield item
+
+
+def _without_excluded(session: Session, task_logs: TaskLogs) -> TaskLogs:
+    selection = session.selection
+    selection.note_names([name for paths in task_logs.values() for name in paths])
+    excluded = {host.name for host in session.listing.hosts if selection.excludes(host)}
+    return {
+        host: kept
+        for host, paths in task_logs.items()
+        if host not in excluded and (kept := {name: path for name, path in paths.items() if not selection.spares(name)})
+    }
 
 
 def _check_pattern(grep: str | None) -> None:
@@ -84,12 +95,12 @@ async def _stream(
 
     async def one(visit: Visit) -> None:
         await fanout.on_host(session, visit, read)
-        if visit.host.skipped and session.selection.selectors and visit.host.name not in usable:
+        if visit.host.skipped and session.selection.included and visit.host.name not in usable:
             visit.add_problem(Problem("skipped", visit.host.skipped, fix="see `fleetctl hosts`"))
         await queue.put(visit.problems)
 
     usable = {visit.host.name for visit in session.visits if not visit.host.skipped}
-    if any(re.search(r"[*?\[:]", selector) for selector in session.selection.selectors):
+    if any(re.search(r"[*?\[:]", selector) for selector in session.selection.included):
         session.visits = [visit for visit in session.visits if not visit.host.skipped]
     for problem in session.problems:
         yield problem

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from fleetctl.errors import FleetError
+from fleetctl.inventory.notes import notes_on_exclusions
 from fleetctl.inventory.rows import Row
 from fleetctl.jobs import entries, preview, reporting, revisions
 from fleetctl.jobs.active import ActiveJob
@@ -56,6 +57,8 @@ async def run(
         cancelled = [task for task in job.board.tasks.made.values() if task.state == "cancelled" and not task.dropped]
         job.board.requeue(cancelled)
         scheduler = await control.scheduler()
+        for note in notes_on_exclusions(definition, scheduler.session.listing.hosts):
+            job.note(note)
         _choose_revision(scheduler.session, job, resolved, rows, refreeze=bool(cancelled))
         if old and fresh:
             await succeed(scheduler, old, job)

@@ -122,7 +122,7 @@ def looked_for(session: Session) -> Callable[[str, Condition], bool]:
             return True
         visit = visits[host]
         assert visit.snapshot
-        if not selection.whole(visit.host):
+        if not selection.whole(visit.host) or any(selection.spares(w.name) for w in visit.snapshot.workers):
             return False
         if not condition.pool:
             return True

@@ -153,6 +153,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> UsageErr
         fix = "replace the tabs on this line with spaces"
     elif "\xa0" in nearby:
         fix = "replace the non-breaking spaces on or above this line with ordinary ones"
+    elif re.search(r"(: |- |[\[,]) *!", line):
+        fix = "put a value that begins with ! in quotes"
     elif re.search(r"(: |- |\[|, )[*@%`]|\[[^\]]*\[|(: |- )[\[{].*[\]}]\S|\.\.\{|: .*: ", line):
         fix = 'put the value in quotes: "..."'
     else:

@@ -86,7 +86,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "activate": (_TEXT, "A shell line to run first, such as: source ~/venv/bin/activate"),
     "strict": (_FLAG, "true stops the command at a failing line. false leaves failures to the shell's own rule."),
     "container_env": (_FLAG, "In a container, add PID 1's environment, which sshd drops."),
-    "hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME. Default: all."),
+    "hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME. A quoted ! before one excludes. Default: all."),
     "gpu_count": (_WHOLE, "GPUs for each worker or task."),
     "vram": (_AMOUNT, "The memory needed on each GPU, such as 3 GiB."),
     "pin": (_FLAG, "Whether to set CUDA_VISIBLE_DEVICES."),
@@ -104,7 +104,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
         {"type": "array", "items": _ref("override")},
         "Other counts, vram or env for some hosts. Later entries win.",
     ),
-    "Override.hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME."),
+    "Override.hosts": (_one_or_list(_SCALAR), "Names, globs and tag:NAME. A quoted ! before one excludes."),
     "Override.per_gpu": (
         _any_of(_TARGET, _map(_TARGET)),
         "A number or auto for every GPU of these hosts, or a map that changes only the models that it names.",

@@ -4,7 +4,7 @@ Each of these can be what was meant, so none is an error.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from fleetctl.files import home_as_tilde
 from fleetctl.inventory.expansion import split_variable
@@ -13,7 +13,9 @@ from fleetctl.inventory.pool import PLACEHOLDERS, Pool
 from fleetctl.inventory.program import Program
 from fleetctl.inventory.ranges import is_range
 from fleetctl.inventory.rows import Row
+from fleetctl.inventory.selectors import idle_exclusions
 from fleetctl.inventory.template import NAME, is_filled_at, placeholders
+from fleetctl.model import Host
 from fleetctl.text import excerpt
 
 _MOST_NOTES = 10
@@ -30,6 +32,12 @@ def notes_on_program(program: Program, first_row: Row | None = None) -> list[str
     found = [*_on_placeholders(program, first_row or ()), *_on_variables(program)]
     found += _on_values(program, first_row or {}) if isinstance(program, Job) else ()
     return [f"In {program.name}, {note}" for note in list(dict.fromkeys(found))[:_MOST_NOTES]]
+
+
+def notes_on_exclusions(program: Program, hosts: Sequence[Host]) -> list[str]:
+    """Rentals come and go, so an exclusion that matches none of them may be right."""
+    idle = dict.fromkeys(idle_exclusions(program.all_selectors, hosts))
+    return [f"In {program.name}, the exclusion !{selector} matches no host, so it spares none." for selector in idle]
 
 
 def _paths(program: Program) -> Iterator[tuple[str, str]]:

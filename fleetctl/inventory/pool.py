@@ -64,6 +64,10 @@ class Pool(Program, frozen=True, kw_only=True):
         return pool if pool.env == self.env else replace(pool, shared_env=self.env)
 
     @property
+    def all_selectors(self) -> tuple[str, ...]:
+        return (*(self.hosts or ()), *(selector for override in self.overrides for selector in override.hosts))
+
+    @property
     def revision_suffix(self) -> str:
         """What the variables that overrides have changed add to the name of a revision."""
         if self.shared_env is None:

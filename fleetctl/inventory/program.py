@@ -70,6 +70,11 @@ class Program(Struct, frozen=True, kw_only=True):
         return self.hosts is None or selects(self.hosts, host)
 
     @property
+    def all_selectors(self) -> tuple[str, ...]:
+        """Every selector that is written in it."""
+        return self.hosts or ()
+
+    @property
     def needs_preparing(self) -> bool:
         return bool(self.files or self.setup)
 

@@ -4,7 +4,7 @@ Each field's annotation includes the function that reads and checks its value.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
@@ -19,8 +19,10 @@ from fleetctl.inventory.document import Node
 from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_user, parse_hosts, safe_name
 from fleetctl.inventory.job import Job, read_job
 from fleetctl.inventory.pool import Pool, read_pool
-from fleetctl.inventory.program import check_placeholders
+from fleetctl.inventory.program import Program, check_placeholders
+from fleetctl.inventory.selectors import idle_exclusions, names_of
 from fleetctl.model import DEFAULT_STORES, Host, Login, Route, Store
+from fleetctl.text import nearest
 
 T = TypeVar("T")
 
@@ -230,4 +232,22 @@ def read_inventory(root: Node, path: Path) -> Inventory:
     for job in inventory.jobs:
         if job.name in pools:
             raise root.mapping()["jobs"].mapping()[job.name].error("a pool has this name too", "rename one of the two")
+    if not inventory.sources:
+        for section, programs in (("pools", inventory.pools), ("jobs", inventory.jobs)):
+            for program in programs:
+                _check_exclusions(program, root.mapping()[section].mapping()[program.name], inventory.hosts)
     return inventory
+
+
+def _check_exclusions(program: Program, node: Node, hosts: Sequence[Host]) -> None:
+    """A mistyped exclusion would put work on the very host that it was to spare.
+
+    A tag that no host has, and that is like no other, may be kept ready for later. It only gets a note.
+    """
+    for selector in idle_exclusions(program.all_selectors, hosts):
+        is_tag = selector.startswith("tag:")
+        plain = {name.removeprefix("tag:"): name for name in sorted(names_of(hosts))}
+        near = plain.get(nearest(selector.removeprefix("tag:"), plain) or "")
+        if near or not is_tag:
+            fix = f'did you mean "!{near}"?' if near else "correct it, or take it out"
+            raise node.error(f"the exclusion !{selector} matches no host", fix)

@@ -1,11 +1,22 @@
-"""Selectors of hosts: a name, a glob or `tag:NAME`."""
+"""Selectors of hosts: a name, a glob or `tag:NAME`. One that begins with `!` excludes what the rest of it matches."""
 
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fleetctl.model import Host
+
+
+def split(selectors: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The selectors that include, and those that exclude, without their `!`."""
+    given = list(selectors)
+    return [s for s in given if not s.startswith("!")], [s[1:] for s in given if s.startswith("!")]
+
+
+def names_of(hosts: Iterable[Host]) -> set[str]:
+    """The plain selectors that match some of these hosts."""
+    return {name for host in hosts for name in (host.name, *(f"tag:{tag}" for tag in host.tags))}
 
 
 def host_matches(host: Host, selector: str) -> bool:
@@ -26,9 +37,18 @@ class _Patterns:
         return host.name in self._names or any(host_matches(host, selector) for selector in self._others)
 
 
-_compiled = functools.lru_cache(maxsize=4096)(_Patterns)
+@functools.lru_cache(maxsize=4096)
+def _compiled(selectors: tuple[str, ...]) -> tuple[_Patterns, _Patterns]:
+    included, excluded = split(selectors)
+    return _Patterns(["*"] if excluded and not included else included), _Patterns(excluded)
 
 
 def selects(selectors: tuple[str, ...], host: Host) -> bool:
-    """Whether a list of selectors in the inventory includes a host."""
-    return _compiled(selectors).match(host)
+    """Whether a list in the inventory includes a host. Exclusions win, and alone they mean all other hosts."""
+    included, excluded = _compiled(selectors)
+    return included.match(host) and not excluded.match(host)
+
+
+def idle_exclusions(selectors: Iterable[str], hosts: Sequence[Host]) -> list[str]:
+    """The exclusions that match none of the hosts, without their `!`."""
+    return [s for s in split(selectors)[1] if not any(host_matches(host, s) for host in hosts)]

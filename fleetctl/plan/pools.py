@@ -62,6 +62,8 @@ class Goal(Struct, frozen=True, kw_only=True):
     models: tuple[str, ...] = ()
     only: Callable[[str], bool] | None = None
     """If set, replace only the workers whose names it accepts, and start no others."""
+    spared: Callable[[str], bool] | None = None
+    """If set, the workers whose names it accepts are neither replaced nor stopped."""
     tried: frozenset[str] = frozenset()
     """Workers that this pass has already started or stopped. None is tried twice."""
     blocked: Mapping[str, Problem] = {}
@@ -75,6 +77,9 @@ class Goal(Struct, frozen=True, kw_only=True):
     """The stopped workers that a rollout was asked for by name. It leaves every other stopped worker alone."""
     budgeted: frozenset[str] = frozenset()
     """Workers whose replacements a rollout has already found room for, all together."""
+
+    def leaves_alone(self, worker: str) -> bool:
+        return worker in self.tried or (self.spared is not None and self.spared(worker))
 
 
 class Plan(Struct, frozen=True):
@@ -198,7 +203,7 @@ class _PoolPlanner:
         top-up replaces any worker that is not running. rebalance replaces only lost or outdated ones, and never one
         that a person stopped. A rollout replaces a stopped one only if it was named, and was stopped already then.
         """
-        if worker.running or worker.state == "stopping" or worker.name in self.goal.tried:
+        if worker.running or worker.state == "stopping" or self.goal.leaves_alone(worker.name):
             return False
         if self.goal.only and not self.goal.only(worker.name):
             return False
@@ -265,7 +270,7 @@ class _PoolPlanner:
     def _handle_not_running(self, slot: Slot, replaced: list[ObservedWorker]) -> None:
         """Stop or report the workers that count toward the target but are not running."""
         for worker in slot.workers:
-            if worker.name in self.goal.tried or (self.goal.only and not self.goal.only(worker.name)):
+            if self.goal.leaves_alone(worker.name) or (self.goal.only and not self.goal.only(worker.name)):
                 continue
             if worker.leftovers:
                 reason = SimpleReason.HAS_LEFTOVERS
@@ -334,7 +339,7 @@ class _PoolPlanner:
             *self._surplus(slot),
             *(self._ended_replaceable(slot)[self._missing(slot) :] if slot.may_trim else ()),
         ]:
-            if worker.name in self.handled or worker.name in self.goal.tried or slot.wanted is None:
+            if worker.name in self.handled or self.goal.leaves_alone(worker.name) or slot.wanted is None:
                 continue
             if self.goal.may_stop:
                 reason = status if worker.present else reasons.EndedBeyondTarget(worker.state)

@@ -46,7 +46,8 @@ class Replacer:
         # One that this rollout has stopped still has the room that was found for it, so that it can be put back.
         vacated = self.begun & self.goal.budgeted
         swaps = all(worker.running or worker.name in vacated for worker in snapshot.workers if worker.name in names)
-        return replace(self.goal, only=names.__contains__, budgeted=self.goal.budgeted if swaps else frozenset())
+        budgeted = self.goal.budgeted if swaps else frozenset()
+        return replace(self.goal, only=names.__contains__, spared=None, budgeted=budgeted)
 
     async def replace(self, names: Collection[str]) -> None:
         host = self.host

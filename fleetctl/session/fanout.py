@@ -53,7 +53,8 @@ async def on_each_host(session: Session, work: Work, changes: bool = False) -> N
     """Do some work on every selected host. With `changes`, none of it begins while a selector may yet match nothing."""
     selection, on_progress = session.selection, session.controller.on_progress
     reachable = [visit for visit in session.visits if visit.state == "listed"]
-    count_first = changes and len(selection.selectors) > 1 and bool(selection.unmatched)
+    # A single selector that matches nothing selects nothing, but a mistyped exclusion would select too much.
+    count_first = changes and bool(selection.unmatched) and (len(selection.selectors) > 1 or bool(selection.excluded))
     selectors_known = asyncio.Event()
     uncounted, done = len(reachable), 0
 

@@ -112,6 +112,7 @@ class Session:
             pools=self.selection.pools,
             models=self.selection.models,
             only=None if self.selection.whole(host) else self.selection.names,
+            spared=self.selection.spares if self.selection.against_workers else None,
             revisions={
                 name: shared + self.pools[name].on(host).revision_suffix
                 for name, shared in self.pool_files.revisions.items()

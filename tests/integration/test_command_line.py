@@ -72,7 +72,8 @@ def test_what_this_machine_refuses_is_told_without_a_traceback(ctl):
 
 
 @pytest.mark.parametrize(
-    ("words", "expected"), [("top-", "top-up"), ("logs gp", "gpu1 gpu2"), ("ps --pool ''", "work")]
+    ("words", "expected"),
+    [("top-", "top-up"), ("logs gp", "gpu1 gpu2"), ("ps --pool ''", "work"), ('stop "\'!gp"', "!gpu1 !gpu2")],
 )
 def test_completion_in_bash(ctl, words, expected):
     require_programs("bash")

@@ -32,6 +32,8 @@ def _completer(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
         from fleetctl.cli.completion import known_names
 
         names = known_names(kind, context.ensure_object(Invocation).inventory)
+        if kind in ("hosts", "selectors") and incomplete.startswith("!"):
+            names = [f"!{name}" for name in names]
         return [name for name in names if name.startswith(incomplete)]
 
     return complete
