@@ -21,6 +21,7 @@ from fleetctl.commands.rollback import rollback
 from fleetctl.commands.run import run
 from fleetctl.commands.stop import stop
 from fleetctl.errors import UsageError
+from fleetctl.inventory.values import parse_duration_s
 from fleetctl.jobs.progress import Hooks
 from fleetctl.report import JobsReport, LogLine, Problem, Report
 from fleetctl.session.controller import Controller
@@ -41,6 +42,15 @@ def _as_text(given: Params | None) -> dict[str, str]:
             raise UsageError("usage", f"the parameter {name} holds a character that no command can take", "remove it")
         texts[name] = text
     return texts
+
+
+def _window_s(window: float | str) -> float:
+    seconds = parse_duration_s(str(window))
+    if seconds is None or seconds < 1:
+        raise UsageError(
+            "usage", f"the window {window!r} is not a duration of 1s or more", "pass seconds, or text such as '5m'"
+        )
+    return seconds
 
 
 class Fleet:
@@ -71,9 +81,11 @@ class Fleet:
         """What the inventory and its sources list, and what they leave out. It connects to no host."""
         return await list_hosts(self._controller, Selection(selectors))
 
-    async def ps(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> Report:
-        """GPUs and workers as they are now."""
-        return await ps(self._controller, Selection(selectors, pool, gpu))
+    async def ps(
+        self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, window: float | str = "10m"
+    ) -> Report:
+        """GPUs and workers as they are now. Rates are over the last `window`, in seconds or as text such as `5m`."""
+        return await ps(self._controller, Selection(selectors, pool, gpu), _window_s(window))
 
     async def metrics(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> str:
         """What `ps` finds, in Prometheus's text format. What was not read is left out."""

@@ -1,6 +1,6 @@
 """Frozen values that all layers share: how to reach a host, and what its agent observed there."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,7 @@ MAX_OCCUPANTS = 4000
 """The most workers, and the most tasks, that one host may report."""
 Count = Annotated[float, Meta(ge=0, le=1e16)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+DEFAULT_WINDOW_S = 600.0
 
 
 class Login(Struct, frozen=True, kw_only=True):
@@ -229,8 +230,11 @@ class ObservedWorker(Occupant, frozen=True, kw_only=True):
     """When `count` was written, by the host's clock. Other output that followed it closely can make this later."""
     rss_mib: Amount | None = None
     """The host memory that its processes use. It is read along with `count`."""
-    first_count: Count | None = None
-    """The first value of its `progress` counter in this run."""
+    per_hour: Annotated[float, Meta(ge=0, le=1e30)] | None = None
+    """How fast the counter rose over the last `rate_span_s`."""
+    rate_span_s: Seconds | None = None
+    no_rate: Literal["unmatched", "no_log", "shared_log", "disk_full", "unsampled"] | None = None
+    """Why it has no rate, unless it is only too early to tell."""
     progress_problem: Problem | None = None
     """Why its `progress` counter could not be read."""
     recipe: str | None = None

@@ -312,7 +312,7 @@ class Keeper(TreeStopper):
             self.child, self.output, self.last_output_at = child, output, time.monotonic()
             os.set_blocking(output, False)
             process = procs.find(child)
-            run_log = [os.fstat(self.log.descriptor).st_ino, self.log.size]
+            run_log = [self.log.inode, self.log.size]
             if process and self.save(state="running", roots=[process.identity], ran_at=time.time(), run_log=run_log):
                 self.log.note(f"started, pid {child}")
                 if checks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import time
 
 from . import RequestError, marks, procs
@@ -15,6 +16,7 @@ from .logfile import NOTE, LogFile
 from .patterns import Pattern, PatternError
 from .records import remove, write_failure
 from .tail import run_output_tail
+from .timeline import Timeline, header_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,10 +70,15 @@ class Launcher:
             if previous and previous.keeper:
                 self._check_still_ended(name)
             record, command, log = self._prepare(spec)
-            prctl = ctypes.CDLL(None).prctl
+            libc = ctypes.CDLL(None)
+            prctl, malloc_trim = libc.prctl, getattr(libc, "malloc_trim", None)
 
             def keep() -> TreeStopper:
                 prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+                # A keeper imports nothing more, so it gives back the memory in which the loader holds the bytecode.
+                getattr(sys.meta_path[0], "codes", {}).clear()
+                if malloc_trim:
+                    malloc_trim(ctypes.c_ulong(0))
                 return Keeper(self.records, record, spec, command, log)
 
             try:
@@ -162,6 +169,9 @@ class Launcher:
             log = LogFile(path, rotate=not spec["log"], secrets=list(secrets.values()))
         except OSError as error:
             raise write_failure(path, error) from None
+        if self.records.kind == "workers":
+            header = header_for(launch, [gpu["index"] for gpu in spec["gpus"]])
+            log.timeline = Timeline(self.records.timeline_path(name), header)
         self._last_turn = turn = max(time.time(), self._last_turn + spec["stagger_s"] if spec["stagger_s"] else 0)
         copied = ("name", "pool", "gpus", "place", "vram_mib", "recipe", "revision", "stop_timeout_s")
         record: Json = {key: value for key, value in spec.items() if key in copied}

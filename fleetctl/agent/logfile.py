@@ -10,6 +10,10 @@ from . import procs
 from .mask import Masker
 from .records import write_atomically
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .timeline import Timeline
+
 ROTATE_BYTES = 20_000_000
 NOTE = "[fleetctl"
 
@@ -30,7 +34,9 @@ class LogFile:
         self._line_open = False
         os.makedirs(os.path.dirname(path), 0o700 if rotate else 0o777, exist_ok=True)
         self.descriptor = self._open()
-        self.size = os.fstat(self.descriptor).st_size
+        info = os.fstat(self.descriptor)
+        self.inode, self.size = info.st_ino, info.st_size
+        self.timeline: Timeline | None = None
 
     def _open(self) -> int:
         return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600 if self._rotate else 0o666)
@@ -42,9 +48,12 @@ class LogFile:
         try:
             self._renew(len(data))
             self._line_open = not data.endswith(b"\n")
-            self.size += os.write(self.descriptor, data)
+            written = os.write(self.descriptor, data)
         except OSError:
-            pass  # The disk is probably full. Drop the output and let the worker go on.
+            written = 0  # The disk is probably full. Drop the output and let the worker go on.
+        if self.timeline:
+            self.timeline.note_write(self.inode, self.size) if written == len(data) else self.timeline.note_loss()
+        self.size += written
 
     def _renew(self, adding: int) -> None:
         """Begin a new file if this one is full or has been deleted."""
@@ -60,10 +69,11 @@ class LogFile:
             os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         fresh = self._open()
         os.close(self.descriptor)
-        self.descriptor, self.size = fresh, os.fstat(fresh).st_size
+        info = os.fstat(fresh)
+        self.descriptor, self.inode, self.size = fresh, info.st_ino, info.st_size
         if self._rotate:
             start = file_starts(self.path).get(str(held.st_ino), 0)
-            starts = {held.st_ino: start, os.fstat(fresh).st_ino: start + held.st_size}
+            starts = {held.st_ino: start, self.inode: start + held.st_size}
             try:
                 write_atomically(self.path + ".starts", json.dumps(starts).encode())
             except OSError:

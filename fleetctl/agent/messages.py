@@ -47,6 +47,10 @@ class View(TypedDict):
 
     host: str
     pools: list[PoolDescription]
+    window_s: float
+    """The time over which rates are measured."""
+    may_mark: bool
+    """Whether a count may note the sizes of logs on the host, for later rates. A dry run may not."""
 
 
 class JobIdentity(TypedDict):

@@ -17,7 +17,7 @@ from . import RequestError, procs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from typing import TypeVar
 
     from .link import Link
@@ -57,10 +57,13 @@ class Pattern:
         found = self.apply(lambda regex: [index for index, text in enumerate(texts) if regex.search(text)], limit_s)
         return [texts[index] for index in found]
 
-    def apply(self, work: Callable[[re.Pattern[str]], Result], limit_s: float = LIMIT_S) -> Result:
+    def apply(
+        self, work: Callable[[re.Pattern[str]], Result], limit_s: float = LIMIT_S, keep: Iterable[int] = ()
+    ) -> Result:
         """Call `work` with the compiled pattern, and return its result, or raise PatternError.
 
-        It runs in a child, so its result must fit in JSON, and whatever else it changes in memory is lost.
+        It runs in a child, so its result must fit in JSON, and whatever else it changes in memory is lost. Of the open
+        files, it has only the descriptors in `keep`.
         """
 
         def attempt() -> dict[str, object]:
@@ -69,7 +72,7 @@ class Pattern:
             except re.error as error:
                 return {"error": error.msg}
 
-        line = self._failures < _MOST_FAILURES and _in_child(self._link, attempt, limit_s)
+        line = self._failures < _MOST_FAILURES and _in_child(self._link, attempt, limit_s, keep)
         if not line:
             self._failures += 1
             fix = "simplify the pattern: begin it with fixed text, and put no repeat inside another, as in (a+)+"
@@ -82,12 +85,12 @@ class Pattern:
         return result
 
 
-def _in_child(link: Link, work: Callable[[], object], limit_s: float) -> bytes | None:
+def _in_child(link: Link, work: Callable[[], object], limit_s: float, keep: Iterable[int]) -> bytes | None:
     """Return the result of `work` as JSON, or None if it did not finish."""
     reader, writer = os.pipe()
 
     def match() -> None:
-        procs.detach("fleetctl-match", [writer])
+        procs.detach("fleetctl-match", [writer, *keep])
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.setitimer(signal.ITIMER_PROF, limit_s)

@@ -1,33 +1,31 @@
-"""Read workers' `progress` counters from their logs. This is never done under the host lock."""
+"""Add the workers' `progress` counters and rates to a count. This is never done under the host lock."""
 
 from __future__ import annotations
 
-import os
 import re
 import time
 
 from . import resources
+from .counter import Counter
+from .log_history import LogHistory, departures
 from .patterns import Pattern, PatternError
-from .tail import read_range
+from .timeline import header_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
-    from .census import Census
+    from .census import Census, LocalOccupant
     from .link import Link
 
-_WINDOW_BYTES = 1 << 18
 _EXACT_MEMORY_S = 0.03
 """How long one count may spend on exact figures for memory, before it estimates the rest."""
-_NUMBER = re.compile(r"\s*([0-9][0-9,_]{0,24}(?:\.[0-9]+)?(?:[eE]\+?[0-9]{1,2})?) ?([kKMGBT]?)\s*")
-_REST_OF_NUMBER = re.compile(r"(?:,[0-9]{3})+(?![0-9])|(?:\.[0-9]+)?[kKMGT]\b")
-_MAY_GO_ON = re.compile(r"[0-9,._]*[kKMGBT]?\Z")
-_FACTORS = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 
 
 def add_counters(link: Link, census: Census) -> None:
-    """Add each running worker's counter to the count, or a problem that says why it is unknown."""
+    """Add each running worker's counter and rate to the count, or else why they are unknown."""
     _add_memory(census)
+    changes = _changes(census)
+    writers: dict[tuple[int, int], Json] = {}
     for pool in census.view["pools"]:
         if not pool["progress"]:
             continue
@@ -36,10 +34,51 @@ def add_counters(link: Link, census: Census) -> None:
             observed = worker.observed
             if observed["state"] != "running" or observed["pool"] != pool["name"]:
                 continue
+            log = LogHistory(census.records, worker)
             try:
-                observed.update(read_counter(worker.record, pattern))
+                observed.update(_measure(log, pattern, census.view["window_s"], _changed_s(worker, changes)))
+                if log.readable and not log.marked and census.view["may_mark"]:
+                    log.note_look()
             except PatternError as error:
                 observed["progress_problem"] = error.problem
+            finally:
+                log.close()
+            if log.readable:
+                first = writers.setdefault((log.latest_file.st_dev, log.latest_file.st_ino), observed)
+                for sharing in () if first is observed else (first, observed):
+                    sharing.update(per_hour=None, rate_span_s=None, no_rate="shared_log")
+
+
+def _measure(log: LogHistory, pattern: Pattern, window_s: float, changed_s: float | None) -> Json:
+    if log.dropping or not log.readable:
+        return {"no_rate": "disk_full" if log.dropping else "no_log"}
+    return pattern.apply(lambda regex: Counter(log, regex).measure(window_s, changed_s), keep=log.descriptors)
+
+
+def _place(worker: LocalOccupant) -> Json:
+    return header_for(worker.record["launch"], worker.observed["gpus"])
+
+
+def _changes(census: Census) -> list[tuple[Json, float]]:
+    """The workers that came or left, each with its GPUs, and how long ago that was."""
+    present = {name: worker for name, worker in census.workers.items() if worker.keeper or worker.pids}
+    changes = departures(census.records, set(present), census.view["window_s"], census.view["may_mark"])
+    for worker in present.values():
+        launched_at = worker.record.get("turn")
+        changes.append((_place(worker), time.time() - launched_at if launched_at else worker.observed["age_s"] or 0))
+    return changes
+
+
+def _changed_s(worker: LocalOccupant, changes: list[tuple[Json, float]]) -> float | None:
+    """How long ago another worker came to this one's GPUs or left them. Workers without GPUs share the host."""
+    own = _place(worker)
+    ages = (
+        age_s
+        for other, age_s in changes
+        if other.get("owner") != own["owner"] and age_s > 0
+        if other.get("gpus") == own["gpus"] or other.get("gpus", 0) & own["gpus"]
+    )
+    return min(ages, default=None)
 
 
 def _add_memory(census: Census) -> None:
@@ -48,46 +87,3 @@ def _add_memory(census: Census) -> None:
         pids = worker.pids - set((worker.keeper or ())[:1])
         processes = [census.table.processes[pid] for pid in pids]
         worker.observed["rss_mib"] = resources.resident_mib(processes, exact=time.monotonic() < deadline)
-
-
-def parse_count(text: str) -> float | None:
-    """Read a number such as `1200`, `1,200`, `1.20k` or `3M`."""
-    number = _NUMBER.fullmatch(text)
-    value = number and round(float(number[1].replace(",", "").replace("_", "")) * _FACTORS[number[2]], 6)
-    return value if value is not None and value <= 1e16 else None
-
-
-def _counts(regex: re.Pattern[str], data: bytes) -> list[float]:
-    text = data.replace(b"\r", b"\n").decode(errors="replace")
-    found = []
-    for match in regex.finditer(text):
-        # A pattern that ends in (\d+) means the whole of 1,200 or 1.20k.
-        rest = _REST_OF_NUMBER.match(text, match.end()) if match.end(1) == match.end() else None
-        value = parse_count((match[1] or "") + (rest[0] if rest else ""))
-        # A number at the very end may be only half written.
-        if value is not None and not _MAY_GO_ON.match(text, match.end(1)):
-            found.append(value)
-    return found
-
-
-def read_counter(record: Json, pattern: Pattern) -> Json:
-    """Return the counter's latest value in this run, and its first value if that is still in the log."""
-    try:
-        info = os.stat(record["log"] or "")
-    except OSError:
-        return {}
-    inode, start = record.get("run_log") or (None, 0)
-    whole = inode == info.st_ino and start <= info.st_size
-    start = start if whole else 0
-    begin = max(start, info.st_size - _WINDOW_BYTES)
-    ending = read_range(record["log"], begin, info.st_size - begin)
-    opening = None if begin == start else read_range(record["log"], start, _WINDOW_BYTES)
-
-    def count(regex: re.Pattern[str]) -> Json:
-        latest = _counts(regex, ending)
-        first = latest if opening is None else _counts(regex, opening)
-        if not latest:
-            return {}
-        return {"count": latest[-1], "counted_at": info.st_mtime, "first_count": first[0] if first and whole else None}
-
-    return pattern.apply(count)

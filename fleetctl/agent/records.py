@@ -67,6 +67,9 @@ class Records:
     def log_path(self, name: str) -> str:
         return f"{self.folder}/logs/{self.unique(name)}.log"
 
+    def timeline_path(self, name: str, kind: str = "marks") -> str:
+        return f"{self.folder}/timelines/{name}.{kind}"
+
     def unique(self, name: str) -> str:
         """Return a name for a log or lock file that cannot clash with that of another kind of record."""
         return name if self.kind == "workers" else f"{self.kind}+{name}"

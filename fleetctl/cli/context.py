@@ -42,6 +42,7 @@ def with_controller(work: Callable[["Controller"], Awaitable[T]], label: str | N
         async with Controller(load_inventory(), bar.update) as controller:
             if sys.stdin and sys.stdin.isatty():
                 controller.connections.ask_passphrase = bar.ask_passphrase
+            controller.window_s = current().window_s or controller.window_s
             current().loaded_inventory = controller.inventory.path
             with bar.shown():
                 return await work(controller)

@@ -18,6 +18,8 @@ class Invocation:
         self.loaded_inventory: Path | None = None
         """The path of the inventory that the command loaded."""
         self.as_json = False
+        self.window_s: float | None = None
+        """The time over which rates are measured, if the command takes --window."""
         self.streaming = False
         """The command prints a JSON document on each line, so no indented error document may follow."""
         self.starts_processes = False

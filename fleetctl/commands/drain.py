@@ -12,7 +12,6 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 from fleetctl.session.visit import Visit
-from fleetctl.telemetry.rates import sample_rates
 
 
 async def set_drained(controller: Controller, selection: Selection, drained: bool, dry_run: bool) -> Report:
@@ -35,4 +34,4 @@ async def set_drained(controller: Controller, selection: Selection, drained: boo
     async with open_session(controller, selection, dry_run, workers=False) as session:
         await fanout.on_each_host(session, change)
         recording.record_steps(session)
-    return report_of(session, sample_rates(session))
+    return report_of(session)

@@ -19,7 +19,6 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 from fleetctl.session.visit import Visit
-from fleetctl.telemetry.rates import sample_rates
 
 
 async def top_up(controller: Controller, selection: Selection, dry_run: bool) -> Report:
@@ -55,4 +54,4 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
             await recording.record_rebalance(session)
         else:
             recording.record_steps(session)
-    return report_of(session, sample_rates(session))
+    return report_of(session)

@@ -19,7 +19,7 @@ from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.telemetry.idle import gpu_is_idle
 from fleetctl.telemetry.notes import disk_notes, gpu_notes
-from fleetctl.telemetry.rates import Rates, progress_notes
+from fleetctl.telemetry.rates import progress_notes
 from fleetctl.telemetry.summary import summarise
 from fleetctl.text import some
 
@@ -27,7 +27,7 @@ Slots = dict[str, list[Slot]]
 """By pool."""
 
 
-def report_of(session: Session, rates: Rates | None = None) -> Report:
+def report_of(session: Session) -> Report:
     """Describe a finished pass. This changes nothing, here or on a host."""
     hosts, problems = [], list(session.problems)
     by_model: dict[tuple[str, str | None], list[tuple[Visit, Slot]]] = collections.defaultdict(list)
@@ -42,7 +42,7 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
         for pool, slot in ((pool, slot) for pool, found in slots.items() for slot in found):
             if slot.model or slot.wanted or slot.present:
                 by_model[pool, slot.model].append((visit, slot))
-        hosts.append(_host(session, visit, slots, rates or {}))
+        hosts.append(_host(session, visit, slots))
         problems += session.problems_of(visit)
     pools = list(session.pools)
     keys = sorted(by_model, key=lambda key: (pools.index(key[0]), key[1] or ""))
@@ -59,7 +59,7 @@ def report_of(session: Session, rates: Rates | None = None) -> Report:
             *disk_notes(session.visits),
             *notes_on_inventory(session),
         ),
-        summary=tuple(summarise(*key, by_model[key], rates or {}) for key in keys),
+        summary=tuple(summarise(*key, by_model[key]) for key in keys),
     )
 
 
@@ -118,14 +118,14 @@ def _billed_slots(session: Session, visit: Visit) -> Slots:
     return {name: [Slot(model=UNKNOWN, wanted=None)] for name in pools if name in (selection.pools or [name])}
 
 
-def _host(session: Session, visit: Visit, slots: Slots, rates: Rates) -> HostReport:
+def _host(session: Session, visit: Visit, slots: Slots) -> HostReport:
     host, snapshot = visit.host, visit.snapshot
     gpus = workers = tasks = None
     reason = visit.reason
     if snapshot:
         chosen = sorted(session.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
         goal = replace(session.goal(host), old_secrets=visit.old_secrets)
-        workers = tuple(_worker(goal, worker, rates.get((host.name, worker.name))) for worker in chosen)
+        workers = tuple(_worker(goal, worker) for worker in chosen)
         listed = sorted(session.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
         tasks = tuple(_task(task) for task in listed)
         reason = snapshot.gpus_problem.message if snapshot.gpus_problem else None
@@ -191,8 +191,8 @@ def _occupant(occupant: Occupant) -> Worker:
     )
 
 
-def _worker(goal: Goal, worker: ObservedWorker, rate: float | None) -> Worker:
-    outdated = is_outdated(worker, goal)
+def _worker(goal: Goal, worker: ObservedWorker) -> Worker:
+    outdated, rate = is_outdated(worker, goal), worker.per_hour
     return replace(_occupant(worker), adopted=worker.adopted, outdated=outdated, per_hour=rate and round(rate, 2))
 
 

@@ -16,7 +16,6 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.rounds import Rounds
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import Session, open_session
-from fleetctl.telemetry.rates import sample_rates
 
 LISTING_TTL_S = 60.0
 """How long a list of hosts is reused before a provider or a command is asked again."""
@@ -28,7 +27,7 @@ class Reading(NamedTuple):
 
 
 def _reading_of(session: Session) -> Reading:
-    report = report_of(session, sample_rates(session))
+    report = report_of(session)
     return Reading(report, measure(session, report))
 
 

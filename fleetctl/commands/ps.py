@@ -6,10 +6,10 @@ from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
-from fleetctl.telemetry.rates import sample_rates
 
 
-async def ps(controller: Controller, selection: Selection) -> Report:
+async def ps(controller: Controller, selection: Selection, window_s: float | None = None) -> Report:
     async with open_session(controller, selection) as session:
+        session.window_s = window_s or session.window_s
         await fanout.on_each_host(session, fanout.observe)
-    return report_of(session, sample_rates(session))
+    return report_of(session)

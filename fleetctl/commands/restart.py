@@ -17,7 +17,6 @@ from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
-from fleetctl.telemetry.rates import sample_rates
 
 
 async def restart(
@@ -49,7 +48,7 @@ async def restart(
             await _roll_out(rollout, pools & catalog.current.keys(), batch, rollback)
         catalog.remember_pass()
         recording.record_steps(session)
-    return report_of(session, sample_rates(session))
+    return report_of(session)
 
 
 def _is_due(part: HostRollout, worker: ObservedWorker) -> bool:

@@ -17,7 +17,6 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import Session, open_session
 from fleetctl.session.visit import Visit
-from fleetctl.telemetry.rates import sample_rates
 
 
 async def rollback(controller: Controller, selection: Selection, batch: int | None, dry_run: bool) -> Report:
@@ -33,7 +32,7 @@ async def rollback(controller: Controller, selection: Selection, batch: int | No
             await _roll_back(session, catalog, batch)
         catalog.remember_pass()
         recording.record_steps(session)
-    return report_of(session, sample_rates(session))
+    return report_of(session)
 
 
 async def _roll_back(session: Session, catalog: Catalog, batch: int | None) -> None:

@@ -14,7 +14,6 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 from fleetctl.session.visit import Visit
-from fleetctl.telemetry.rates import sample_rates
 
 
 async def stop(controller: Controller, selection: Selection, everything: bool, adopted: bool, dry_run: bool) -> Report:
@@ -38,4 +37,4 @@ async def stop(controller: Controller, selection: Selection, everything: bool, a
     async with open_session(controller, selection, dry_run) as session:
         await fanout.on_each_host(session, stop_on_host, changes=True)
         recording.record_steps(session)
-    return report_of(session, sample_rates(session))
+    return report_of(session)

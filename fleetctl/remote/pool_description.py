@@ -9,13 +9,14 @@ from fleetctl.inventory.expansion import split_variable
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.program import Program
 from fleetctl.inventory.template import fill
-from fleetctl.model import Host
+from fleetctl.model import DEFAULT_WINDOW_S, Host
 from fleetctl.remote.command_line import Invocation, read_command
 from fleetctl.remote.launch_spec import workdir_of
 
 
-def view_of(host: Host, pools: Iterable[Pool]) -> View:
-    return {"host": host.name, "pools": [_describe(pool, host) for pool in pools]}
+def view_of(host: Host, pools: Iterable[Pool], window_s: float = DEFAULT_WINDOW_S, may_mark: bool = False) -> View:
+    described = [_describe(pool, host) for pool in pools]
+    return {"host": host.name, "pools": described, "window_s": window_s, "may_mark": may_mark}
 
 
 def invocation_of(program: Program, host: Host) -> Invocation:

@@ -7,6 +7,7 @@ from fleetctl import inventory as inventories
 from fleetctl.clock import SYSTEM_CLOCK, Clock
 from fleetctl.errors import FleetError
 from fleetctl.inventory.schema import Inventory
+from fleetctl.model import DEFAULT_WINDOW_S
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
 from fleetctl.sources import Addresses, Listing, list_hosts
@@ -29,6 +30,8 @@ class Controller:
         self.connections = connections or Connections()
         self.listing_ttl_s = 0.0
         """How long a listing is reused. `ps --watch` sets this, so as not to ask a provider at every refresh."""
+        self.window_s = DEFAULT_WINDOW_S
+        """The time over which the hosts measure rates."""
         self.addresses: Addresses = {}
         self.bad_edit: Problem | None = None
         """Why the inventory could not be read again, if it could not."""

@@ -35,6 +35,7 @@ class Session:
         self.secrets = secrets
         self.selection = selection
         self.dry_run = dry_run
+        self.window_s = controller.window_s
         self.problems = [*filter(None, [controller.bad_edit]), *listing.problems]
         """The problems that belong to no one host."""
         self.visits: list[Visit] = []

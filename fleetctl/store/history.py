@@ -1,11 +1,11 @@
-"""The journal, `journal.sqlite`: events, the last pass, conditions, unsent notifications and samples of progress.
+"""The journal, `journal.sqlite`: events, the last pass, conditions and unsent notifications.
 
 The hosts hold the truth about workers. Deleting the journal loses their history, and nothing else.
 """
 
 import contextlib
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,9 +16,8 @@ from fleetctl.store import sqlite
 MAX_EVENTS = 20_000
 MAX_MESSAGE_CHARACTERS = 500
 MAX_UNSENT = 500
-SAMPLE_EVERY_S = 60.0
-SAMPLES_KEPT_S = 3600.0
 
+# Only release 0.1.0 uses the table `samples`. It stays, so that the two can share a journal.
 _VERSION_1 = """
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
@@ -96,19 +95,6 @@ class Journal:
 
     def sent(self, numbers: Iterable[int]) -> None:
         self._database.executemany("DELETE FROM unsent WHERE id = ?", [(number,) for number in numbers])
-
-    def sample(self, counts: Mapping[str, float], now: float) -> dict[str, tuple[float, float]]:
-        """Store these counts, and return the age in seconds and the count of each run's oldest sample."""
-        database = self._database
-        database.execute("DELETE FROM samples WHERE at < ? OR at > ?", (now - SAMPLES_KEPT_S, now))
-        oldest = {
-            run: (now - at, n)
-            for run, at, n in database.execute("SELECT run, min(at), count FROM samples GROUP BY run")
-        }
-        newest = dict(database.execute("SELECT run, max(at) FROM samples GROUP BY run").fetchall())
-        due = [(run, now, count) for run, count in counts.items() if now - newest.get(run, 0) >= SAMPLE_EVERY_S]
-        database.executemany("REPLACE INTO samples VALUES (?, ?, ?)", due)
-        return oldest
 
 
 @contextlib.contextmanager

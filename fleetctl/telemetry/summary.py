@@ -6,10 +6,9 @@ from fleetctl.plan.slots import Slot
 from fleetctl.report import Summary
 from fleetctl.session.visit import Visit
 from fleetctl.telemetry.prices import price_of_slot
-from fleetctl.telemetry.rates import Rates
 
 
-def summarise(pool: str, model: str | None, slots: Sequence[tuple[Visit, Slot]], rates: Rates) -> Summary:
+def summarise(pool: str, model: str | None, slots: Sequence[tuple[Visit, Slot]]) -> Summary:
     running = [[(visit.host.name, w.name) for w in slot.workers if w.running] for visit, slot in slots]
     started = sum(
         step.action == "start" and bool(step.ok) and (step.pool, step.gpus) == (pool, slot.gpus)
@@ -18,7 +17,7 @@ def summarise(pool: str, model: str | None, slots: Sequence[tuple[Visit, Slot]],
     )
     prices = [price_of_slot(visit.host, visit.snapshot, slot) for visit, slot in slots]
     targets = [slot.wanted for _, slot in slots if slot.wanted is not None]
-    slot_rates = [[rates.get(worker) for worker in workers] for workers in running]
+    slot_rates = [[worker.per_hour for worker in slot.workers if worker.running] for _, slot in slots]
     known = [rate for found in slot_rates for rate in found if rate is not None]
     # Work per dollar counts only the GPUs on which every worker's rate is known, so idle ones do not lower it.
     priced = [

@@ -56,6 +56,16 @@ def test_old_workers_are_left_running_and_their_keepers_obey(lab, ctl, old):
     assert (worker["state"], worker["restarts"], host.keepers()["nc-048a"]) == ("running", 1, keepers["nc-048a"])
 
 
+def test_an_old_worker_has_a_rate_at_the_first_look(lab, ctl, old):
+    host = lab.add()
+    ctl.write(host, encode=pool("--every 0.05", per_gpu=1, progress=r"processed (\d+)"))
+    old("top-up")
+    until(lambda: "processed 40 " in host.state("logs/*.log")[0].read_text())
+    report = ctl.json("ps")
+    assert 0 < report["summary"][0]["per_hour"] <= 3600 / 0.05 * 1.5 and report["notes"] == []
+    assert [path.name for path in host.state("timelines/*")] == ["nc-048a.looks"]
+
+
 def test_half_a_job_is_finished_and_no_task_runs_twice(lab, ctl, old):
     host = lab.add(gpus=scenario.GPUS)
     scenario.write_project(ctl, host, notify=None)

@@ -1,11 +1,20 @@
 """Rates and the load of hosts, measured on real workers."""
 
-from fleetctl import inventory
+import pytest
+
+from fleetctl import Fleet, UsageError, inventory
 from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 from tests.driver import pool
+from tests.lab import until
+
+PROGRESS = r"processed (\d+)"
+
+
+def rates(report):
+    return {worker["name"]: worker["per_hour"] for worker in report["hosts"][0]["workers"]}
 
 
 async def test_a_count_has_the_counter_its_time_and_the_room_on_the_host(lab, ctl):
@@ -20,3 +29,49 @@ async def test_a_count_has_the_counter_its_time_and_the_room_on_the_host(lab, ct
     assert worker.count == 1250 and worker.launched_at - 1 < worker.counted_at <= snapshot.clock_s
     assert 2 < worker.rss_mib < 50
     assert 0 < snapshot.cores <= int(host.run("nproc")) and 0 < snapshot.free_memory_mib < snapshot.total_memory_mib
+
+
+async def test_a_stalled_workers_rate_falls_to_zero_and_a_new_pattern_applies_to_the_past(lab, ctl):
+    host = lab.add()
+    keys = pool(command="seq -f 'done %g' 50001 50100; sleep 1000", per_gpu=1)
+    ctl.write(host, encode=keys | {"progress": r"pid (\d+)"})
+    assert ctl.json("top-up")["notes"] == []
+    report = ctl.json("ps")
+    assert rates(report) == {"nc-048a": None} and "matches no number" in report["notes"][0]
+
+    ctl.write(host, encode=keys | {"progress": r"done (\d+)"})
+    until(lambda: rates(ctl.json("ps", "--window", "2s")) == {"nc-048a": 0})
+    async with Fleet() as fleet:
+        (worker,) = (await fleet.ps(window=3600)).hosts[0].workers
+        assert 0.5 < worker.per_hour / 3600 * worker.age_s / 99 < 1.5
+        assert (await fleet.ps(window="2s")).summary[0].per_hour == 0
+        with pytest.raises(UsageError, match="not a duration"):
+            await fleet.ps(window=-1)
+    assert "at least 1s" in ctl("ps", "--window", "0.1", status=2).stderr
+    (timeline,) = host.state("timelines/*")
+    assert b"done" not in timeline.read_bytes()
+
+
+def test_adopted_workers_get_the_best_rate_that_their_logs_allow(lab, ctl):
+    host = lab.add()
+    host.run("seq -f 'processed %g' 1 100000 >/tmp/shared")
+    for letter, log in zip("abcd", ("/tmp/own", "/dev/null", ">/tmp/shared", ">/tmp/shared"), strict=True):
+        host.by_hand(f"python3 -u worker.py --worker-id nc-048{letter} --every 0.05", log=log)
+    ctl.write(host, encode=pool(per_gpu=4, progress=PROGRESS))
+    until(lambda: "processed 30 " in host.path("/tmp/own").read_text())
+    report = ctl.json("top-up", "--dry-run")
+    assert [name for name, rate in rates(report).items() if rate] == ["nc-048a"]
+    assert "nc-048b: in the pool encode, the output goes to no file" in report["notes"][0]
+    assert "nc-048c, nc-048d: in the pool encode, several workers write to one log" in report["notes"][1]
+    assert host.state("timelines/*") == []
+
+
+def test_on_a_full_disk_the_rate_is_unknown_and_then_returns(lab, ctl):
+    host = lab.add(late="mount -t tmpfs -o size=1m tmpfs /root")
+    ctl.write(host, encode=pool("--every 0.005", per_gpu=1, progress=PROGRESS))
+    ctl("top-up")
+    host.run("cat /dev/zero >/root/filler || true")
+    report = until(lambda: (found := ctl.json("ps"))["notes"] and found)
+    assert rates(report) == {"nc-048a": None} and "free some space" in report["notes"][0]
+    host.run("rm /root/filler")
+    assert until(lambda: rates(ctl.json("ps"))["nc-048a"]) <= 3600 / 0.005 * 1.5

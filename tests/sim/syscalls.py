@@ -245,6 +245,11 @@ class Os:
         _end(number).write(bytes(data))
         return len(data)
 
+    def pwrite(number, data, offset):
+        file = _end(number)
+        file.offset = offset
+        file.write(data)
+
     def close(number):
         kernel.current.check()
         if number not in kernel.current.descriptors:

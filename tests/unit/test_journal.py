@@ -8,10 +8,8 @@ import pytest
 
 from fleetctl import FleetError, files
 from fleetctl.events import notifications
-from fleetctl.model import ObservedWorker
 from fleetctl.store import history
 from fleetctl.store.history import Event
-from fleetctl.telemetry.rates import rate_per_hour
 
 
 def event(message):
@@ -37,26 +35,6 @@ def test_a_newer_or_damaged_journal_is_refused_and_left_alone():
         with pytest.raises(FleetError, match=words), history.opened():
             pass
         assert path.read_bytes() == content
-
-
-def test_samples_give_the_oldest_count_of_the_last_hour():
-    with history.opened() as journal:
-        found = [journal.sample({"run": count}, 10_000 + at) for at, count in ((0, 1), (30, 2), (100, 3), (3650, 4))]
-    assert found == [{}, {"run": (30, 1)}, {"run": (100, 1)}, {"run": (3550, 3)}]
-
-
-@pytest.mark.parametrize(
-    ("facts", "earlier", "rate"),
-    [
-        ({"count": 110, "first_count": 100, "age_s": 600}, (60, 109), 60),
-        ({"count": 110, "first_count": 0, "age_s": 7200}, (1800, 100), 20),
-        ({"count": 110, "age_s": 7200}, None, None),
-        ({"count": 5, "age_s": 7200}, (1800, 100), None),
-    ],
-    ids=["a young run's average", "an old run's last hour", "no second point", "a counter that went back"],
-)
-def test_rates(facts, earlier, rate):
-    assert rate_per_hour(ObservedWorker(name="w", pool="p", state="running", **facts), earlier) == rate
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from fleetctl.cli.invocation import Names
 @click.command(epilog=SELECTORS)
 @options.selecting
 @click.option("--every", type=Duration(), help="Go on, with a pass this often. The inventory is read again each time.")
+@options.window_option
 @options.changing
 def rebalance(selectors: Names, pool: Names, gpu: Names, every: float | None, dry_run: bool, quiet: bool) -> int:
     """Bring every GPU to its target, up or down. For a timer.

@@ -28,6 +28,7 @@ class _Endpoint(click.ParamType):  # type: ignore[type-arg]  # Generic only in n
     "--listen", type=_Endpoint(), metavar="[ADDRESS:]PORT", help="Serve /metrics. The default address is 127.0.0.1."
 )
 @click.option("--every", type=Duration(), default="10s", show_default=True, help="How often --listen reads the fleet.")
+@options.window_option
 @options.quiet_option
 @options.json_option
 def metrics(

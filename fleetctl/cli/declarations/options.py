@@ -22,6 +22,12 @@ def _note_json(context: click.Context, _: click.Parameter, as_json: bool) -> Non
     context.ensure_object(Invocation).as_json = as_json
 
 
+def _note_window(context: click.Context, _: click.Parameter, window_s: float | None) -> None:
+    if window_s is not None and window_s < 1:
+        raise click.BadParameter("a rate needs at least 1s")
+    context.ensure_object(Invocation).window_s = window_s
+
+
 def _note_dry_run(context: click.Context, _: click.Parameter, dry_run: bool) -> bool:
     context.ensure_object(Invocation).starts_processes = not dry_run and context.info_name in _STARTS_PROCESSES
     return dry_run
@@ -72,6 +78,13 @@ json_option = click.option(
 )
 dry_run_option = click.option(
     "--dry-run", is_flag=True, callback=_note_dry_run, help="Show what would be done, and change nothing."
+)
+window_option = click.option(
+    "--window",
+    type=Duration(),
+    expose_value=False,
+    callback=_note_window,
+    help="Measure rates over this long. Default: 10m.",
 )
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only changes and problems.")
 hosts_argument = click.argument("selectors", nargs=-1, metavar="[HOST]...", shell_complete=_completer("hosts"))

@@ -12,6 +12,7 @@ from fleetctl.cli.invocation import Names
 @click.option("-l/-s", "--long/--short", default=None, help="A row a worker, or a row a host. Default: by size.")
 @click.option("-w", "--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
 @click.option("--every", type=Duration(), default="2s", show_default=True, help="How often --watch looks.")
+@options.window_option
 @options.quiet_option
 @options.json_option
 def ps(selectors: Names, pool: Names, gpu: Names, long: bool | None, watch: bool, every: float, quiet: bool) -> int:

@@ -14,6 +14,7 @@ batch_option = click.option(
 
 @click.command("top-up", epilog=SELECTORS)
 @options.selecting
+@options.window_option
 @options.changing
 def top_up(selectors: Names, pool: Names, gpu: Names, dry_run: bool, quiet: bool) -> int:
     """Start workers until every GPU has its target.
