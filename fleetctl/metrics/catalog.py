@@ -24,6 +24,13 @@ class Metric(enum.Enum):
     HOST_UP = _HOST, "1 if the host was read, and 0 if that failed."
     HOST_DRAINED = _HOST, "1 if the host is drained."
     HOST_USD_PER_HOUR = _HOST, "The host's price, whether or not it is up."
+    HOST_UNITS_PER_SECOND = ("host", "pool"), "The rate of the pool's workers on the host."
+    HOST_UNITS_PER_USD = ("host", "pool"), "The pool's units of work on the host for a dollar."
+    HOST_LIMITED = ("host", "by"), "1 for what holds the host's work back."
+    HOST_CPU_CORES = _HOST, "The cores that the host or its container may use."
+    HOST_CPU_USED_CORES = _HOST, "The cores that are in use."
+    HOST_MEMORY_TOTAL_BYTES = _HOST, "The memory that the host or its container may use."
+    HOST_MEMORY_USED_BYTES = _HOST, "The host's memory that is in use, without inactive cache."
     TASKS = ("host", "job_name", "state"), "Tasks that run on the host, or whose results wait there."
 
     GPU_USABLE = _GPU, "0 if the GPU is faulty, or its mode or permissions allow no work."
@@ -31,6 +38,8 @@ class Metric(enum.Enum):
     GPU_MEMORY_TOTAL_BYTES = _GPU, "The GPU's memory."
     GPU_MEMORY_USED_BYTES = _GPU, "The GPU's memory that is in use, by anyone."
     GPU_UTILIZATION_RATIO = _GPU, "How busy the GPU is, from 0 to 1."
+    GPU_POWER_WATTS = _GPU, "The power that the GPU draws."
+    GPU_TEMPERATURE_CELSIUS = _GPU, "The GPU's temperature."
 
     WORKER_RUNNING = _WORKER, "1 if the worker is starting or running."
     WORKER_OUTDATED = _WORKER, "1 if the worker's pool or secrets have changed since it started."

@@ -24,7 +24,7 @@ def measure(session: Session, report: Report) -> Samples:
             samples.add(
                 Metric.HOST_USD_PER_HOUR, (host.name,), None if host.name in listed_twice else host.usd_per_hour
             )
-            _host(samples, host)
+            measure_host(samples, host)
     # Without the whole listing, nothing could say how many hosts a total lacks.
     if not session.listing.problems:
         _pools(samples, session, report)
@@ -39,11 +39,22 @@ def _per_second(per_hour: float | None) -> float | None:
     return None if per_hour is None else per_hour / 3600
 
 
-def _host(samples: Samples, host: HostReport) -> None:
+def measure_host(samples: Samples, host: HostReport) -> None:
     labels = (host.name,)
     # A host that is only listed has neither answered nor failed yet.
     samples.set(Metric.HOST_UP, labels, None if host.state == "listed" else host.state == "up")
     samples.set(Metric.HOST_DRAINED, labels, host.drained)
+    if host.limit:
+        samples.set(Metric.HOST_LIMITED, (host.name, host.limit), 1)
+    if host.cpu:
+        samples.set(Metric.HOST_CPU_CORES, labels, host.cpu.cores)
+        samples.set(Metric.HOST_CPU_USED_CORES, labels, host.cpu.used)
+    if host.memory:
+        samples.set(Metric.HOST_MEMORY_TOTAL_BYTES, labels, _bytes(host.memory.total_mib))
+        samples.set(Metric.HOST_MEMORY_USED_BYTES, labels, _bytes(host.memory.used_mib))
+    for rate in host.rates or ():
+        samples.set(Metric.HOST_UNITS_PER_SECOND, (host.name, rate.pool), _per_second(rate.per_hour))
+        samples.set(Metric.HOST_UNITS_PER_USD, (host.name, rate.pool), rate.per_usd)
     for gpu in host.gpus or ():
         _gpu(samples, host, gpu)
     for worker in host.workers or ():
@@ -59,6 +70,8 @@ def _gpu(samples: Samples, host: HostReport, gpu: Gpu) -> None:
     samples.set(Metric.GPU_MEMORY_TOTAL_BYTES, labels, _bytes(gpu.total_mib))
     samples.set(Metric.GPU_MEMORY_USED_BYTES, labels, _bytes(gpu.used_mib))
     samples.set(Metric.GPU_UTILIZATION_RATIO, labels, None if gpu.util is None else gpu.util / 100)
+    samples.set(Metric.GPU_POWER_WATTS, labels, gpu.power_w)
+    samples.set(Metric.GPU_TEMPERATURE_CELSIUS, labels, gpu.temp_c)
 
 
 def _worker(samples: Samples, host: HostReport, worker: Worker) -> None:
