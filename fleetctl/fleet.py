@@ -87,9 +87,12 @@ class Fleet:
         """GPUs and workers as they are now. Rates are over the last `window`, in seconds or as text such as `5m`."""
         return await ps(self._controller, Selection(selectors, pool, gpu), _window_s(window))
 
-    async def metrics(self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None) -> str:
+    async def metrics(
+        self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, window: float | str = "10m"
+    ) -> str:
         """What `ps` finds, in Prometheus's text format. What was not read is left out."""
-        return (await metrics(self._controller, Selection(selectors, pool, gpu))).samples.to_text()
+        reading = await metrics(self._controller, Selection(selectors, pool, gpu), _window_s(window))
+        return reading.samples.to_text()
 
     async def top_up(
         self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, dry_run: bool = False

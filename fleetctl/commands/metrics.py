@@ -31,8 +31,9 @@ def _reading_of(session: Session) -> Reading:
     return Reading(report, measure(session, report))
 
 
-async def metrics(controller: Controller, selection: Selection) -> Reading:
+async def metrics(controller: Controller, selection: Selection, window_s: float | None = None) -> Reading:
     async with open_session(controller, selection) as session:
+        session.window_s = window_s or session.window_s
         await fanout.on_each_host(session, fanout.observe)
     return _reading_of(session)
 

@@ -68,6 +68,16 @@ def test_the_metrics_say_what_runs_on_the_hosts(lab, ctl):
     assert {"name": "fleetctl_host_up", "labels": {"host": "nc-048"}, "value": 1} in ctl.json("metrics")["metrics"]
 
 
+async def test_rates_are_over_the_window(lab, ctl):
+    burst = "for n in 1 2 3 4 5 6; do echo done $n; sleep 0.3; done; exec sleep 1000"
+    ctl.write(lab.add(), encode=pool(command=burst, per_gpu=1, progress=r"done (\d+)"))
+    ctl("top-up")
+    Exporter(ctl, "--window", "1s").until(lambda page: page("worker_units_per_second") == [0])
+    async with Fleet() as fleet:
+        assert Page(await fleet.metrics(window=1))("worker_units_per_second") == [0]
+        assert Page(await fleet.metrics())("worker_units_per_second")[0] > 0
+
+
 async def test_what_was_not_read_is_left_out(lab, ctl, dead_port):
     good, broken = lab.add(gpus=[('NVIDIA odd "name" \\ é', 1000), RTX_4090]), lab.add("nc-049")
     good.set_card(1, health="lost")
