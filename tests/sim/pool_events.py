@@ -16,6 +16,9 @@ class PoolEvents:
         for name, pool in self._project.pools.items():
             pool["settle"] = SETTLE_S
             pool |= {"ready": programs.READY} if chance.random() < 0.5 else {}
+            if "ready" in pool:
+                # One host then has revisions of its own, and must still obey what the others have found out.
+                pool["overrides"] = [{"hosts": [f"*{next(iter(world.hosts))}"], "env": {"SITE": "first"}}]
             if chance.random() < 0.85:
                 releases.give_files(name, [f"{name}.py"])
 

@@ -4,9 +4,10 @@ import pytest
 
 from fleetctl import UsageError
 from fleetctl.model import Host, Snapshot
+from fleetctl.plan.placement import find_placements
 from fleetctl.plan.pools import Goal, plan
 from tests.unit.test_inventory import load
-from tests.unit.test_plan import brief, make_gpu
+from tests.unit.test_plan import brief, make_gpu, make_worker
 
 HOST = Host(name="n1", tags=("eu",))
 
@@ -85,3 +86,11 @@ def test_a_wrong_override_is_refused_with_its_line(own, overrides, said):
     with pytest.raises(UsageError) as caught:
         pool_with(overrides, own)
     assert said in caught.value.message and "inventory.yaml:5:" in caught.value.message and caught.value.fix
+
+
+@pytest.mark.parametrize(("name", "tasks"), [("n1", 0), ("n2", 1)])
+def test_a_task_leaves_room_for_the_memory_that_a_hosts_workers_will_take(name, tasks):
+    pool = "{command: x, per_gpu: 1, vram: 2 GiB, overrides: [{hosts: n1, vram: 20 GiB}]}"
+    loaded = load(f"hosts: [n1, n2]\npools: {{p: {pool}}}\njobs: {{j: {{command: y, vram: 10 GiB}}}}\n")
+    host, snapshot = Host(name=name), Snapshot(gpus=(make_gpu(),), workers=(make_worker("a", age_s=1),))
+    assert len(find_placements(loaded.jobs[0], "j", host, snapshot, loaded.vram_by_pool(host), 1).free) == tasks
