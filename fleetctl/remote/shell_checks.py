@@ -48,6 +48,7 @@ PRELUDE = re.sub(r"\n *", " ", _FUNCTIONS).lstrip()
 """The functions that a checked script calls. They share its first line, so that no line's number changes."""
 
 _MAX_BYTES = 60_000  # Linux allows an argument 128 KiB, and one argument holds both `activate` and the command.
+_CLOSER = re.compile(r"(?:[ \t]|\\\n)*[a-z}]")
 _GREPS = {"grep", "egrep", "fgrep", "zgrep"}
 # These do no work of their own. `wait` and `kill` are missing because a script that uses them has seen to its jobs.
 _IDLE = {":", "[", "alias", "break", "cd", "continue", "declare", "disown", "echo", "exit", "export", "false", "hash"}
@@ -106,6 +107,8 @@ class _Writer:
         self._text, self._key, self._first_number = text, key, first_number
         self._strict = self._stops = stops
         self._judges_stages = True
+        self._failing = {"false"}
+        """The commands that always fail, with the script's own functions such as `die`."""
         self._insertions: list[tuple[int, str]] = []
 
     def result(self) -> str:
@@ -136,20 +139,25 @@ class _Writer:
         # What stands before `||` is being tested, unless all that the script does about a failure is to exit with one.
         alternatives = [index for index, pipeline in enumerate(pipelines) if pipeline.operator == "||"]
         tested = alternatives[-1] + 1 if alternatives else 0
-        gives_up = alternatives == [len(pipelines) - 2] and _exits_with_failure(pipelines[-1].stages[0])
+        gives_up = bool(alternatives) and alternatives[0] == tested - 1 and self._fails(pipelines[tested:])
         endings = ""
         for index, pipeline in enumerate(pipelines):
             is_test = pipeline.negated or (pipeline.operator is not None and self._is_test(pipeline.stages[-1]))
-            if is_test and pipeline.operator and place.judged and place.judged_outside and not alternatives:
+            as_condition = is_test and pipeline.operator and place.judged and place.judged_outside and not alternatives
+            if as_condition:
                 self._insert(pipeline.start, "if ")
-                self._insert(pipeline.end, "; then :")
-                endings += "; fi"
-            if is_test or not place.judged or (index < tested and not (gives_up and len(pipeline.stages) > 1)):
+            excused = not place.judged or (index < tested and not (gives_up and len(pipeline.stages) > 1))
+            if excused or (is_test and not self._only_filters(pipeline)):
                 for stage in pipeline.stages:
                     self._inside(stage, _Place(judged=False, watched=place.watched))
             else:
-                self._pipeline(pipeline, place, alone=len(pipelines) == 1, may_stop=index >= tested)
-        self._insert(statement.end, endings)
+                here = replace(place, piped=True, judged_outside=False) if is_test else place
+                self._pipeline(pipeline, here, alone=len(pipelines) == 1, may_stop=index >= tested)
+            if as_condition:
+                self._insert(pipeline.end, "; then :")
+                endings += "; fi"
+        # In `do (make) done`, the `done` needs a separator once a check stands before it.
+        self._insert(statement.end, endings + ";" * bool(_CLOSER.match(self._text, statement.end)))
 
     def _pipeline(self, pipeline: Pipeline, place: _Place, alone: bool, may_stop: bool) -> None:
         stages, first = pipeline.stages, pipeline.stages[0]
@@ -194,13 +202,17 @@ class _Writer:
         rules = (rules[:-1] if self._judges_stages else "") + (rules[-1] if place.piped else "x")
         call, resume = f'_fleetctl_check {self._number(pipeline)} {rules} -{options} "$_"', '_fleetctl_resume "$_"'
         check = f"{{ {call}; }} 2>/dev/null || exit; {_quietly(resume)}" if "s" in options else _quietly(call, resume)
-        if len(stages) > 1 and "PIPESTATUS" in self._text[pipeline.end :] and not (pipeline.operator or place.final):
+        if len(stages) > 1 and "PIPESTATUS" in self._text:
+            # This sets `$?` back to the shell's own too, so after a failure it is done only if PIPESTATUS decides.
+            decides = "PIPESTATUS" in self._text[pipeline.end :] and not (pipeline.operator or place.final)
             replay = " | ".join(f'_fleetctl_return "${{_fleetctl_stages[{n}]}}"' for n in range(len(stages)))
-            check += f"; {{ {replay}; }} 2>/dev/null"
+            check += f"{';' if decides else ' &&'} {{ {replay}; }} 2>/dev/null"
         return check
 
     def _inside(self, command: Command, place: _Place, forks: bool = False) -> None:
         options = self._stops, self._judges_stages
+        if command.defines and self._fails([command.defines[1]]):
+            self._failing.add(command.defines[0])
         for condition in command.conditions:
             self.script(condition, _Place(judged=False, watched=place.watched))
         for body in command.bodies:
@@ -220,6 +232,24 @@ class _Writer:
     def _is_test(self, command: Command) -> bool:
         finds_command = command.words[:2] in (["command", "-v"], ["command", "-V"])
         return command.kind == "expression" or finds_command or _program(command) in {"[", "test", *_GREPS}
+
+    def _only_filters(self, pipeline: Pipeline) -> bool:
+        """Whether it ends in a `grep` that tidies the output, as in `python train.py | grep -v Warning && ...`."""
+        last = pipeline.stages[-1]
+        options = " ".join(word for word in last.words if word.startswith("-"))
+        tidies = re.search(r"(?<!\S)(-[a-zA-Z]*v|--invert-match|--line-buffered)", options)
+        # Such a grep stops reading at its first match, and the stages before it may fail for that reason alone.
+        leaves = re.search(r"(?<!\S)(-[a-zA-Z]*[qlm]|--quiet|--silent|--max-count)", options)
+        leaves = leaves or re.search(r"(?<!2)> */dev/null", self._source(last))
+        return len(pipeline.stages) > 1 and not pipeline.negated and bool(tidies) and not leaves
+
+    def _fails(self, pipelines: list[Pipeline]) -> bool:
+        """Whether these end with a failure on purpose, as `exit 1` and `{ echo failed && exit 1; }` do."""
+        command = pipelines[-1].stages[-1]
+        if command.bodies and command.bodies[-1] and command.kind in ("compound", "subshell"):
+            return self._fails(command.bodies[-1][-1].pipelines)
+        name = command.words[0] if command.words else None
+        return name in self._failing or (name == "exit" and command.words[1:] != ["0"])
 
     def _does_work(self, statement: Statement) -> bool:
         if "PIPESTATUS" in self._source(statement):
@@ -255,12 +285,6 @@ def _program(command: Command) -> str | None:
     if words[:1] in (["stdbuf"], ["env"]):
         words = [word for word in words[1:] if not word.startswith("-")] or words
     return os.path.basename(words[0].lstrip("\\")) if words else None
-
-
-def _exits_with_failure(command: Command) -> bool:
-    if command.kind == "compound" and command.bodies and command.bodies[-1]:
-        return _exits_with_failure(command.bodies[-1][-1].pipelines[0].stages[0])
-    return command.words[:1] == ["exit"] and command.words[1:] != ["0"]
 
 
 def _has_jobs(script: Script) -> bool:

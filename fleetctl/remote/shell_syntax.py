@@ -26,6 +26,8 @@ class Command:
     bodies: list["Script"] = field(default_factory=list)
     body_end: int = 0
     """Where a compound command ends, without its redirections."""
+    defines: tuple[str, "Pipeline"] | None = None
+    """A function's name and body."""
 
 
 @dataclass
@@ -112,7 +114,9 @@ class _Reader:
         if header := _FUNCTION.match(self.text, self.at):
             self.at = header.end()
             self._skip_lines()
-            return Command("function", command.start, self._command().end)
+            body = self._command()
+            name = header[0].replace("(", " ").replace(")", " ").split()[-1]
+            return Command("function", command.start, body.end, defines=(name, Pipeline(body.start, False, [body])))
         if self._take("(("):
             command.kind = "expression"
             self._skip_to(")")
