@@ -18,6 +18,7 @@ from . import procs
 from .census import occupant_from_record, record_and_keeper
 from .environment import host_path
 from .records import Records, remove, write_failure
+from .setup_edits import SetupEdits
 from .transfer import differs, file_digest
 
 TYPE_CHECKING = False
@@ -126,12 +127,22 @@ class Leases:
         """Find the leased files that do not have the right content. This may take long, so it needs no lock."""
         lease, folder = self._held[request["owner"]], host_path(request["folder"])
         overwritten = self._overwritten(lease.file_set)
+        setup_edits = SetupEdits(self._link, request["setup_name"], request["setup_revision"])
+        stood = setup_edits.stand([])
+        if overwritten:
+            setup_edits.void()  # What it built may have been built again since, from the other files.
         remove(self._overwritten_path(lease.file_set))
+        by_setup: dict[int, str] = {}
         others = {name: self._overwritten(name) for name in self._file_sets.names() if name != lease.file_set}
         found: FileDifferences = {"displaced": [], "changed": [], "kept": [], "stamps": [], "project_inode": None}
         for index, file in enumerate(request["files"]):
             path = f"{folder}/{file['name']}"
             stamp = _stamp(path)
+            if stood and json.dumps(path) not in overwritten and setup_edits.include(path):
+                if differs(self._link, path, file):
+                    by_setup[index] = path
+                lease.stamps[path] = stamp
+                continue
             if stamp and (lease.stamps.get(path) == stamp or not differs(self._link, path, file)):
                 lease.stamps[path] = stamp
                 continue
@@ -143,6 +154,11 @@ class Leases:
             if os.path.isfile(path) and (not displaced or self._changed_since_sent(path, others)):
                 found["kept"].append(index)
                 lease.to_keep.add(path)
+        if found["stamps"] and not lease.known:
+            setup_edits.void()
+        if not setup_edits.stand([f"{folder}/{request['files'][index]['name']}" for index in found["displaced"]]):
+            found["displaced"] += by_setup
+            found["stamps"] += filter(None, map(_stamp, by_setup.values()))
         if os.path.exists(f"{folder}/{request['inventory_name']}"):
             found["project_inode"] = os.stat(folder).st_ino
         return found

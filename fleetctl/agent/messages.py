@@ -204,6 +204,8 @@ class Drain(TypedDict):
 
 
 class SetUp(TypedDict):
+    files: list[FileFacts]
+    """Those that were shipped for it."""
     spec: LaunchSpec
     wait_s: float
 
@@ -301,6 +303,8 @@ class LeaseFiles(TypedDict):
     folder: str | None
     files: list[FileFacts]
     inventory_name: str
+    setup_name: str
+    setup_revision: str | None
 
 
 class FileConflict(TypedDict):
@@ -399,13 +403,14 @@ class PoolFiles(TypedDict):
     folder: str | None
     files: list[FileFacts]
     project: Project
+    setup_revision: str | None
+    dry_run: bool
 
 
 class Restore(PoolFiles):
     modes: list[int]
     undone: list[str]
     """Revisions whose files must go, even if they were good once."""
-    dry_run: bool
 
 
 class Restored(TypedDict):

@@ -1,7 +1,7 @@
 """Keep the files that a pool's revision is about to overwrite, and put them back.
 
 One record lists every path that a pool has written, with the contents that fleetctl wrote there. Putting back changes
-a file only while it holds one of those, so it never overwrites what a person has edited.
+a file only while it holds one of those or what the setup made of it, so it never overwrites a person's edit.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import stat
 from . import RequestError, pool_history
 from .environment import host_path
 from .records import Records, remove, write_failure
+from .setup_edits import SetupEdits
 from .transfer import CHUNK_BYTES, Receiver, differs, file_digest, read_chunks
 
 TYPE_CHECKING = False
@@ -48,6 +49,7 @@ class Workdir:
         self._request = request
         self._folder = host_path(request["folder"])
         self._records = Records("overwritten")
+        self._setup_edits = SetupEdits(link, request["pool"], request["setup_revision"])
         project = request["project"]
         # Over NFS the device number differs from one machine to the next, but the inode does not.
         self._is_project = (
@@ -66,8 +68,20 @@ class Workdir:
         return self._is_project and name not in self._request["project"]["outside"]
 
     def _differing(self) -> list[int]:
+        """The positions of the files to replace. Those that the setup edited stay, unless it is to run again."""
         files = self._request["files"]
-        return [index for index, file in enumerate(files) if differs(self._link, self._path(file["name"]), file)]
+        paths = {index: self._path(file["name"]) for index, file in enumerate(files)}
+        differing = [index for index, file in enumerate(files) if differs(self._link, paths[index], file)]
+        edited = [index for index in differing if self._setup_edits.include(paths[index])]
+        entries = self._read_entries() if edited else {}
+        # Another pass may have sent its own files while the setup ran.
+        by_setup = {index for index in edited if not self._was_written(paths[index], entries)}
+        others = [index for index in differing if index not in by_setup]
+        return others if self._setup_edits.stand([paths[index] for index in others]) else differing
+
+    def _was_written(self, path: str, entries: Json) -> bool:
+        present = found_at(self._link, path)
+        return present is not None and present["digest"] in entries.get(path, {}).get("written", ())
 
     def _read_entries(self) -> Json:
         record = self._records.load(self._records.path("files"), "paths")
@@ -76,6 +90,8 @@ class Workdir:
     def stage(self) -> list[int]:
         """Keep the files that differ from the revision's, and return their positions, so that they can be sent."""
         positions = self._differing()
+        if self._request["dry_run"]:
+            return positions
         wanted = {self._request["files"][i]["name"]: self._request["files"][i]["digest"] for i in positions}
         for name in filter(self._is_source, wanted):
             raise RequestError("files", f"{name} has changed since the command began", "run the command again")
@@ -146,7 +162,7 @@ class Workdir:
             file, path = files[index], self._path(files[index]["name"])
             present = found_at(self._link, path)
             ours = present is None or present["digest"] in [file["digest"], *entries.get(path, {}).get("written", ())]
-            if self._is_source(file["name"]) or not ours:
+            if self._is_source(file["name"]) or not (ours or self._setup_edits.include(path)):
                 result["edited"].append(index)
                 continue
             announced[path] = file["digest"]
@@ -159,7 +175,8 @@ class Workdir:
         for path, entry in entries.items():
             if entry["pool"] == request["pool"] and entry["revision"] not in good and path not in listed:
                 present, before = found_at(self._link, path), entry["before"]
-                ours = present is not None and present != before and present["digest"] in entry["written"]
+                ours = present is not None and present["digest"] in entry["written"]
+                ours = present != before and (ours or self._setup_edits.include(path))
                 if ours and (before is None or self._has_kept(before["digest"])):
                     writes[path] = before
                     announced.update({path: before["digest"]} if before else {})

@@ -129,15 +129,18 @@ class Requests:
     # Setups.
 
     def do_is_set_up(self, request: messages.SetUp) -> bool:
-        from .setups import is_done
+        from .setups import is_done, remember_edits
 
-        return is_done(request["spec"])
+        remember_edits(self.link, request["spec"], request["files"])
+        return is_done(self.link, request["spec"])
 
     def do_set_up(self, request: messages.SetUp) -> messages.SetupResult:
-        from .setups import ensure, make_folder
+        from .setups import ensure, make_folder, remember_edits
 
         make_folder(request["spec"]["workdir"])
-        return ensure(self.link, self.locks, request["spec"], request["wait_s"])
+        result = ensure(self.link, self.locks, request["spec"], request["wait_s"])
+        remember_edits(self.link, request["spec"], request["files"])
+        return result
 
     # Jobs.
 

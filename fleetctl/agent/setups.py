@@ -10,18 +10,22 @@ from .environment import host_path
 from .launch import Launcher
 from .procs import ProcessTable
 from .records import Records, write_failure
+from .setup_edits import SetupEdits
 from .tail import run_output_tail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .link import Link
     from .locks import Locks
-    from .messages import LaunchSpec, SetupResult
+    from .messages import FileFacts, LaunchSpec, SetupResult
 
 
-def is_done(spec: LaunchSpec) -> bool:
-    record = Records("setups").read(spec["name"])
-    return record is not None and record["state"] == "finished" and record["revision"] == spec["revision"]
+def is_done(link: Link, spec: LaunchSpec) -> bool:
+    return SetupEdits(link, spec["name"], spec["revision"]).is_done()
+
+
+def remember_edits(link: Link, spec: LaunchSpec, files: list[FileFacts]) -> None:
+    SetupEdits(link, spec["name"], spec["revision"]).remember(host_path(spec["workdir"]), files)
 
 
 def make_folder(workdir: str | None) -> None:
@@ -39,7 +43,7 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupRe
         same = record is not None and record["revision"] == spec["revision"]
         if record and keeper:
             awaited = record["launch"] if same else None
-        elif record and same and (record["state"] == "finished" or record["launch"] == awaited):
+        elif record and same and (record["launch"] == awaited or is_done(link, spec)):
             log = run_output_tail(record["log"], record["log_start"])
             return {
                 "state": "finished" if record["state"] == "finished" else "failed",
@@ -57,7 +61,7 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupRe
                 launcher.stop({"name": name, "intent": "vacate", "stop_timeout_s": 5})
                 continue
             try:
-                awaited = launcher.start(spec, unless=lambda: is_done(spec))["launch"]
+                awaited = launcher.start(spec, unless=lambda: is_done(link, spec))["launch"]
             except RequestError as error:
                 if error.problem["code"] != "name_taken":
                     raise

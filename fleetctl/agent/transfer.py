@@ -67,6 +67,7 @@ class Receiver:
                 if file_digest(self._draft, lambda: self._link.pause(0)) != chunk["digest"]:
                     self.discard()
                     raise RequestError("files", f"{chunk['name']} changed while it was being sent", "try again")
+                _outdate_bytecode(path, self._draft)
                 self._note_write(path, chunk["digest"])
                 os.replace(self._draft, path)
                 self._draft = None
@@ -79,6 +80,14 @@ class Receiver:
         if self._draft:
             remove(self._draft)
         self._draft = None
+
+
+def _outdate_bytecode(path: str, draft: str) -> None:
+    """Python knows a module by its size and the second of its mtime, so a new version must have a later second."""
+    if path.endswith(".py") and os.path.isfile(path):
+        old, new = (int(os.stat(name).st_mtime) for name in (path, draft))
+        if 0 <= old - new < 60:
+            os.utime(draft, (old + 1, old + 1))
 
 
 def list_files(link: Link, pattern: str) -> list[tuple[str, FoundFile]]:

@@ -17,7 +17,7 @@ from fleetctl.jobs.revisions import changed_files
 from fleetctl.model import LocalFile
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.copy import facts_of
-from fleetctl.remote.launch_spec import workdir_of
+from fleetctl.remote.launch_spec import setup_revision, workdir_of
 from fleetctl.remote.prepare import WHOLE_SETUP_S
 from fleetctl.remote.replies import Leased
 from fleetctl.report import Problem
@@ -90,6 +90,8 @@ async def _lease(
         folder=workdir_of(job, here.host),
         files=facts_of(files),
         inventory_name=session.inventory.path.name,
+        setup_name=job.name,
+        setup_revision=setup_revision(job, here.host, files),
     )
     reply = await agent.lease_files(request)
     here.leased = reply.conflict is None

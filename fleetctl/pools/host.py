@@ -19,7 +19,7 @@ from fleetctl.pools.earlier import find_earlier, secure_running
 from fleetctl.pools.revision import Revision
 from fleetctl.remote import copy
 from fleetctl.remote.client import AgentClient
-from fleetctl.remote.launch_spec import workdir_of
+from fleetctl.remote.launch_spec import setup_revision, workdir_of
 from fleetctl.remote.replies import Outcome
 from fleetctl.report import Problem, Step
 from fleetctl.session.session import Session
@@ -193,15 +193,14 @@ class HostPools:
                 "inode": os.stat(folder).st_ino,
                 "outside": [file.name for file in sources if file.path != f"{folder}/{file.name}"],
             },
+            "setup_revision": setup_revision(pool, self.visit.host, files),
+            "dry_run": self.session.dry_run,
         }
 
     async def _copy(self, agent: AgentClient, revision: Revision) -> None:
         request = self._describe(revision.pool, revision.name, revision.files)
-        if self.session.dry_run:
-            positions = await agent.compare(request["folder"], request["files"])
-        else:
-            await self.secure(agent, promote=False)
-            positions = await agent.stage(request)
+        await self.secure(agent, promote=False)
+        positions = await agent.stage(request)
         if stale := [file for index, file in enumerate(revision.files) if index in positions]:
             self.wrote_files = True
             if not self.session.dry_run:
@@ -229,8 +228,12 @@ class HostPools:
             revision.pool if revision else self.session.pools[pool], revision.name if revision else None, files
         )
         undone, modes = sorted(self.avoided(pool)), [file.mode for file in files]
-        result = await agent.restore({**request, "modes": modes, "undone": undone, "dry_run": dry_run})
+        result = await agent.restore({**request, "modes": modes, "undone": undone})
+        # The inventory's revision may have the same content.
+        current = self.catalog.current.get(pool)
+        at_hand = {file.digest: file.path for file in current.files} if current else {}
         missing = [file for index, file in enumerate(files) if index in result.missing]
+        missing = [replace(file, path=file.path or at_hand.get(file.digest, "")) for file in missing]
         sendable = [file for file in missing if file.path]
         if not dry_run:
             await copy.send(agent, request["folder"], sendable)

@@ -140,11 +140,15 @@ class AgentClient:
 
     # Setups.
 
-    async def is_set_up(self, spec: messages.LaunchSpec) -> bool:
-        return await self._channel.call("is_set_up", bool, **messages.SetUp(spec=spec, wait_s=0))
+    async def is_set_up(self, spec: messages.LaunchSpec, files: list[messages.FileFacts]) -> bool:
+        return await self._channel.call(
+            "is_set_up", bool, _hashing_s(files), **messages.SetUp(spec=spec, files=files, wait_s=0)
+        )
 
-    async def set_up(self, spec: messages.LaunchSpec, wait_s: float) -> replies.SetupResult:
-        request = messages.SetUp(spec=spec, wait_s=wait_s)
+    async def set_up(
+        self, spec: messages.LaunchSpec, files: list[messages.FileFacts], wait_s: float
+    ) -> replies.SetupResult:
+        request = messages.SetUp(spec=spec, files=files, wait_s=wait_s)
         return await self._channel.call("set_up", replies.SetupResult, wait_s, **request)
 
     # Jobs.

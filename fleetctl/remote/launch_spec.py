@@ -175,3 +175,7 @@ def setup_spec(program: Program, host: Host, files: Sequence[LocalFile]) -> Laun
         "revision": digest(script, command["workdir"], [(file.name, file.digest) for file in files]),
         "timeout_s": SETUP_TIMEOUT_S,
     }
+
+
+def setup_revision(program: Program, host: Host, files: Sequence[LocalFile]) -> str | None:
+    return setup_spec(program, host, files)["revision"] if program.setup else None

@@ -48,16 +48,16 @@ class Preparer:
         self, program: Program, files: Sequence[LocalFile], wait_s: float, file_set: str | None = None
     ) -> Problem | None:
         """Run the setup unless it has succeeded with these files. A job's `file_set` stays in use while it runs."""
-        spec = setup_spec(program, self._host, files)
+        spec, facts = setup_spec(program, self._host, files), copy.facts_of(files)
         spec["extra"] |= {"file_set": file_set} if file_set else {}
-        if await self._agent.is_set_up(spec):
+        if await self._agent.is_set_up(spec, facts):
             if not self._dry_run:
                 self._agent.make_folder(spec["workdir"])
             return None
         result = SetupResult("finished")
         if not self._dry_run:
             spec["secrets"] = await self._secrets.get(program.secrets)
-            result = await self._agent.set_up(spec, wait_s)
+            result = await self._agent.set_up(spec, facts, wait_s)
         if result.state == "running":
             fix = "it goes on by itself, and a later pass will start the workers"
             return Problem("setup_running", f"the setup of {program.name} is still running", fix=fix)

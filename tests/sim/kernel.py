@@ -63,6 +63,7 @@ class Inode:
 
     def __init__(self, number, data=b""):
         self.st_ino, self.data, self.st_mtime, self.locker = number, data, Time.time(), None
+        self.st_ctime = self.st_mtime
 
     @property
     def st_size(self):
@@ -84,6 +85,7 @@ class OpenFile(End):
             raise OSError(28, "No space left on device")
         self.offset = start + len(data)
         self.inode.data, self.inode.st_mtime = old[:start] + data + old[self.offset :], Time.time()
+        self.inode.st_ctime = Time.time()
         self.machine.observer.wrote(current, self.inode.data)
 
     def release(self):

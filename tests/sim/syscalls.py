@@ -213,6 +213,9 @@ class Os:
         folder, _, name = target.rpartition("/")
         machine.files[target] = machine.folders[folder][name] = inode
 
+    def utime(path, times):
+        _content(path).st_mtime = times[1]
+
     def unlink(path):
         kernel.current.step()
         _remove(path)
