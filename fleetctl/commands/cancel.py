@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from fleetctl.errors import FleetError
-from fleetctl.jobs import entries, preview, reporting
+from fleetctl.jobs import arrivals, entries, preview, reporting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon, LastCancel
 from fleetctl.jobs.board import Board
@@ -30,13 +30,15 @@ async def cancel(controller: Controller, name: str, params: Mapping[str, str], d
     inventory, job = controller.inventory, None
     try:
         async with JobControl(controller, dry_run, _STORE_WAIT_S) as control:
-            asked = entries.one(inventory, control.store, name, params)
+            arriving = arrivals.entries(inventory.path)
+            asked = entries.one(inventory, control.store, name, params, arriving)
+            stored = asked is not None and asked not in arriving
             resolved = ResolvedJob.of_entry(inventory, asked) if asked else ResolvedJob(inventory, name, params)
             job = ActiveJob(resolved, asked or entries.new(resolved), Board([]))
             if not dry_run:
                 LastCancel(inventory.path, job.label).change()
             job = control.job_to_cancel(resolved)
-            return await (_preview(control, job) if dry_run else _cancel(controller, control, job, asked is not None))
+            return await (_preview(control, job) if dry_run else _cancel(controller, control, job, stored))
     except StoreError as error:
         if dry_run:
             raise

@@ -55,6 +55,7 @@ async def retry(
             if not ours:
                 message = f"the controller of {label} does not answer, and may be suspended; it has this request"
                 raise FleetError("job_running", message, "let that process go on, or end it and run this again")
+            control.withdraw_on_error(number)
         await control.answer_earlier_requests(present, before=number)
         job = control.stored_job(label)
         assert job

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fleetctl.errors import FleetError
 from fleetctl.inventory.notes import notes_on_exclusions
 from fleetctl.inventory.rows import Row
-from fleetctl.jobs import entries, preview, reporting, revisions
+from fleetctl.jobs import arrivals, entries, preview, reporting, revisions
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import LastCancel
 from fleetctl.jobs.board import UNDER_WAY, Board
@@ -32,6 +32,8 @@ async def run(
             name, params = known.name, known.params
         resolved = ResolvedJob(controller.inventory, name, params)
         last_cancel = LastCancel(controller.inventory.path, resolved.label)
+        if not dry_run:
+            control.enter_context(arrivals.announced(controller.inventory.path, entries.new(resolved)))
         earlier = entries.labelled(control.store, resolved.label) if resolved.range_texts() and not fresh else None
         stored = control.store.tasks(earlier) if earlier else []
         definition, label, rows = resolved.job, resolved.label, resolved.rows(stored)

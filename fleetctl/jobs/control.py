@@ -96,6 +96,16 @@ class JobControl(contextlib.AsyncExitStack):
                 await requests.carry_out_retry(scheduler.session, job, request)
                 self.store.save(job.entry, job.board.take_changes(), answered=number)
 
+    def withdraw_on_error(self, number: int) -> None:
+        """If this command ends in an error, its request must not take effect at some later `run`."""
+
+        def withdraw(_kind: object, error: BaseException | None, _traceback: object) -> None:
+            if isinstance(error, Exception):
+                with contextlib.suppress(sqlite.StoreError):
+                    self.store.answer(number)
+
+        self.push(withdraw)
+
     def job_to_cancel(self, resolved: ResolvedJob) -> ActiveJob:
         """A job that was not run from here can be cancelled too, for when its own controller is gone."""
         job = self.stored_job(resolved.label) or ActiveJob(resolved, entries.new(resolved), Board([]))

@@ -30,16 +30,21 @@ def labelled(store: JobStore, label: str) -> JobEntry | None:
     return next((entry for entry in store.jobs() if entry.label == label), None)
 
 
-def matching(inventory: Inventory, store: JobStore, name: str, params: Mapping[str, str]) -> list[JobEntry]:
-    """The stored jobs with this name. It is no error to find none, if the inventory has such a job."""
-    entries = [e for e in store.jobs() if name in (e.label, e.name) and params.items() <= e.params.items()]
+def matching(
+    inventory: Inventory, store: JobStore, name: str, params: Mapping[str, str], arriving: Sequence[JobEntry] = ()
+) -> list[JobEntry]:
+    """The stored or `arriving` jobs with this name. It is no error to find none, if the inventory has such a job."""
+    known = {entry.label: entry for entry in (*arriving, *store.jobs())}
+    entries = [e for e in known.values() if name in (e.label, e.name) and params.items() <= e.params.items()]
     if not entries:
         job_named(inventory, name)
     return entries
 
 
-def one(inventory: Inventory, store: JobStore, name: str, params: Mapping[str, str]) -> JobEntry | None:
-    entries = matching(inventory, store, name, params)
+def one(
+    inventory: Inventory, store: JobStore, name: str, params: Mapping[str, str], arriving: Sequence[JobEntry] = ()
+) -> JobEntry | None:
+    entries = matching(inventory, store, name, params, arriving)
     entries = [entry for entry in entries if entry.label == name and not params] or entries
     if len(entries) > 1:
         labels = some([entry.label for entry in entries])

@@ -1,6 +1,7 @@
 """The revisions and verdicts that a pass knows of, from the inventory, the controller's store and the hosts."""
 
 import asyncio
+import math
 from collections.abc import Collection
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from fleetctl.store.pools import PoolStore, Remembered, StoredRevision
 
 _KEPT_GOOD = 4
 _OTHER_HOSTS_WAIT_S = 2.0
-"""How long a host that knows nothing about a revision waits to hear from the others whether it is rejected."""
+"""How long a pass waits, for all pools together, to hear from other hosts whether a new revision is rejected."""
 
 
 class Catalog:
@@ -30,6 +31,7 @@ class Catalog:
         self._trees: dict[str, str | None] = {}
         self._hearing: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._on_hosts: dict[tuple[str, str], tuple[Revision, Revision]] = {}
+        self._hearing_ends = math.inf
         found = session.pool_files
         self.current = {
             name: Revision(session.pools[name], found.files[name], found.revisions[name]) for name in found.files
@@ -115,8 +117,8 @@ class Catalog:
             return key in session.proven or any(subject in self.verdicts(pool) for subject in asked)
 
         async def listen() -> None:
-            deadline = session.clock.monotonic() + _OTHER_HOSTS_WAIT_S
-            while not is_known() and session.clock.monotonic() < deadline:
+            self._hearing_ends = min(self._hearing_ends, session.clock.monotonic() + _OTHER_HOSTS_WAIT_S)
+            while not is_known() and session.clock.monotonic() < self._hearing_ends:
                 if all(visit.state != "listed" for visit in session.visits):
                     return
                 await asyncio.sleep(0.005)

@@ -226,3 +226,34 @@ def test_a_retry_that_was_left_for_a_dead_controller_covers_what_it_never_saw_fa
         store.add_request("j", Request())
     ctl("run", "j")
     assert began(host) == ["0", "0"]
+
+
+def test_a_cancel_by_name_finds_a_first_run_with_parameters(lab, ctl):
+    host = lab.add()
+    ctl.write(host, ssh={"timeout": 60}, jobs={"j": {"command": f": {{tag}}; {GATED}", "params": {"tag": "x"}}})
+    run, let_in = held_up_run(ctl, host, "tag=a")
+    cancel = ctl.start("cancel", "j")
+    until(waiting_requests)
+    let_in()
+    assert (cancel.wait(), run.wait(30)) == (0, 1)
+    assert task_states(ctl.json("jobs")) == ["cancelled"] and began(host) == []
+
+    run, let_in = held_up_run(ctl, host, "tag=b")
+    assert "several parameters" in ctl("cancel", "j", status=2).stderr
+    run.kill()
+    run.wait()
+    let_in()
+    ctl("cancel", "j")
+
+
+def test_a_retry_that_ends_in_an_error_leaves_no_request_behind(lab, ctl):
+    host = lab.add()
+    ctl.write(host, jobs={"j": {"command": "false"}})
+    ctl("run", "j", status=1)
+    ctl.write(host, jobs={"j": {"command": "touch ran", "secrets": ["TOKEN"]}})
+    with files.held("job", ctl.folder / "inventory.yaml", "j"):
+        retry = ctl.start("retry", "j")
+        until(waiting_requests)
+    assert retry.wait() == 1 and "TOKEN" in retry.output()
+    assert waiting_requests() == 0
+    assert "changed" in ctl("run", "j", env={"TOKEN": "FAKE-SECRET"}, status=2).stderr
