@@ -3,7 +3,7 @@ import os
 import resource
 import sys
 
-from bench import jobs, memory, pools, revisions
+from bench import curves, jobs, memory, pools, revisions
 from tests.lab import unavailable
 
 PARTS = {
@@ -16,6 +16,7 @@ PARTS = {
     "refill": lambda: jobs.refill(options.rounds),
     "tasks": jobs.growth,
     "memory": memory.largest_inputs,
+    "curves": curves.compare,
     "freeze": lambda: revisions.freezing(options.rounds),
 }
 

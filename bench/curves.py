@@ -117,8 +117,9 @@ def score(method, seeds):
 
 def compare(seeds=range(2000)):
     print(f"\n{len(seeds):,} curves\n")
-    print(f"| Method | Within 5 % | {' | '.join(FAMILIES)} | Within 10 % | Windows | Workers / needed | Crashing choices |")
-    print("| --- " * (6 + len(FAMILIES)) + "|")
+    columns = ("Method", "Within 5 %", *FAMILIES, "Within 10 %", "Windows", "Workers / needed", "Crashing choices")
+    print(f"| {' | '.join(columns)} |")
+    print("| --- " * len(columns) + "|")
     for method in (tune, try_every_count, fill_the_memory):
         found = score(method, seeds)
         shares = (f"{share * 100:.1f} %" for share in (found.within_5, *found.by_family.values(), found.within_10))

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
         Step,
         Summary,
         Task,
+        Trial,
+        TuneGroup,
+        TuneReport,
         Worker,
     )
 
@@ -50,6 +53,9 @@ __all__ = [
     "Step",
     "Summary",
     "Task",
+    "Trial",
+    "TuneGroup",
+    "TuneReport",
     "UsageError",
     "Worker",
 ]

@@ -65,7 +65,7 @@ def decode(data: bytes, origin: str) -> str:
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """Read a file that a person wrote. If it was pasted with a Markdown code fence around it, remove the fence."""
-    data = _read_bytes(path, limit)
+    data = read_bytes(path, limit)
     if data.startswith(_OFFICE_SIGNATURES):
         raise FleetError("file", f"{path} is a workbook or a document, not text", "save it as CSV or plain text")
     return unfenced(decode(data, str(path)))
@@ -79,10 +79,10 @@ def unfenced(text: str) -> str:
 
 def read_generated(path: Path) -> str:
     """Read a text file that a program wrote."""
-    return decode(_read_bytes(path, MAX_FILE_BYTES), str(path))
+    return decode(read_bytes(path, MAX_FILE_BYTES), str(path))
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -95,12 +95,18 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 
 def write_private(path: Path, text: str) -> None:
     """Replace a file atomically, readable by its owner alone."""
+    write_atomically(path, text.encode(), 0o600)
+
+
+def write_atomically(path: Path, data: bytes, mode: int) -> None:
+    """Replace a file, or the one that a link leads to."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-            file.write(text)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Self
 
 from fleetctl import inventory as inventories
+from fleetctl.commands import tune as tuning
 from fleetctl.commands.cancel import cancel
 from fleetctl.commands.drain import set_drained
 from fleetctl.commands.fill import rebalance, top_up
@@ -23,7 +24,7 @@ from fleetctl.commands.stop import stop
 from fleetctl.errors import UsageError
 from fleetctl.inventory.values import parse_duration_s
 from fleetctl.jobs.progress import Hooks
-from fleetctl.report import JobsReport, LogLine, Problem, Report
+from fleetctl.report import JobsReport, LogLine, Problem, Report, TuneReport
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import OneOrMore, Selection
 from fleetctl.text import encodable
@@ -155,6 +156,20 @@ class Fleet:
     ) -> Report:
         """Roll out each pool's previous good revision, and reject the present one. It edits no local file."""
         return await rollback(self._controller, Selection(selectors, pool, gpu), batch, dry_run)
+
+    async def tune(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        window_s: float = 60,
+        max: int = 16,
+        apply: bool = False,
+        dry_run: bool = False,
+    ) -> TuneReport:
+        """Find the best count for each GPU model by trial, without asking. If cancelled, it restores the counts."""
+        selection = Selection(selectors, pool, gpu)
+        return await tuning.tune(self._controller, selection, window_s, max, apply, dry_run, tuning.Hooks())
 
     async def drain(self, *hosts: str, dry_run: bool = False) -> Report:
         """Start nothing new on these hosts, from any controller. What runs there goes on."""

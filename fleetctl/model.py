@@ -321,6 +321,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     drained: bool = False
     notes: Notes = ()
     """Sentences about processes that may be workers, and are not counted."""
+    tuning: Short | None = None
+    """The token of the `tune` that holds a lease on the host."""
     uncounted: dict[str, Problem] = {}
     """The pools whose `adopt` pattern gave no answer, and why. They may have more workers than are listed."""
     no_workdir: tuple[str, ...] = ()

@@ -204,6 +204,36 @@ class JobsReport(_Document, frozen=True, kw_only=True):
     jobs: tuple[JobReport, ...] = ()
 
 
+class Trial(Struct, frozen=True, kw_only=True):
+    per_gpu: int
+    per_hour: float
+    """The total on one GPU. It is 0 for a count that failed."""
+    failed: bool
+
+
+class TuneGroup(Struct, frozen=True, kw_only=True):
+    """One pool on hosts that are alike. The model is None for a `per_host` pool."""
+
+    pool: str
+    model: str | None
+    hosts: tuple[str, ...]
+    tried_on: tuple[str, ...]
+    before: int
+    best: int | None = None
+    gain: float | None = None
+    """0.39 is 39 % more work than at `before`."""
+    usd_saved_per_hour: float | None = None
+    """On all the group's hosts, for the same work."""
+    reason: str
+    trials: tuple[Trial, ...] = ()
+
+
+class TuneReport(_Document, frozen=True, kw_only=True):
+    groups: tuple[TuneGroup, ...] = ()
+    applied: bool = False
+    """New counts were written into the inventory."""
+
+
 class LogLine(Struct, frozen=True):
     host: str
     worker: str

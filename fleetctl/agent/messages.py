@@ -199,6 +199,11 @@ class Applied(TypedDict):
     snapshot: dict[str, Any]
 
 
+class SetTuning(TypedDict):
+    token: str
+    held: bool
+
+
 class Drain(TypedDict):
     drained: bool
 

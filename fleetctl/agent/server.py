@@ -105,6 +105,12 @@ class Server(Requests):
             raise write_failure(path, error) from None
         self.unlock()
 
+    def do_set_tuning(self, request: messages.SetTuning) -> None:
+        from .tuning import set_lease
+
+        set_lease(request["token"], request["held"])
+        self.unlock()
+
     def do_start_tasks(self, request: messages.StartTasks) -> dict[str, messages.Problem | None]:
         from .tasks import start
 

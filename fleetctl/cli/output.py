@@ -16,9 +16,9 @@ from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.lazy import LazySequence, batches
-from fleetctl.report import JobsReport, Problem, Report
+from fleetctl.report import JobsReport, Problem, Report, TuneReport
 
-R = TypeVar("R", Report, JobsReport)
+R = TypeVar("R", Report, JobsReport, TuneReport)
 
 
 def _print_json(document: Any) -> None:
@@ -79,8 +79,8 @@ def print_report(
 
 
 def print_failure(problem: Problem) -> None:
-    """Print the JSON document of a command that failed outright. It has the fields of both Report and JobsReport."""
-    _print_json(Report(ok=False, errors=(problem,)).to_dict() | {"jobs": []})
+    """Print the JSON document of a command that failed outright. It has the lists of every kind of report."""
+    _print_json(Report(ok=False, errors=(problem,)).to_dict() | {"jobs": [], "groups": []})
 
 
 def discard_output() -> None:

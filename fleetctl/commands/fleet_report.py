@@ -53,7 +53,7 @@ def report_of(session: Session) -> Report:
         hosts=tuple(hosts),
         notes=(
             *_unmatched_pools(session),
-            *_shell_notes(session),
+            *_host_notes(session),
             *progress_notes(session),
             *gpu_notes(session.visits),
             *disk_notes(session.visits),
@@ -94,12 +94,14 @@ def _rejected(session: Session) -> Iterator[tuple[str, str]]:
                 yield name, revision
 
 
-def _shell_notes(session: Session) -> list[str]:
-    """What the shells of setups and workers reported. A note that many have in common is given once."""
+def _host_notes(session: Session) -> list[str]:
+    """What the hosts, and the shells of setups and workers, reported. A note that many have in common is given once."""
     sources: dict[str, list[str]] = collections.defaultdict(list)
     for visit in session.visits:
         for note in dict.fromkeys([*visit.notes, *(visit.snapshot.notes if visit.snapshot else ())]):
             sources[note].append(visit.host.name)
+        if visit.snapshot and visit.snapshot.tuning:
+            sources["`tune` is trying counts of workers here, and will restore them."].append(visit.host.name)
         for worker in session.selection.workers(visit.host, visit.snapshot) if visit.snapshot else ():
             for note in worker.notes:
                 sources[f"In the pool {worker.pool}, {note}."].append(worker.name)

@@ -22,12 +22,13 @@ from fleetctl.demo import rig
 _PR_SET_CHILD_SUBREAPER = 36
 _RIG = Path(rig.__file__).parent
 _RENTALS = (
-    ("nc-048", "NVIDIA GeForce RTX 4090", 24564, 2, 0.71),
-    ("nc-049", "NVIDIA GeForce RTX 3090", 24576, 1, 0.19),
-    ("nc-050", "NVIDIA L40S", 46068, 1, 0.62),
-    ("nc-051", "NVIDIA RTX A6000", 49140, 1, 0.45),
+    ("nc-048", "NVIDIA GeForce RTX 4090", 24564, 2, 0.71, "100 190 270 345 400 350 300 250"),
+    ("nc-049", "NVIDIA GeForce RTX 3090", 24576, 1, 0.19, "110 200 170 145 120 100"),
+    ("nc-050", "NVIDIA L40S", 46068, 1, 0.62, "140 260 370 365 360 355"),
+    ("nc-051", "NVIDIA RTX A6000", 49140, 1, 0.45, "90 175 255 330 290 260 230"),
 )
-_WORKER = "python3 worker.py --worker-id {worker} --every 1 --say DATABASE_URL"
+"""Each has a name, a GPU model, its memory, a count of GPUs, a price, and one GPU's rate with 1, 2, 3... workers."""
+_WORKER = "python3 worker.py --worker-id {worker} --every 0.1 --say DATABASE_URL"
 SHOWN_INVENTORY = f"""\
 sources:
   - {{type: vast, label: "*neucodec*", name_from: 'nc-\\d+'}}
@@ -38,9 +39,10 @@ pools:
     per_gpu: {{RTX 4090: 4, RTX 3090: 3, L40S: 4, RTX A6000: 5, default: 3}}
     vram: 3 GiB
     secrets: [DATABASE_URL]
+    progress: 'processed (\\d+) shards'
 """
 _REST_OF_INVENTORY = """\
-    settle: 1s
+    settle: 0.5s
     container_env: false
 
 jobs:
@@ -120,12 +122,13 @@ class DemoFleet:
         }
 
     async def _start_host(
-        self, name: str, model: str, mib: int, gpus: int, price: float, key: asyncssh.SSHKey
+        self, name: str, model: str, mib: int, gpus: int, price: float, curve: str, key: asyncssh.SSHKey
     ) -> dict[str, object]:
         home = self.folder / "hosts" / name
         for part in ("app", "gpus/claims"):
             (home / part).mkdir(parents=True)
         (home / "gpus/gpus").write_text("".join(rig.gpu_line(model, mib) for _ in range(gpus)))
+        (home / "gpus/curves").write_text(f"{curve}\n" * gpus)
         shutil.copy(_RIG / "worker.py", home / "app")
         env = {
             "HOME": str(home),

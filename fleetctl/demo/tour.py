@@ -13,8 +13,8 @@ from fleetctl.demo.simulated_fleet import SHOWN_INVENTORY, DemoFleet
 from fleetctl.errors import FleetError
 
 _INTRO = (
-    "A simulated fleet: four SSH servers on loopback, each with a worker that was started by hand. The GPUs and the "
-    "Vast.ai listing are simulated. The agent, the keepers and the worker processes are real."
+    "A simulated fleet: four SSH servers on loopback, each with a worker that was started by hand. The GPUs, their "
+    "speeds and the Vast.ai listing are simulated. The agent, the keepers and the worker processes are real."
 )
 _OUTRO = (
     "That was the tour, and the fleet is being removed. Try commands yourself with `fleetctl demo --shell`, "
@@ -36,6 +36,8 @@ _STEPS = (
     ("The next top-up brings it back under its name, and starts nothing else.", "top-up"),
     ("Finite work fits in beside them: eight seeds, each on a GPU with 9000 MiB to spare.", "run sweep"),
     ("Each GPU took the next seed as soon as it was free.", "jobs sweep"),
+    ("Replace the workers that were started by hand, so that fleetctl may stop them.", "restart --adopted 'nc-0??a'"),
+    ("Those counts per GPU were guesses. Find the best by trial.", "tune --window 1s --max 7 --apply -y"),
 )
 
 

@@ -48,6 +48,21 @@ class Move(Struct, frozen=True, kw_only=True):
         )
 
 
+class Tuning(Struct, frozen=True):
+    """Counts for `tune` to try, in place of the pool's targets."""
+
+    token: str
+    counts: Mapping[tuple[int, ...], int]
+    """By the GPUs of a slot. Other slots are left as they are."""
+    left_alone: frozenset[str]
+    """Workers that had ended before the trial. They keep their names, and do not count."""
+    kept: frozenset[str] = frozenset()
+    """Workers that ran before the trial. When a count leaves one out, it keeps its record, and so reads as lost.
+
+    That way a person's `stop` reaches it, and it comes back under its own name.
+    """
+
+
 class Goal(Struct, frozen=True, kw_only=True):
     """What the command wants from the planner. The defaults describe `top-up`."""
 
@@ -75,6 +90,7 @@ class Goal(Struct, frozen=True, kw_only=True):
     """Workers that were launched before one of their secrets changed."""
     revived: frozenset[str] = frozenset()
     """The stopped workers that a rollout was asked for by name. It leaves every other stopped worker alone."""
+    tuning: Tuning | None = None
     budgeted: frozenset[str] = frozenset()
     """Workers whose replacements a rollout has already found room for, all together."""
 
@@ -122,10 +138,30 @@ def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> P
         slots = slots_of(pool, host, snapshot, room)
         chosen = result.slots[pool.name] = [slot for slot in slots if on_model(slot.gpus, snapshot, goal.models)]
         planner = _PoolPlanner(pool, host, snapshot, goal, room, taken, result)
+        # A lease keeps every other command out, and `tune` itself does nothing once its lease has lapsed.
+        if snapshot.tuning != (goal.tuning.token if goal.tuning else None):
+            planner.hold_for_tuning(chosen)
+            continue
+        if goal.tuning:
+            slots = chosen = _for_trial(slots, goal.tuning)
         if pool.runs_on(host) and pool.per_gpu and not goal.models and not any(slot.gpus for slot in slots):
             planner.explain_no_gpus()
         planner.run(slots, chosen, _blocker(pool, pools, snapshot, goal))
     return result
+
+
+def _for_trial(slots: list[Slot], tuning: Tuning) -> list[Slot]:
+    return [
+        Slot(
+            gpus=slot.gpus,
+            model=slot.model,
+            wanted=tuning.counts[slot.gpus],
+            note=reasons.SimpleNote.TRIAL,
+            workers=[worker for worker in slot.workers if worker.name not in tuning.left_alone],
+        )
+        for slot in slots
+        if slot.gpus in tuning.counts and slot.wanted is not None
+    ]
 
 
 def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) -> Problem | None:
@@ -161,6 +197,7 @@ class _PoolPlanner:
         self.result = result
         self.workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
         self.present = sum(worker.present for worker in self.workers)
+        self.kept = goal.tuning.kept if goal.tuning else frozenset()
         self.handled: set[str] = set()
         self.ordinals = {worker.ordinal for worker in self.workers}
         # An adopted worker has no recorded ordinal. Reserve a low one, since it probably uses one of the first ports.
@@ -190,6 +227,12 @@ class _PoolPlanner:
             expected = worker.state == "backoff" or self.goal.only is not None
             if expected and self._replaceable(worker) and worker.name not in self.handled:
                 self._add("hold", slot, reasons.LeftForRebalance(slot.wanted), worker)
+
+    def hold_for_tuning(self, slots: list[Slot]) -> None:
+        """A rollout has failed if it cannot replace its workers. Other commands only leave the counts to `tune`."""
+        problem = Problem("tuning", str(SimpleObstacle.TUNING), fix="run this again when `tune` has finished")
+        for slot in slots:
+            self._add("hold", slot, SimpleObstacle.TUNING, shortfall=problem if self.goal.rollout else None)
 
     def explain_no_gpus(self) -> None:
         if self.snapshot.gpus is not None:
@@ -329,7 +372,9 @@ class _PoolPlanner:
         ended = self._ended_replaceable(slot)
         staying = [worker for worker in slot.workers if worker.state != "stopping" and worker not in ended]
         ours = [worker for worker in staying if not (worker.adopted and worker.present)]
-        ours.sort(key=lambda worker: (worker.running, worker.present, -(worker.launched_at or 0)))
+        ours.sort(
+            key=lambda worker: (worker.running, worker.present, worker.name in self.kept, -(worker.launched_at or 0))
+        )
         return ours[: max(0, len(staying) - slot.wanted)]
 
     def _trim(self, slot: Slot) -> None:
@@ -341,7 +386,10 @@ class _PoolPlanner:
         ]:
             if worker.name in self.handled or self.goal.leaves_alone(worker.name) or slot.wanted is None:
                 continue
-            if self.goal.may_stop:
+            if worker.name in self.kept:
+                if worker.present:
+                    self._add("stop", slot, status, worker, intent="vacate")
+            elif self.goal.may_stop:
                 reason = status if worker.present else reasons.EndedBeyondTarget(worker.state)
                 self._add("stop", slot, reason, worker, intent="retire")
             else:

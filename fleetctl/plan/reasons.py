@@ -28,6 +28,7 @@ class _Sentence(enum.Enum):
 
 class SimpleObstacle(_Sentence):
     HOST_DRAINED = "the host is drained"
+    TUNING = "`tune` is trying counts on this host"
     GPUS_UNREADABLE = "the GPUs cannot be read"
     DENIED = "this account has no permission to use the GPU"
     MIG = "the GPU is split by MIG"
@@ -129,6 +130,7 @@ class TooFewGpus(DetailedObstacle, frozen=True):
 
 class SimpleNote(_Sentence):
     AUTO = "auto"
+    TRIAL = "tune"
     NOT_FOR_THIS_HOST = "the pool is not for this host"
     NOT_ON_POOLS_GPUS = "not on one of the pool's GPUs"
     EXCLUSIVE = "the GPU is in exclusive mode, and admits one process"
@@ -182,6 +184,7 @@ class SimpleReason(_Sentence):
     RESTART_OUTDATED = "restart: it is outdated"
     RESTART_PUT_BACK = "restart: back to the last good revision"
     HAS_LEFTOVERS = "it is dead, and its children must end before it is replaced"
+    CRASHED_IN_TRIAL = "it crashed while `tune` tried a count"
     STILL_STOPPING = "it is still stopping, and keeps its place"
     KEEPS_EXITING = "it keeps exiting"
     OUT_OF_RESTARTS = "it has failed, and is out of restarts"

@@ -28,11 +28,13 @@ class Search(Struct, frozen=True):
     limit: int
     windows: Sequence[Window] = ()
     failed: Collection[int] = ()
-    """The counts at which a worker crashed, or that had no room. Each is an upper bound."""
+    """The counts at which a worker crashed. Each is an upper bound."""
+    room: int | None = None
+    """The highest count that the hosts have room for, once that is known."""
 
     @property
     def ceiling(self) -> int:
-        return min([self.limit, *(count - 1 for count in self.failed)])
+        return min([self.limit, self.limit if self.room is None else self.room, *(count - 1 for count in self.failed)])
 
     @property
     def usable(self) -> list[Window]:
@@ -55,7 +57,9 @@ def next_count(search: Search) -> int | None:
     if len(windows) == 1:
         return windows[0].count  # The difference between two windows shows the noise.
     measured, curve = {window.count for window in windows}, estimate(windows, search.limit)
-    reach = min(ceiling, 2 * max(measured))
+    # Crashes cost the user work, so the gap below the lowest one is halved, and not walked down.
+    below_crashes = ((max(measured) + count) // 2 for count in search.failed)
+    reach = min(ceiling, 2 * max(measured), *below_crashes)
     worth = {count: _value_of_measuring(count, curve, ceiling) for count in range(1, reach + 1)}
     if max(worth.values()) >= _WORTH_A_WINDOW:
         return max(worth, key=worth.__getitem__)
@@ -90,4 +94,7 @@ def choose(search: Search) -> Choice | None:
         return None
     measured, curve = sorted({window.count for window in windows}), estimate(windows, search.limit)
     best = _fewest_near_the_best(curve, measured)
+    means = {count: statistics.fmean(w.rate for w in windows if w.count == count) for count in measured}
+    if best > search.before and means[best] <= means.get(search.before, 0):
+        best = search.before  # More workers must have been seen to do more.
     return Choice(best, {count: math.exp(curve.mean[count - 1]) for count in measured})

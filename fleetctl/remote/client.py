@@ -56,6 +56,11 @@ class HostLock:
         self.held = False
         return await self._channel.call("reserve", str, **request)
 
+    async def set_tuning(self, token: str, held: bool) -> None:
+        """Take or give up `tune`'s lease on the host. It also ends with the connection."""
+        self.held = False
+        await self._channel.do("set_tuning", **messages.SetTuning(token=token, held=held))
+
     async def set_drained(self, drained: bool) -> None:
         self.held = False
         await self._channel.do("drain", **messages.Drain(drained=drained))

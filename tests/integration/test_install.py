@@ -35,6 +35,7 @@ def check_tour(done):
     assert (done.returncode, done.stderr) == (0, "")
     assert "simulated" in done.stdout and "20/20" in done.stdout and "DATABASE_URL=***" in done.stdout
     assert "8/8" in done.stdout.rpartition("jobs sweep")[2]
+    assert "RTX 4090 (nc-048): 4 -> 5" in done.stdout and "RTX 3090 (nc-049): 3 -> 2" in done.stdout
     assert "not-a-real-password" not in done.stdout
 
 

@@ -251,6 +251,10 @@ class Host:
         cards[index].update(changes)
         (self.folder / "lab/gpus").write_text("".join("|".join(map(str, card.values())) + "\n" for card in cards))
 
+    def set_curves(self, *curves):
+        """For each GPU, the units a second that its workers do together, at a count of 1, 2, 3..."""
+        (self.folder / "lab/curves").write_text("".join(" ".join(map(str, curve)) + "\n" for curve in curves))
+
     def cards(self):
         return (self.folder / "lab/gpus").read_text().splitlines()
 

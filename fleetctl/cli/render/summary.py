@@ -9,7 +9,7 @@ from fleetctl.report import HostReport, Report, Summary
 from fleetctl.text import count, some
 
 
-def _amount(units: float | None) -> str:
+def amount(units: float | None) -> str:
     if units is None:
         return ""
     if units >= 1e7:
@@ -57,8 +57,8 @@ def _row(row: Summary, with_pool: bool, new: int) -> list[Cell]:
         "?" if unread else f"{row.running:,}/{'?' if row.target is None else format(row.target, ',')}",
         [(f"+{new:,}", "green")] if new else "",
         "" if row.usd_per_hour is None else f"{row.usd_per_hour:,.2f}",
-        _amount(row.per_hour),
-        _amount(row.per_usd),
+        amount(row.per_hour),
+        amount(row.per_usd),
     ]
 
 

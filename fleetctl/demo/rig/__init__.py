@@ -6,6 +6,9 @@ They share a folder, named by SIMULATED_GPUS. Its file `gpus` has a line for eac
 
 The mode is default, exclusive, prohibited or mig, and the health ok, lost, hang or mismatch. A file in `claims/` is
 memory that a worker holds, for as long as the worker or a fork of it keeps the file locked.
+
+If there is a file `curves`, workers contend for their GPU. Each line of it holds one GPU's total units a second with 1,
+2, 3... workers, and the last figure also holds for higher counts.
 """
 
 from __future__ import annotations

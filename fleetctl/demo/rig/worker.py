@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import random
 import sys
 import time
 
@@ -17,6 +18,7 @@ DEFAULTS = {
     "--every": "5",  # Seconds between lines of progress.
     "--children": "0",  # Forks that share its command line and hold its memory, as data loaders do.
     "--touch": "",  # A file to write at the end.
+    "--noise": "0",  # How much its speed varies from line to line, as a share of it.
     "--say": "",  # A variable to print.
 }
 
@@ -62,6 +64,14 @@ def allocate(index: int, mib: int) -> None:
         os.write(claim, f"{index} {mib} {os.getpid()}\n".encode())
 
 
+def speed(index: int) -> float:
+    """Units a second for one worker: the GPU's total at its present count of workers, split evenly."""
+    with open(f"{FOLDER}/curves") as file:
+        totals = [float(word) for word in file.read().splitlines()[index].split()]
+    count = max(1, len(held(index)))
+    return totals[min(count, len(totals)) - 1] / count
+
+
 def main() -> int:
     options = {**DEFAULTS, **{word: sys.argv[position + 1] for position, word in enumerate(sys.argv[:-1])}}
     print(f"worker {options['--worker-id']} starting on GPUs {visible()}")
@@ -73,11 +83,16 @@ def main() -> int:
     for _ in range(int(options["--children"])):
         if not os.fork():
             time.sleep(1e9)
-    end, done = time.monotonic() + float(options["--seconds"]), 0
-    while not done or time.monotonic() < end:
+    last, done = time.monotonic(), 0.0
+    end = last + float(options["--seconds"])
+    while True:
         time.sleep(max(0, min(float(options["--every"]), end - time.monotonic())))
-        done += 1
-        print(f"processed {done} shards")
+        now, noise = time.monotonic(), max(0, random.gauss(1, float(options["--noise"])))
+        done += speed(visible()[0]) * noise * (now - last) if os.path.exists(f"{FOLDER}/curves") else 1
+        last = now
+        print(f"processed {int(done)} shards")
+        if now >= end:
+            break
     if options["--touch"]:
         os.makedirs(os.path.dirname(options["--touch"]) or ".", exist_ok=True)
         with open(options["--touch"], "w") as output:
