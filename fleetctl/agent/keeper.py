@@ -13,6 +13,7 @@ import signal
 import time
 
 from . import RequestError, procs, unsaved
+from .records import remove
 from .shell_report import DESCRIPTOR, MAX_NOTES, ShellReport
 from .stop_order import StopOrder
 
@@ -181,7 +182,7 @@ class TreeStopper:
         elif self.intent != "retire":
             self.save(state="lost", intent=self.intent, roots=[])  # Without a keeper it is lost, written or not.
         elif self.owns_record():
-            os.unlink(self.records.path(self.record["name"]))
+            remove(self.records.path(self.record["name"]))  # On a read-only disk it stays, as that of a lost worker.
 
 
 class Keeper(TreeStopper):
@@ -318,6 +319,10 @@ class Keeper(TreeStopper):
                 if checks:
                     self.add_notes(checks["notes"] if self.command.in_bash else [_NO_BASH])
                 os.write(opener, b"1")
+            elif self.write_failed and "owner" in self.record:
+                # The task has neither begun nor failed. It ends as lost, so that its controller starts it again.
+                self.intent = self.intent or "vacate"
+                del self.record["ran_at"]
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             for descriptor in theirs if self.output == output else [*theirs, output]:

@@ -44,7 +44,7 @@ class ActiveJob:
         self.answered = 0
         """The number of the last request that has been carried out."""
         self.lost_a_host = False
-        """A host has left it while it ran, so another listing may bring one back."""
+        """A host has left it while it ran."""
         self.fresh = False
         """It replaces an earlier run, so that run's claims on the hosts do not count against it."""
         self.cancelling = False
@@ -61,6 +61,16 @@ class ActiveJob:
     @property
     def definition(self) -> Job:
         return self.resolved.job
+
+    @property
+    def misses_a_host(self) -> bool:
+        """A host has left the job or is leaving it, so another listing may bring one back."""
+        return self.lost_a_host or any(here.visit.retiring for here in self.hosts.values())
+
+    @property
+    def is_unattended(self) -> bool:
+        """Its controller runs in the background, and the person has been told that it does."""
+        return bool(self.hooks.patience_s) and not self.hooks.on_begun
 
     def set_definition(self, present: ResolvedJob) -> None:
         """Call this after the inventory has been read again, or the entry's revision has changed."""
@@ -165,9 +175,12 @@ class JobOnHost:
         )
 
     def refused(self, problem: Problem, now: float) -> None:
-        """The host gets no more tasks, unless it has run some and its disk may be full or read-only only for now."""
+        """The host gets no more tasks, unless its disk may be full or read-only only for now.
+
+        That is assumed if it has run some, or if nobody is there to run the job again.
+        """
         self.refusals += 1
-        if problem.code in _DISK_PROBLEMS and (self.disk_trouble or self._has_worked()):
+        if problem.code in _DISK_PROBLEMS and (self.disk_trouble or self.job.is_unattended or self._has_worked()):
             self._disk_trouble_since = self._disk_trouble_since if self.disk_trouble else now
             if now - self._disk_trouble_since < DISK_PATIENCE_S:
                 self.disk_trouble = problem

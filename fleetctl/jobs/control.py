@@ -144,7 +144,7 @@ class JobControl(contextlib.AsyncExitStack):
             return await finish.announce(scheduler, job)
         except (Halt, Exception) as error:
             cause = error.error if isinstance(error, Halt) else error
-            if job.hooks.patience_s and not job.hooks.on_begun:
+            if job.is_unattended:
                 await finish.announce_failure(scheduler, job, cause if isinstance(cause, FleetError) else as_bug(cause))
             raise cause from None
 

@@ -14,6 +14,7 @@ from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.host_loop import Choices
 from fleetctl.jobs.loop_group import LoopGroup
 from fleetctl.jobs.saving import Saver
+from fleetctl.jobs.standstill import TELL_AFTER_S, Standstill
 from fleetctl.model import Snapshot
 from fleetctl.plan.assign import Demand, assign
 from fleetctl.session.controller import Controller
@@ -26,7 +27,6 @@ from fleetctl.text import some
 _STRAGGLER_S = 3.0
 """How long the first hosts to answer wait for the rest, so that the least used GPUs of all are chosen."""
 _TICK_S = 0.25
-_TELL_OF_TROUBLE_AFTER_S = 10.0
 
 
 class Scheduler:
@@ -43,6 +43,7 @@ class Scheduler:
         self._was_wanted: dict[ActiveJob, tuple[int, bool]] = {}
         self._served_since: dict[ActiveJob, float] = {}
         self._stuck_since: dict[ActiveJob, float] = {}
+        self._standstills: dict[ActiveJob, Standstill] = {}
 
     # What commands call.
 
@@ -64,6 +65,7 @@ class Scheduler:
     def serve(self, job: ActiveJob) -> None:
         """Begin to start the job's tasks. It is served until `next_ended` returns it."""
         self._jobs.append(job)
+        self._standstills[job] = Standstill(job, self.outbox)
         self._served_since[job] = self.session.clock.monotonic()
         for here in job.hosts.values():
             if here.visit.snapshot:
@@ -134,7 +136,7 @@ class Scheduler:
     def _follow_the_store(self) -> None:
         """Tell of a job store that stays unusable, and of its return."""
         trouble, labels = self.saver.trouble, some([job.label for job in self._jobs])
-        lasting = self.session.clock.monotonic() - self.saver.trouble_since >= _TELL_OF_TROUBLE_AFTER_S
+        lasting = self.session.clock.monotonic() - self.saver.trouble_since >= TELL_AFTER_S
         if trouble and lasting and not self._told_of_trouble:
             self._told_of_trouble = True
             self.outbox.add("job_paused", f"no task of {labels} can start, since {trouble.message}; fix: {trouble.fix}")
@@ -163,6 +165,7 @@ class Scheduler:
         if job.cancelling:
             job.board.cancel_waiting()
         waiting.give_up_on_lost_attempts(job, self._loops.roster, clock.time())
+        self._standstills[job].follow(clock.monotonic())
         progress = waiting.progress(job, self._loops.roster)
         job.entry_changed |= progress.waiting_for != job.entry.waiting_for
         job.entry.waiting_for = progress.waiting_for
@@ -209,7 +212,7 @@ class Scheduler:
 
     async def _drop(self, job: ActiveJob) -> None:
         self._jobs.remove(job)
-        for by_job in (self._was_wanted, self._served_since, self._stuck_since):
+        for by_job in (self._was_wanted, self._served_since, self._stuck_since, self._standstills):
             by_job.pop(job, None)
         await self._loops.leave(job)
         if not self._jobs:

@@ -1,5 +1,6 @@
 """What a job is waiting for, and whether it is worth waiting."""
 
+from fleetctl.jobs import standstill
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.progress import Progress
@@ -52,7 +53,7 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
         for here in hosts
         if here.visit.snapshot is None and (here.visit.was_up or job.board.on_host(here.host.name))
     ]
-    if timeouts_s or job.lost_a_host:
+    if timeouts_s or job.misses_a_host:
         return job.hooks.patience_s or 2 * max(timeouts_s, default=Login().timeout_s)
     return (job.hooks.patience_s or 0) if hosts_not_ready(job, roster) else 0
 
@@ -102,4 +103,6 @@ def progress(job: ActiveJob, roster: Roster) -> Progress:
         mean_s = sum(job.durations_s) / len(job.durations_s)
         remaining_s = mean_s * (counts["waiting"] / counts["running"] + 0.5)
     waiting_for = (obstacles(job) if hopeful else hosts_not_ready(job, roster))[:_MAX_LINES]
+    if not waiting_for and (cause := standstill.cause(job)):
+        waiting_for = [cause]
     return Progress(job.label, +counts, then.state if then else None, remaining_s, waiting_for)

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from fleetctl import Fleet, files
-from fleetctl.jobs import loop_group, roster
+from fleetctl.jobs import loop_group, roster, standstill
 from tests.chaos.faults import read_only
 from tests.driver import FLEETCTL, codes, job_of, task_states
 from tests.integration.test_jobs import GATED, began, go
@@ -94,6 +94,20 @@ async def test_a_silent_rentals_task_runs_elsewhere_once_several_listings_have_l
         go(other)
         assert (await run).jobs[0].state == "done"
     assert began(other) == list("0123") and len(provider.requests) - before >= 3
+
+
+async def test_a_job_whose_hosts_have_left_the_listing_says_so_and_waits_for_them(rentals, ctl, provider, monkeypatch):
+    monkeypatch.setattr(standstill, "TELL_AFTER_S", 0)
+    async with Fleet() as fleet:
+        run = asyncio.create_task(fleet.run("j"))
+        await asyncio.to_thread(until, lambda: len(began(*rentals)) == 2)
+        await listed(provider, [vast_row(rentals[0], id=1, label="spare", actual_status="loading")], 6)
+        go(*rentals)
+        await asyncio.to_thread(until, lambda: run.done() or "job_paused" in event_kinds(ctl))
+        assert len(began(*rentals)) == 2 and "listing" in (await fleet.jobs()).jobs[0].waiting_for[0]
+        provider.serve_vast([vast_row(host) for host in rentals])
+        assert (await run).ok
+    assert began(*rentals) == list("0123") and event_kinds(ctl).count("job_paused") == 1
 
 
 def test_a_detached_job_waits_for_rentals_that_are_provisioning(rentals, ctl, provider):
