@@ -41,6 +41,22 @@ SAFEGUARDS = {
     "put-back": [Patch("pools/put_back.py", "if changes and putting_back:", "if False:")],
     "rejection": [Patch("commands/restart.py", " | to_blame(rollout, changes)", "")],
     "stop-stands": [Patch("plan/pools.py", "return worker.name in self.goal.revived", "return True")],
+    # Outages.
+    "failed-listing": [Patch("session/session.py", "may_stop=not self.listing.problems", "may_stop=True")],
+    "doubted-listing": [
+        Patch("jobs/roster.py", "listings >= GONE_AFTER_LISTINGS and self._now - since >= GONE_AFTER_S", "listings"),
+        Patch("jobs/roster.py", "if not answers:", "if True:"),
+    ],
+    "held-result": [Patch("agent/keeper.py", "unsaved.publish(self.record)", "return")],
+    "unbegun-task": [Patch("agent/keeper.py", 'elif self.write_failed and "owner" in self.record:', "elif False:")],
+    "leaving-host": [Patch("jobs/waiting.py", "or job.misses_a_host:", "or job.lost_a_host:")],
+    "patient-saving": [Patch("jobs/saving.py", "if not isinstance(error, Unavailable):", "if True:")],
+    "store-notice": [Patch("jobs/scheduler.py", "if trouble and lasting and", "if False and")],
+    "standstill-notice": [Patch("jobs/standstill.py", "if why := cause(job):", "if why := None:")],
+    "beacon": [Patch("commands/jobs.py", "if status and status.trouble:", "if False:")],
+    "late-events": [Patch("events/outbox.py", "self._notified += events", "pass")],
+    "end-notice": [Patch("jobs/finish.py", "if entry.announced != state:", "if False:")],
+    "last-words": [Patch("jobs/control.py", "if job.is_unattended:", "if False:")],
 }
 
 

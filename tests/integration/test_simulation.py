@@ -24,8 +24,17 @@ FOUND_WITH_RELEASES = {
     1124: "a canary was not put back on a host that a rollback had left on its rejected revision",
     2004: "a worker that had crashed once, long before, left a rollout nothing to put back",
 }
+FOUND_WITH_OUTAGES = {
+    353: "a keeper crashed when it could not delete a surplus worker's record",
+}
+FOUND_IN_SWEEPS = {
+    46: "a task failed because the disk turned read-only before it could begin",
+    745: "a job was given up because its only host was leaving the listing",
+}
 FOUND_FAULTS = [pytest.param([seed, "--plain"], id=fault) for seed, fault in FOUND_PLAIN.items()]
-FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
+FOUND_FAULTS += [pytest.param([seed, "--outages", "none"], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
+FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_OUTAGES.items()]
+FOUND_FAULTS += [pytest.param([seed, "--outages", "only"], id=fault) for seed, fault in FOUND_IN_SWEEPS.items()]
 # The search begins at a seed that has noticed the missing safeguard, and goes on if its timing has shifted since.
 NOTICED = [
     ("host-lock", "never too many", 0),
@@ -44,6 +53,21 @@ NOTICED = [
     ("rejection", "a rejected revision stays out", 58),
     ("stop-stands", "a person's stop stands", 75),
 ]
+NOTICED_IN_SWEEPS = [
+    ("failed-listing", "an outage stops nothing", 9),
+    ("doubted-listing", "an outage repeats no task", 0),
+    ("held-result", "a result outlasts a read-only disk", 1),
+    ("patient-saving", "a job finishes unattended", 2),
+    ("unbegun-task", "a job finishes unattended", 46),
+    ("leaving-host", "a job finishes unattended", 745),
+    ("store-notice", "trouble is notified", 12),
+    ("standstill-notice", "trouble is notified", 36),
+    ("last-words", "trouble is notified", 78),
+    ("beacon", "trouble shows in jobs", 12),
+    ("late-events", "trouble is an event", 19),
+    ("end-notice", "a job's end is told", 1),
+]
+SEARCHES = [(*case, "none") for case in NOTICED] + [(*case, "only") for case in NOTICED_IN_SWEEPS]
 
 
 def simulate(*arguments):
@@ -63,9 +87,9 @@ def test_a_seed_that_once_found_a_fault(arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("safeguard", "promise", "first"), NOTICED)
-def test_a_missing_safeguard_is_noticed(safeguard, promise, first):
-    done = simulate(f"{first}..{first + 999}", "--without", safeguard, "--until", promise)
+@pytest.mark.parametrize(("safeguard", "promise", "first", "outages"), SEARCHES)
+def test_a_missing_safeguard_is_noticed(safeguard, promise, first, outages):
+    done = simulate(f"{first}..{first + 999}", "--without", safeguard, "--until", promise, "--outages", outages)
     assert done.returncode == 1 and f"breaks `{promise}`" in done.stdout, done.stdout + done.stderr
 
 

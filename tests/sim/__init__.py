@@ -2,6 +2,7 @@
 
 `clock`, `kernel`, `syscalls` and `wire` are the model, and `agent` loads the agent's source onto it. `programs` are
 what users run there. `world` draws a fleet and its misfortunes from a seed. `releases` adds code that changes, in the
-folder that `project` keeps, with `pool_events` and `job_events` for what people then do. `observer` holds it all to the
-promises, with `rollout_checks` and `job_checks`.
+folder that `project` keeps, with `pool_events` and `job_events` for what people then do. `outages` adds what fails for
+a while, in `source`, on a `laptop` or on a host's disk, and `sweep` is a detached job that meets only those. `observer`
+holds it all to the promises, with `rollout_checks`, `job_checks` and `outage_checks`.
 """

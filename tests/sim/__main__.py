@@ -22,7 +22,10 @@ def main():
         "seeds", nargs="*", type=_seeds, default=[range(100_000)], help="7, or 0..299; default: 100,000"
     )
     parser.add_argument("--without", choices=safeguards.SAFEGUARDS, help="take a safeguard out of the product")
-    parser.add_argument("--plain", action="store_true", help="leave out files, setups, outputs and releases")
+    parser.add_argument("--plain", action="store_true", help="leave out files, setups, outputs, releases and outages")
+    parser.add_argument(
+        "--outages", choices=("none", "some", "only"), default="some", help="`only` runs a sweep and no other fault"
+    )
     parser.add_argument("--until", metavar="PROMISE", help="stop at the first seed that breaks this promise")
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
@@ -32,13 +35,14 @@ def main():
     from tests.sim.seed import outcome, simulate  # This imports the product, so the safeguard must be out by now.
 
     seeds = [seed for span in options.seeds for seed in span]
+    kind = {"without": options.without, "plain": options.plain, "outages": options.outages}
     gc.freeze()
     gc.set_threshold(50_000)
     for seed in seeds if options.trace else ():
-        for at, text in simulate(seed, options.without, options.plain).trace:
+        for at, text in simulate(seed, **kind).trace:
             print(f"{at - 1000:9.3f}  {text}")
     seen, broken = collections.Counter(), collections.Counter()
-    one = functools.partial(outcome, without=options.without, plain=options.plain)
+    one = functools.partial(outcome, **kind)
     tried = 0
     with multiprocessing.get_context("fork").Pool(options.processes) as pool:
         for seed, first, counts in pool.imap(one, seeds, chunksize=1 if options.until else 10):

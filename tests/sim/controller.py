@@ -6,6 +6,9 @@ import math
 from dataclasses import dataclass, field
 
 from fleetctl import Fleet, FleetError
+from fleetctl.commands.retry import retry
+from fleetctl.commands.run import run
+from fleetctl.jobs.progress import Hooks
 from fleetctl.session import controller
 from fleetctl.transport.connections import Connections
 from fleetctl.transport.pipes import Unreachable
@@ -14,6 +17,9 @@ from tests.sim.wire import Wire
 
 STATE_FOLDER = contextvars.ContextVar("state_folder")
 """Of the laptop on which the present command runs."""
+ORDER = contextvars.ContextVar("order")
+"""The present command."""
+_DETACHED_PATIENCE_S = 86400.0
 
 
 @dataclass(eq=False)
@@ -30,6 +36,8 @@ class Order:
     ended: float = math.inf
     result: object = field(default=None, repr=False)
     """A report or a FleetError. It stays None if the controller is killed."""
+    begun: asyncio.Future = field(default_factory=asyncio.Future, repr=False)
+    """With `detach`: it is done once the person has been told that the job runs in the background."""
 
     @property
     def succeeded(self):
@@ -51,7 +59,7 @@ class _Network(Connections):
         self._controller = controller
 
     async def whereabouts(self, host, agent=None):
-        return host.routes[0].address, 22, "me"
+        return (host.routes[0].address, 22, "me") if host.routes else (None, None, None)
 
     async def _open(self, entry):
         controller, world = self._controller, self._controller.world
@@ -69,7 +77,7 @@ class _Network(Connections):
 class Controller:
     def __init__(self, world, person):
         self.world, self.wires, self.killed = world, [], False
-        self._state_folder = world.folder / f"laptop-{person if world.releases.two_laptops else 0}"
+        self._state_folder = world.laptops[person].folder
         self.order = self.task = None
         self.trap = None
         """Called with a wire, before that takes a message in either direction."""
@@ -99,9 +107,10 @@ class Controller:
 
     async def _run(self, order, stay):
         STATE_FOLDER.set(self._state_folder)
+        ORDER.set(order)
         self.world.note(f"{order.command} {order.arguments} {order.options}")
         try:
-            result = await getattr(self.fleet, order.command)(*order.arguments, **order.options)
+            result = await self._call(order)
         except FleetError as error:
             result = error
         finally:
@@ -110,6 +119,16 @@ class Controller:
         order.ended, order.result = self.world.observer.moment(), result
         self.world.observer.reported(order, result)
         return result
+
+    def _call(self, order):
+        if not order.options.get("detach"):
+            return getattr(self.fleet, order.command)(*order.arguments, **order.options)
+        # This is what the background process of `--detach` calls. `Fleet` has no method for it.
+        ours, (job,) = self.fleet._controller, order.arguments
+        hooks = Hooks(on_begun=order.begun.set_result, patience_s=_DETACHED_PATIENCE_S)
+        if order.command == "run":
+            return run(ours, job, {}, fresh=False, dry_run=False, hooks=hooks)
+        return retry(ours, job, {}, order.options.get("tasks", ()), lost=False, dry_run=False, hooks=hooks)
 
     def kill(self):
         """Nothing that it does while it unwinds reaches a host."""

@@ -9,6 +9,7 @@ from tests.sim.observer import target_on
 
 TICK_S = 310
 """Between two passes. By then a worker whose memory cannot be measured is taken to have loaded."""
+_NO_GOOD = "no_good_revision"
 _NEEDS_RETRY = ("failed", "incomplete", "cancelled")
 
 
@@ -24,6 +25,7 @@ async def settle(world):
     if planned:
         done = _acts(first)
         world.observer.check("a dry run tells", all(act in done for act in _acts(planned)), (_acts(planned), done))
+    await _release_for_new_hosts(world, first)
     await asyncio.sleep(TICK_S)
     await world.command("rebalance", person=0)
     await asyncio.sleep(TICK_S)
@@ -34,6 +36,16 @@ async def settle(world):
     world.observer.check("a bad host costs only itself", done_at - began < 5, done_at - began)
     for host, report in zip(world.hosts.values(), third.hosts, strict=False):
         _compare(world, host, report)
+
+
+async def _release_for_new_hosts(world, report):
+    """A host that has never run a pool has no earlier revision to start in place of a rejected one, and says so."""
+    held = {host.address for host in report.hosts for p in report.errors if (p.host, p.code) == (host.name, _NO_GOOD)}
+    if names := [name for name in world.pools if any((host, name) not in world.observer.has_run for host in held)]:
+        for name in names:
+            world.project.write_variable(name)
+        world.project.save()
+        await world.command("rebalance", person=1)
 
 
 def _acts(report):

@@ -80,7 +80,9 @@ class JobChecks:
         """The moment by which this command has certainly frozen the job anew, if it has."""
         if order.command == "retry":
             return min(order.ended if order.succeeded else math.inf, self._first_launch(job, order))
-        cancels = (cancel for cancel in self._given(job, "cancel") if cancel.succeeded and cancel.ended < order.began)
+        cancels = (
+            cancel for cancel in self._given(job, "cancel") if _is_recorded(cancel) and cancel.ended < order.began
+        )
         resumes = any(self._resumed_at(job, cancel) == order.began for cancel in cancels)
         return self._first_launch(job, order) if resumes else math.inf
 
@@ -122,7 +124,7 @@ class JobChecks:
                     self._shown[task.name] = order, task
             for cancel in self._given(job.name, "cancel"):
                 undone = cancel.ended < order.began and self._stands(job.name, cancel) and job.state == "waiting"
-                self._check("a cancel stands", not undone, f"{order.command} shows {job}")
+                self._check("a cancel stands", not (undone and _is_recorded(cancel)), f"{order.command} shows {job}")
 
     def _ran(self, job, run, result):
         if isinstance(result, FleetError):
@@ -178,6 +180,11 @@ class JobChecks:
                 # Outputs that have turned up make an incomplete task done, with no new attempt.
                 same = (task.state, task.attempts) == (before.state, before.attempts)
                 self._check("a retry is carried out", not same, f"{order.command} still shows {task}")
+
+
+def _is_recorded(cancel):
+    """One that cannot use the job store stops the tasks all the same, and says that the store does not show it."""
+    return cancel.succeeded and not any("could not be recorded" in note for note in cancel.result.notes)
 
 
 def _reads_until(order):

@@ -79,6 +79,7 @@ class OpenFile(End):
         self.machine, self.inode, self.append, self.offset = machine, inode, append, 0
 
     def write(self, data):
+        self.machine.check_writable()
         old = self.inode.data
         start = len(old) if self.append else self.offset
         if self.machine.disk_full and (not old or start + len(data) > 4096):
@@ -267,7 +268,7 @@ class Machine:
         self.name, self.loop, self.chance, self.observer = name, loop, chance, observer
         self.hub = getcurrent()
         self.processes, self.files, self.folders = {}, {}, {"": {}, HOME: {}}
-        self.boots, self.up, self.disk_full = 0, True, False
+        self.boots, self.up, self.disk_full, self.read_only = 0, True, False, False
         self.stalls, self.slack_s = chance.choice((0, 0.003, 0.03)), chance.choice((0.03, 0.2, 0.4, 0.4))
         self.trap = None
         """Called with an agent or a keeper, before each of its calls that change something."""
@@ -280,6 +281,10 @@ class Machine:
             pid += 1
         self._last_born[pid] = ticks
         return pid
+
+    def check_writable(self, path=None):
+        if self.read_only:
+            raise OSError(30, "Read-only file system", path)
 
     def create(self, path, data=b""):
         folder, _, name = path.rpartition("/")

@@ -3,12 +3,13 @@
 import collections
 import itertools
 import json
-from signal import SIGURG
+from signal import SIGURG, SIGUSR2
 from typing import NamedTuple
 
 from fleetctl import FleetError, Report
 from tests.sim.job_checks import JobChecks
 from tests.sim.kernel import UID
+from tests.sim.outage_checks import OutageChecks
 from tests.sim.rollout_checks import ROLLOUTS, RolloutChecks
 
 SECRET = "FAKE-SECRET-of-the-simulation"
@@ -41,11 +42,14 @@ class Observer:
         self.excused = collections.Counter()
         """By task: reasons for which it may run once more."""
         self.copies_allowed = False
+        self.has_run = set()
+        """Each the name of a host, and a pool of which a worker has started there."""
         self._most = collections.Counter()
         """By host and pool: the highest limit for the whole host under which a worker has started there."""
         self._gave_way, self._standing = {}, {}
         self._numbers, self._moments = itertools.count(), itertools.count()
         self._jobs, self._rollouts = JobChecks(self, world), RolloutChecks(self, world)
+        self.outages = OutageChecks(self, world)
 
     def moment(self):
         """The time, made a little later at each call, so that no two moments are equal."""
@@ -61,6 +65,15 @@ class Observer:
             self.excused.update([name, f"{order.arguments[0]}.then"])
         self._jobs.ordered(order)
         self._rollouts.ordered(order)
+
+    def listed(self, fault):
+        self.world.note(f"a listing is asked for: {fault or 'good'}")
+        self.outages.listed(fault)
+
+    def notified(self, text):
+        self.world.note(f"a notification arrives: {text!r}")
+        self.check("secrets stay secret", SECRET not in text, text)
+        self.outages.notified(text)
 
     def crashed(self, process, trace):
         self.check("no crash", False, f"{process}\n{trace}")
@@ -99,6 +112,7 @@ class Observer:
     def _worker_started(self, process):
         """The latest launch among the living counted all the others, so its inventory's targets hold."""
         host, run = process.machine, process.run
+        self.has_run.add((host.name, run.program))
         fellows = [other for other in host.living("worker", "adopted") if other.run.program == run.program]
 
         # One that replaces a resting worker adds none, so it stands where that one stood.
@@ -125,7 +139,9 @@ class Observer:
         fellows = (other for other in process.machine.living("task") if other.run.program == run.program)
         here = [other for other in fellows if set(other.run.cards) & set(run.cards)]
         self.check("never too many", len(here) <= job["per_gpu"], here)
-        self.check("a task once", self.finished[run.name] <= self.excused[run.name] or self.copies_allowed, process)
+        repeated = self.finished[run.name] > self.excused[run.name] and not self.copies_allowed
+        self.outages.started(process, repeated)
+        self.check("a task once", not repeated, process)
         if run.name == "j.then":
             self.check("then comes last", all(self.finished[f"j.{n}"] for n in range(job["shards"])), self.finished)
 
@@ -140,6 +156,7 @@ class Observer:
         if process.role == "task" and process.run.worked:
             self.finished[process.run.name] += 1
             self._jobs.succeeded(process)
+            self.outages.succeeded(process)
         # With its keeper goes the only word of how a task ended.
         if process.role == "keeper" and process.status and process.run:
             self.excused[process.run.name] += 1
@@ -153,6 +170,9 @@ class Observer:
         how = f"{sender}, for {order.command}, sent {number} to {target}"
         self.check("others are safe", target.role != "bystander" and target.uid == UID, how)
         self.check("looking changes nothing", not order.only_looks, how)
+        # A keeper ends what a finished task has left behind, and a fork that it has not let become the command.
+        if target.role != "fork" and not (target.role == "child" and target.run.worked):
+            self.outages.signalled(order, how, retires=sender.role == "agent" and number == SIGUSR2)
         if target.role == "adopted":
             meant = target.run.name in order.arguments or order.options.get("adopted")
             self.check("others are safe", order.command in ("stop", *ROLLOUTS) and meant, how)

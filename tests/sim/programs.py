@@ -11,6 +11,8 @@ from tests.sim.kernel import Machine, Process
 from tests.sim.versions import CRASHES, CRASHES_LATE, GOOD, QUITS, Version
 
 READY = "ready for work"
+LONGEST = "LONGEST"
+"""The variable that makes tasks long: each works for up to that many seconds."""
 _COMMAND = re.compile(r"python3 (\w+\.py) --id (\S+) (\w+) (\d+)(?: (\d+-[a-z]+))?")
 
 
@@ -115,7 +117,7 @@ def _read_files(me, keys):
 
 
 def _write(me, name, text):
-    if me.machine.disk_full:
+    if me.machine.disk_full or me.machine.read_only:
         me.end(1 << 8)
         me.check()
     me.machine.create(f"{me.cwd}/{name}", text.encode())
@@ -167,7 +169,8 @@ def _run(me, command, keys):
     if behaviour == CRASHES_LATE:
         return _work(me, 0.5) and me.end(1 << 8)
     fails = not host.calm and ours and host.chance.random() < 0.1
-    if _work(me, host.chance.choice((0.05, 0.5, 2)) if command.kind == "task" or fails else None):
+    scale = float(me.env.get(LONGEST, 2)) / 2
+    if _work(me, scale * host.chance.choice((0.05, 0.5, 2)) if command.kind == "task" or fails else None):
         if "expect" in keys and not fails:
             _write(me, f"{command.name}.out", "done")
         _exit(me, keys, int(fails))

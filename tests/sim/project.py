@@ -71,7 +71,7 @@ class Project:
         for person, prefix in enumerate(world.prefixes):
             hosts = [{"name": prefix + name, "address": name} for name in (*world.hosts, *world.absent)]
             jobs = {"jobs": self.jobs} if self.jobs else {}
-            document = {"hosts": hosts, "secret_stores": ["env"], "pools": self.pools, **jobs}
+            document = {**world.outages.keys(person, hosts, self.pools), "secret_stores": ["env"], **jobs}
             self.inventory(person).write_text(json.dumps(document))
 
     def versions_between(self, name, first, last):

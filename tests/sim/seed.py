@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import os
-import sqlite3
 import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
 
 from fleetctl import files, inventory
-from tests.sim import agent, ending
+from tests.sim import agent, ending, laptop, sweep
 from tests.sim.clock import Loop, Time
 from tests.sim.controller import STATE_FOLDER
 from tests.sim.observer import SECRET
@@ -19,14 +19,13 @@ from tests.sim.world import LONGEST_COMMAND_S, World
 
 async def _live(world):
     try:
-        await world.suffer()
+        await (world.fill() if world.outages.alone else world.suffer())
         await world.recover()
-        async with asyncio.timeout(LONGEST_COMMAND_S):
-            if not world.observer.broken:
-                await ending.settle(world)
-        async with asyncio.timeout(LONGEST_COMMAND_S):
-            if not world.observer.broken:
-                await world.releases.after_the_faults()
+        stages = (ending.settle, sweep.run, lambda _: world.releases.after_the_faults())
+        for stage in [sweep.run] if world.outages.alone else stages:
+            async with asyncio.timeout(LONGEST_COMMAND_S):
+                if not world.observer.broken:
+                    await stage(world)
     except Exception:
         world.observer.check("no crash", False, traceback.format_exc())
     for path in (path for path in world.folder.rglob("*") if path.is_file()):
@@ -38,45 +37,34 @@ async def _live(world):
     await asyncio.sleep(1)
 
 
-class _Kept(sqlite3.Connection):
-    def close(self):
-        pass
-
-
 @contextlib.contextmanager
 def _reading_once():
-    """Opening the databases and parsing the inventory again for each command would take a quarter of the time."""
-    connect, load, databases, loaded = sqlite3.connect, inventory.load, {}, {}
-
-    def connect_once(path, **options):
-        if path not in databases:
-            databases[path] = connect(path, factory=_Kept, **options)
-        return databases[path]
+    """Parsing the inventory and resolving its path again for each command would take much of the time."""
+    load, loaded = inventory.load, {}
 
     def load_once(path):
         if (key := (path, path.read_bytes())) not in loaded:
             loaded[key] = load(path)
         return loaded[key]
 
-    with mock.patch.object(sqlite3, "connect", connect_once), mock.patch.object(inventory, "load", load_once):
+    resolve_once = functools.cache(Path.resolve)  # There are no links in the project or in the state folders.
+    with mock.patch.object(inventory, "load", load_once), mock.patch.object(Path, "resolve", resolve_once):
         yield
-    for database in databases.values():
-        sqlite3.Connection.close(database)
 
 
-def simulate(seed, without=None, plain=False):
+def simulate(seed, without=None, plain=False, outages="some"):
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=memory) as folder, asyncio.Runner(loop_factory=Loop) as runner:
         os.environ.update(HOME=folder, XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder, TOKEN=SECRET)
         Time.loop = runner.get_loop()
-        world = World(seed, Time.loop, Path(folder), agent.load(without), plain)
+        world = World(seed, Time.loop, Path(folder), agent.load(without), plain, outages)
         Time.loop.set_exception_handler(lambda _, context: world.observer.check("no crash", False, context))
         laptops = mock.patch.object(files, "state_folder", STATE_FOLDER.get)
-        with mock.patch.object(os, "urandom", world.timing.randbytes), laptops, _reading_once():
+        with mock.patch.object(os, "urandom", world.timing.randbytes), laptops, _reading_once(), laptop.modelled(world):
             runner.run(_live(world))
     return world
 
 
-def outcome(seed, without, plain):
-    observer = simulate(seed, without, plain).observer
+def outcome(seed, **kind):
+    observer = simulate(seed, **kind).observer
     return seed, observer.broken[:1], observer.seen

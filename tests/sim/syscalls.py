@@ -186,6 +186,7 @@ class Os:
         if path not in machine.folders and machine.disk_full:
             raise OSError(28, "No space left on device", path)
         if path not in machine.folders:
+            machine.check_writable(path)
             parent, _, name = path.rpartition("/")
             Os.makedirs(parent)
             machine.folders[path] = machine.folders[parent][name] = {}
@@ -200,7 +201,10 @@ class Os:
         if path not in machine.files:
             if not flags & os.O_CREAT or Path.dirname(path) not in machine.folders:
                 raise _absent(path)
+            machine.check_writable(path)
             machine.create(path)
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            machine.check_writable(path)
         if flags & os.O_TRUNC:
             machine.files[path].data = b""
         return me.hold(OpenFile(machine, machine.files[path], flags & os.O_APPEND))
@@ -313,6 +317,7 @@ for _name in dir(os):
 
 def _remove(path):
     machine, (folder, _, name) = kernel.current.machine, path.rpartition("/")
+    machine.check_writable(path)
     if path not in machine.files:
         raise _absent(path)
     del machine.folders[folder][name]

@@ -7,7 +7,9 @@ from signal import SIGKILL
 from tests.sim import kernel, programs
 from tests.sim.controller import Controller
 from tests.sim.kernel import UID, Process
+from tests.sim.laptop import Laptop
 from tests.sim.observer import Observer
+from tests.sim.outages import Outages
 from tests.sim.programs import Card, Host
 from tests.sim.project import Project
 from tests.sim.releases import Releases
@@ -19,7 +21,7 @@ LONGEST_COMMAND_S = 3000
 
 
 class World:
-    def __init__(self, seed, loop, folder, serve, plain):
+    def __init__(self, seed, loop, folder, serve, plain, outages):
         self.chance, self.loop, self.folder, self.serve = random.Random(seed), loop, folder, serve
         self.timing = random.Random(f"timing {seed}")
         """Apart from `chance`, so that a seed keeps its fleet and its events when the product's calls change."""
@@ -35,6 +37,10 @@ class World:
         """Two people share the fleet. The second may know the hosts by other names."""
         self._timers = {}
         self.releases = Releases(self, random.Random(f"releases {seed}"), plain)
+        laptops = [Laptop(folder / f"laptop-{person}") for person in range(2)]
+        self.laptops = laptops if self.releases.two_laptops else [laptops[0]] * 2
+        """By person."""
+        self.outages = Outages(self, seed, "none" if plain else outages)
         self.project.save()
 
     @property
@@ -90,6 +96,8 @@ class World:
 
     def command(self, *words, person=None, **options):
         person = self.chance.randrange(2) if person is None else person
+        if words[0] in ("run", "retry") and self.outages.detaches():
+            options["detach"] = True
         self.controllers.append(Controller(self, person))
         return self.controllers[-1].start(*words, **options)
 
@@ -224,6 +232,11 @@ class World:
 
         place.trap = trap
 
+    async def fill(self):
+        for host in self.hosts.values():
+            host.calm = True
+        await self.command("top_up")
+
     async def suffer(self):
         weights = {self.top_up: 2, self.two_at_once: 2, self.tick: 4, self.look: 1, self.stop_or_restart: 3}
         weights |= {self.drain: 0.5, self.edit: 3, self.drive_the_job: 5 if self.has_job else 0}
@@ -233,6 +246,7 @@ class World:
         events += [self.drive_the_job] if self.has_job else []
         events += self.chance.choices(list(weights), list(weights.values()), k=self.chance.randint(4, 14))
         for event in self.releases.mix_into(events):
+            self.outages.before_an_event()
             self.note(event.__name__)
             self.observer.seen[event.__name__] += 1
             if event in events:
@@ -250,6 +264,7 @@ class World:
                 card.sick = False
         for controller in self.controllers:
             controller.trap = None
+        await self.outages.ended()
         if busy := [controller.task for controller in self.controllers if controller.busy]:
             _, pending = await asyncio.wait(busy, timeout=LONGEST_COMMAND_S)
             self.observer.check("commands end", not pending, [c.order for c in self.controllers if c.busy])
