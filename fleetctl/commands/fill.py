@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
+from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.confirm import confirm
 from fleetctl.pools.host import HostPools
@@ -49,6 +50,7 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
         hosts = {visit: HostPools(session, catalog, visit) for visit in session.visits}
         await fanout.on_each_host(session, fill_host, changes=True)
         await asyncio.gather(*(confirm_host(visit) for visit, host in hosts.items() if host.unconfirmed))
+        await announce(session, catalog, {pool for host in hosts.values() for pool in host.lift_corrected()})
         catalog.remember_pass()
         if rebalancing:
             await recording.record_rebalance(session)

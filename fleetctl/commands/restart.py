@@ -44,14 +44,25 @@ async def restart(
         await fanout.on_each_host(session, fanout.observe)
         if not selection.mismatch():
             rollout = Rollout(session, catalog, adopted, trial=True)
-            pools = rollout.choose(lambda part, w: not outdated or (adopted and w.adopted) or _is_due(part, w))
+            rotating = {
+                w.pool for p in rollout.parts for w in p.before.workers if w.name in p.visit.old_secrets and w.running
+            }
+            pools = rollout.choose(
+                lambda part, w: not outdated or (adopted and w.adopted) or _is_due(part, w, rotating)
+            )
             await _roll_out(rollout, pools & catalog.current.keys(), batch, rollback)
         catalog.remember_pass()
         recording.record_steps(session)
     return report_of(session)
 
 
-def _is_due(part: HostRollout, worker: ObservedWorker) -> bool:
+def _is_due(part: HostRollout, worker: ObservedWorker, rotating: set[str | None]) -> bool:
+    """`rotating` are the pools that still have workers with old secrets.
+
+    A worker that fails with the new ones is tried again first. Otherwise each rollout would break one more.
+    """
+    if worker.pool in rotating and worker.failures and worker.state != "stopped":
+        return True
     goal = replace(part.replacer.goal, old_secrets=part.visit.old_secrets)
     return is_outdated(worker, goal) or part.is_untested(worker)
 

@@ -16,7 +16,7 @@ def order(worker: ObservedWorker, wanted: str | None) -> tuple[bool, ...]:
     A worker of another revision tests the change. One that is broken already is the cheapest to try it on. A finished
     one goes last, since it may have no work left to show that it is healthy.
     """
-    broken = worker.state in ("backoff", "failed", "lost")
+    broken = worker.state in ("backoff", "failed", "lost") or worker.failures > 0
     return worker.revision == wanted, not broken, worker.state == "finished"
 
 

@@ -98,6 +98,22 @@ class HostPools:
             await self.catalog.hear_from_others(name, self.visit)
         return any(map(self.goes_back, names))
 
+    def lift_corrected(self) -> set[str]:
+        """Lift the rejection of a revision that has now started well with another `setup` or `ready`.
+
+        Otherwise no rollout could go back to it. Returns the pools that this concerns.
+        """
+        catalog, visit, pools = self.catalog, self.visit, set()
+        settled = {name for name, outcome in self.started.values() if outcome == Outcome(True)}
+        for worker in (w for w in visit.snapshot.workers if w.name in settled) if visit.snapshot else ():
+            pool = worker.pool or ""
+            current = catalog.current_on(pool, visit.host)
+            if current and current.name == worker.revision and not catalog.is_rejected(pool, visit):
+                for subject in sorted(catalog.rejected(pool).intersection(catalog.subjects_on(pool, visit))):
+                    catalog.judge(pool, subject, rejected=False)
+                    pools.add(pool)
+        return pools
+
     def forget_choices(self) -> None:
         self._earlier.clear()
         self._prepared.clear()

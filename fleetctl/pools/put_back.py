@@ -147,13 +147,17 @@ async def _put_back(rollout: Rollout, changes: Changes) -> str:
 
 
 def _pools_to_put_back(part: HostRollout, changes: Changes) -> Changes:
-    """The changed revisions that reached this host, in this rollout or in an earlier one that did not finish."""
+    """The changed revisions that reached this host: in this rollout, in one that did not finish, or through a timer."""
 
     def reached(pool: str, brought: set[str]) -> bool:
         history = revisions.history_of(part.before, pool)
         present = {history.installed, *(worker.revision for worker in part.before.workers if worker.pool == pool)}
         tried = any(worker.pool == pool and worker.revision not in brought for worker in part.tried)
-        return tried or pool in part.host.sent or bool(brought.intersection(present).difference(history.good))
+        # A host may keep a rejected revision only if all its workers run that one, and well.
+        workers = [worker for worker in part.before.workers if worker.pool == pool and worker.state != "stopped"]
+        unsettled = any(worker.failures or worker.revision not in brought for worker in workers)
+        kept = () if unsettled and part.host.catalog.is_rejected(pool, part.visit) else history.good
+        return tried or pool in part.host.sent or bool(brought.intersection(present).difference(kept))
 
     def revisions_of(pool: str) -> set[str]:
         # The host may have been lost since the rollout began, so the first count stands in for it.

@@ -302,3 +302,44 @@ def test_a_changed_secret_outdates_the_workers_that_were_launched_before(lab, ct
     assert (outdated(), outdated(env=other_controller(ctl))) == (["nc-048a", "nc-048b"], [])
     assert acted(ctl.json("restart", "--outdated"), "start") == ["nc-048a", "nc-048b"]
     assert (outdated(), {worker.env["TOKEN"] for worker in host.workers()}) == ([], {"FAKE-SECRET-2"})
+
+
+def test_a_rollout_of_a_bad_secret_costs_one_worker_however_often_it_is_run(lab, ctl):
+    host = lab.add()
+    release(ctl, "1", "os.environ['TOKEN'].endswith('2') and sys.exit(1)")
+    ctl.write(host, encode=app(secrets=["TOKEN"]))
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET-1")
+    ctl("top-up")
+    ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET-2")
+    for _ in range(2):
+        assert acted(ctl.json("restart", "--outdated", status=1), "start") == ["nc-048a"]
+
+
+def test_a_revision_whose_setup_was_corrected_can_be_gone_back_to(lab, ctl):
+    host = lab.add()
+    release(ctl, "1")
+    ctl.write(host, encode=app(per_gpu=1))
+    ctl("top-up")
+    release(ctl, "2")
+    ctl.write(host, encode=app(per_gpu=1, setup="false"))
+    ctl("restart", "--outdated", status=1)
+    ctl.write(host, encode=app(per_gpu=1, setup="true"))
+    host.reboot()
+    ctl("rebalance")
+    release(ctl, "3", CRASH)
+    ctl("restart", "--outdated", env=other_controller(ctl), status=1)
+    assert versions(host) == {"2": 1}
+
+
+def test_bad_files_that_a_timer_brought_to_another_host_are_put_back_there_too(lab, ctl):
+    canary, other = hosts = lab.add_many(["nc-001", "nc-002"])
+    release(ctl, "good")
+    ctl.write(*hosts, encode=app())
+    ctl("top-up")
+    # It lasts long enough on one host for a timer to take it for good.
+    canary.path("/srv/app/die").touch()
+    release(ctl, "bad", "os.path.exists('die') and sys.exit(1)")
+    ctl("stop", "nc-002b")
+    ctl("top-up")
+    ctl("restart", "--outdated", status=1)
+    assert versions(*hosts) == {"good": 4} and "'good'" in other.path("/srv/app/app.py").read_text()
