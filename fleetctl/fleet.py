@@ -86,7 +86,7 @@ class Fleet:
         self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, window: float | str = "10m"
     ) -> Report:
         """GPUs and workers as they are now. Rates are over the last `window`, in seconds or as text such as `5m`."""
-        return await ps(self._controller, Selection(selectors, pool, gpu), _window_s(window))
+        return await ps(self._controller, Selection(selectors, pool, gpu), _window_s(window), "brief")
 
     async def metrics(
         self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, window: float | str = "10m"

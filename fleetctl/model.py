@@ -14,6 +14,7 @@ MAX_OCCUPANTS = 4000
 """The most workers, and the most tasks, that one host may report."""
 Count = Annotated[float, Meta(ge=0, le=1e16)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Reading = Annotated[float, Meta(ge=0, le=1e7)]
 DEFAULT_WINDOW_S = 600.0
 
 
@@ -141,6 +142,12 @@ class ObservedGpu(Struct, frozen=True, kw_only=True):
     used_mib: Amount | None = None
     free_mib: Amount | None = None
     util: Amount | None = None
+    power_w: Reading | None = None
+    power_limit_w: Reading | None = None
+    default_power_limit_w: Reading | None = None
+    temp_c: Amount | None = None
+    clock_reasons: Amount | None = None
+    """The driver's bits that say why its clock is lowered."""
     mode: str = "default"
     """The compute mode: default, exclusive, prohibited or mig."""
     processes: Amount | None = None
@@ -311,6 +318,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The time of the count, by the host's clock."""
     cores: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     """The least of the cgroups' quotas and the affinity. Like the memory, it is not read under the lock."""
+    used_cores: Reading | None = None
     total_memory_mib: Amount | None = None
     """The cgroup's limit, or else the machine's memory."""
     used_memory_mib: Amount | None = None

@@ -128,6 +128,8 @@ class HostReport(Struct, frozen=True, kw_only=True):
     """One for each pool that has `progress` and a running worker here."""
     limit: str | None = None
     """What holds its work back: `gpu`, `cpu`, `memory`, `power` or `heat`."""
+    behind: float | None = None
+    """If it is far behind other hosts with the same GPU model, the share of their work that it lacks."""
     cpu: Cpu | None = None
     memory: Memory | None = None
 

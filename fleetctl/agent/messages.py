@@ -9,6 +9,8 @@ from __future__ import annotations
 from typing import Any, Literal, TypedDict
 
 Intent = Literal["stop", "retire", "vacate"]
+CpuSample = Literal["none", "brief", "full"]
+"""How long an agent's first count waits to measure the CPU. `brief` waits only where something of ours runs."""
 
 
 class Empty(TypedDict):
@@ -51,6 +53,7 @@ class View(TypedDict):
     """The time over which rates are measured."""
     may_mark: bool
     """Whether a count may note the sizes of logs on the host, for later rates. A dry run may not."""
+    cpu_sample: CpuSample
 
 
 class JobIdentity(TypedDict):

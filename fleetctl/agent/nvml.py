@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _FAULTS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _UNKNOWN_BYTES = 2**64 - 1
+_POWER_CALLS = {
+    "power_w": "PowerUsage",
+    "power_limit_w": "EnforcedPowerLimit",
+    "default_power_limit_w": "PowerManagementDefaultLimit",
+}
 _IMPOSSIBLE_PIDS = (0, 2**32 - 1)
 
 
@@ -66,6 +71,7 @@ def _fill(gpu: Json, handle: object) -> None:
     gpu.update(_memory(handle))
     rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     gpu["util"] = rates.gpu if rates else None
+    gpu.update(_sensors(handle))
     # This may be the only call that reveals a GPU that needs a reset.
     _optional(pynvml.nvmlDeviceGetPerformanceState, handle)
     mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
@@ -79,6 +85,22 @@ def _fill(gpu: Json, handle: object) -> None:
             gpu["garbled"] = True
         else:
             gpu["pids"] = [[p.pid, None if p.bytes == _UNKNOWN_BYTES else p.bytes >> 20] for p in processes]
+
+
+def _reading(name: str, kind: Any, *args: object) -> int | None:
+    """Ask the library itself for one number, since not every release of the bindings has all of these calls."""
+    call, value = getattr(pynvml.nvmlLib, f"nvmlDeviceGet{name}", None), kind()
+    return int(value.value) if call and call(*args, ctypes.byref(value)) == pynvml.NVML_SUCCESS else None
+
+
+def _sensors(handle: object) -> Json:
+    found: Json = {"temp_c": _reading("Temperature", ctypes.c_uint, handle, 0)}
+    for key, name in _POWER_CALLS.items():
+        milliwatts = _reading(name, ctypes.c_uint, handle)
+        found[key] = milliwatts and milliwatts / 1000
+    reasons = (_reading(f"CurrentClocks{word}Reasons", ctypes.c_ulonglong, handle) for word in ("Event", "Throttle"))
+    found["clock_reasons"] = next((bits & 0xFFFF for bits in reasons if bits is not None), None)
+    return found
 
 
 def _memory(handle: object) -> Json:

@@ -6,12 +6,17 @@
 from __future__ import annotations
 
 import os
+import time
 
 from . import procs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
+    from .link import Link
+
+_SHORTEST_SAMPLE_S = 0.1
+"""A quota is usually enforced over this period, so a shorter sample says nothing."""
 
 
 def _number(path: str) -> int | None:
@@ -51,6 +56,42 @@ def _quota(group: str) -> float | None:
 def cores(root: str = "") -> float:
     """The least of the cgroups' quotas and the number of processors that this process may run on."""
     return min([len(os.sched_getaffinity(0)), *filter(None, map(_quota, _groups(root, "cpu")))])
+
+
+def cpu_seconds(root: str = "") -> float | None:
+    """The processor time used so far by all who compete for `cores`: the cgroup that sets the quota, or the machine."""
+    allowed = os.sched_getaffinity(0)
+    quota, group = min(((_quota(group) or 1e9, group) for group in _groups(root, "cpu")), key=lambda pair: pair[0])
+    if quota <= len(allowed):
+        microseconds = _table(f"{group}/cpu.stat").get("usage_usec")
+        if microseconds is not None:
+            return microseconds / 1e6
+        nanoseconds = _number(group.replace("/fs/cgroup/cpu", "/fs/cgroup/cpuacct", 1) + "/cpuacct.usage")
+        return None if nanoseconds is None else nanoseconds / 1e9
+    names = {b"cpu%d" % number for number in allowed}
+    rows = [row for row in map(bytes.split, procs.read(f"{root}/proc/stat").splitlines()) if row and row[0] in names]
+    # The columns are user, nice, system, idle, iowait, irq, softirq and steal.
+    ticks = sum(int(column) for row in rows for column in (*row[1:4], *row[6:9]))
+    return ticks / os.sysconf("SC_CLK_TCK") if rows else None
+
+
+class CpuMeter:
+    """Measures how many cores are in use, from one count of this agent to the next."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float, float | None] = (0.0, None)
+
+    def used_cores(self, link: Link, wait_s: float, window_s: float) -> float | None:
+        """If there was no count within the window, this measures for `wait_s`, or returns None if that is 0."""
+        then, before = self._last
+        if before is None or not _SHORTEST_SAMPLE_S <= time.monotonic() - then <= window_s:
+            then, before = self._last = time.monotonic(), cpu_seconds()
+            if not wait_s or before is None:
+                return None
+            while time.monotonic() < then + wait_s:
+                link.pause(then + wait_s - time.monotonic())
+        now, after = self._last = time.monotonic(), cpu_seconds()
+        return None if after is None or after < before else (after - before) / (now - then)
 
 
 def _group_memory(group: str) -> tuple[int, int] | None:

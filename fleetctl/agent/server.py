@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from . import RequestError, procs
+from . import RequestError, procs, resources
 from .census import Census
 from .link import Link
 from .records import write_failure
@@ -15,6 +15,8 @@ from .requests import Requests
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json, messages
+
+_CPU_SAMPLES_S = {"none": 0, "brief": 0.1, "full": 0.5}
 
 
 class Server(Requests):
@@ -26,6 +28,7 @@ class Server(Requests):
         self.lock_error: RequestError | None = None
         """Why the lock could not be created. Workers can still be counted and stopped, but nothing can start."""
         self.census: Census | None = None
+        self._cpu = resources.CpuMeter()
 
     def do_observe(self, request: messages.Observe) -> Json:
         lock, watch = request["lock"], request["watch"]
@@ -51,11 +54,15 @@ class Server(Requests):
         return self.census.snapshot([])
 
     def _add_counters(self, census: Census) -> None:
-        if any(pool["progress"] for pool in census.view["pools"]):
-            from . import resources
+        """Add the host's load and the workers' rates to a count."""
+        view = census.view
+        working = any(occupant.pids for occupant in (*census.workers.values(), *census.tasks.values()))
+        wait_s = _CPU_SAMPLES_S[view["cpu_sample"]] if working or view["cpu_sample"] == "full" else 0
+        cores, used = resources.cores(), self._cpu.used_cores(self.link, wait_s, view["window_s"])
+        census.resources = {"cores": cores, "used_cores": used and min(used, cores), **resources.memory()}
+        if any(pool["progress"] for pool in view["pools"]):
             from .progress import add_counters
 
-            census.resources = {"cores": resources.cores(), **resources.memory()}
             add_counters(self.link, census)
 
     def _lock(self) -> None:

@@ -10,10 +10,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
 
-# The name goes last, since it is the one field that could hold a comma.
-_FIELDS = (
-    "index,uuid,memory.total,memory.used,memory.free,utilization.gpu,temperature.gpu,compute_mode,mig.mode.current,name"
+_BASIC_FIELDS = "index,uuid,memory.total,memory.used,memory.free,utilization.gpu,temperature.gpu,compute_mode"
+_OPTIONAL_FIELDS = (
+    "mig.mode.current",
+    "power.draw",
+    "enforced.power.limit",
+    "power.default_limit",
+    "clocks_throttle_reasons.active",
 )
+"""Not every driver knows these."""
+# The name goes last, since it is the one field that could hold a comma.
+_FIELDS = ",".join([_BASIC_FIELDS, *_OPTIONAL_FIELDS, "name"])
 _LOST = re.compile(r"Unable to determine the device handle for GPU ?(?:(\d+): )?\S+ (.*)")
 _FAULTY = re.compile(r"\[(GPU requires reset|GPU is lost)\]", re.IGNORECASE)
 _DENIED = "Insufficient Permissions"
@@ -33,8 +40,13 @@ def read_gpus(program: str, timeout_s: float) -> list[Json] | str:
 
     fields = _FIELDS
     output = ask(f"--query-gpu={fields}")
-    if "not a valid field" in output:  # The driver is older than MIG.
-        fields = fields.replace("mig.mode.current", "pstate")
+    while "not a valid field" in output:
+        asked = [field for field in _OPTIONAL_FIELDS if field in fields]
+        if not asked:
+            break
+        # Another field keeps the column's place, and reads as unknown.
+        for field in [field for field in asked if field in output] or asked:
+            fields = fields.replace(field, "pstate")
         output = ask(f"--query-gpu={fields}")
     gpus = parse_gpus(output)
     if _LOST.search(output) and all("fault" in gpu or "denied" in gpu for gpu in gpus):
@@ -70,18 +82,22 @@ def _number(field: str) -> int | None:
     return int(field) if field.isascii() and field.isdigit() else None
 
 
+def _watts(field: str) -> float | None:
+    return float(field) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", field) else None
+
+
 def parse_gpus(output: str) -> list[Json]:
     gpus: dict[int, Json] = {}
     unnumbered = []
     for line in output.splitlines():
-        fields = [field.strip() for field in line.split(",", 9)]
+        fields = [field.strip() for field in line.split(",", 13)]
         index, lost, faulty = _number(fields[0]), _LOST.search(line), _FAULTY.search(line)
         if lost and lost[1]:
             gpus[int(lost[1])] = {"index": int(lost[1]), **_failure(lost[2])}
         elif lost:
             unnumbered.append(lost[2])
-        elif index is not None and len(fields) == 10:
-            _, uuid, total, used, free, util, _, mode, mig, name = fields
+        elif index is not None and len(fields) == 14:
+            _, uuid, total, used, free, util, temp, mode, mig, power, limit, default_limit, reasons, name = fields
             mode = "mig" if mig == "Enabled" else mode.lower().partition("_")[0]
             gpus[index] = {
                 "index": index,
@@ -91,6 +107,11 @@ def parse_gpus(output: str) -> list[Json]:
                 "used_mib": _number(used),
                 "free_mib": _number(free),
                 "util": _number(util),
+                "temp_c": _number(temp),
+                "power_w": _watts(power),
+                "power_limit_w": _watts(limit),
+                "default_power_limit_w": _watts(default_limit),
+                "clock_reasons": int(reasons, 16) & 0xFFFF if re.fullmatch("0x[0-9A-Fa-f]+", reasons) else None,
                 "mode": mode if mode in ("mig", "exclusive", "prohibited") else "default",
             }
             if faulty or name.startswith("["):

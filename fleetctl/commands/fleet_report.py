@@ -7,17 +7,19 @@ from msgspec.structs import replace
 
 from fleetctl.commands.inventory_notes import notes_on_inventory
 from fleetctl.inventory.gpu_names import short_name
-from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant
+from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant, Snapshot
 from fleetctl.plan.names import name_order
 from fleetctl.plan.pools import Goal, is_outdated, on_model, plan
 from fleetctl.plan.revisions import rejects
 from fleetctl.plan.room import Room, unusable
 from fleetctl.plan.slots import UNKNOWN, Slot
 from fleetctl.plan.subjects import subjects
-from fleetctl.report import Gpu, GpuHolder, HostReport, Report, Worker
+from fleetctl.report import Cpu, Gpu, GpuHolder, HostReport, Memory, Report, Worker
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
+from fleetctl.telemetry.host_rates import far_behind, host_rates
 from fleetctl.telemetry.idle import gpu_is_idle
+from fleetctl.telemetry.limits import limit_of
 from fleetctl.telemetry.notes import disk_notes, gpu_notes
 from fleetctl.telemetry.rates import progress_notes
 from fleetctl.telemetry.summary import summarise
@@ -44,13 +46,14 @@ def report_of(session: Session) -> Report:
                 by_model[pool, slot.model].append((visit, slot))
         hosts.append(_host(session, visit, slots))
         problems += session.problems_of(visit)
+    behind = far_behind({key: [(visit.host.name, slot) for visit, slot in found] for key, found in by_model.items()})
     pools = list(session.pools)
     keys = sorted(by_model, key=lambda key: (pools.index(key[0]), key[1] or ""))
     return Report(
         ok=not problems,
         dry_run=session.dry_run,
         errors=tuple(problems),
-        hosts=tuple(hosts),
+        hosts=tuple(replace(host, behind=behind[host.name]) if host.name in behind else host for host in hosts),
         notes=(
             *_unmatched_pools(session),
             *_host_notes(session),
@@ -122,7 +125,7 @@ def _billed_slots(session: Session, visit: Visit) -> Slots:
 
 def _host(session: Session, visit: Visit, slots: Slots) -> HostReport:
     host, snapshot = visit.host, visit.snapshot
-    gpus = workers = tasks = None
+    gpus = workers = tasks = rates = None
     reason = visit.reason
     if snapshot:
         chosen = sorted(session.selection.workers(host, snapshot), key=lambda worker: name_order(worker.name))
@@ -130,6 +133,9 @@ def _host(session: Session, visit: Visit, slots: Slots) -> HostReport:
         workers = tuple(_worker(goal, worker) for worker in chosen)
         listed = sorted(session.selection.tasks(host, snapshot), key=lambda task: name_order(task.name))
         tasks = tuple(_task(task) for task in listed)
+        rates = host_rates(
+            host, snapshot, {name: found for name, found in slots.items() if session.pools[name].progress}
+        )
         reason = snapshot.gpus_problem.message if snapshot.gpus_problem else None
     if snapshot and snapshot.gpus is not None:
         room = Room(snapshot, session.inventory.vram_by_pool(host))
@@ -153,7 +159,21 @@ def _host(session: Session, visit: Visit, slots: Slots) -> HostReport:
         gpu_count=len(snapshot.gpus) if snapshot and snapshot.gpus is not None else None,
         source=host.source,
         listed_gpus=host.listed_gpus,
+        rates=rates,
+        limit=limit_of(snapshot) if snapshot else None,
+        cpu=_cpu(snapshot) if snapshot else None,
+        memory=_memory(snapshot) if snapshot else None,
     )
+
+
+def _cpu(snapshot: Snapshot) -> Cpu | None:
+    cores, used = snapshot.cores, snapshot.used_cores
+    return Cpu(cores=round(cores, 2), used=used and round(used, 2)) if cores else None
+
+
+def _memory(snapshot: Snapshot) -> Memory | None:
+    total, used = snapshot.total_memory_mib, snapshot.used_memory_mib
+    return None if total is None or used is None else Memory(total_mib=total, used_mib=used)
 
 
 def _gpu(gpu: ObservedGpu, room: Room, slots: Slots) -> Gpu:
@@ -168,6 +188,8 @@ def _gpu(gpu: ObservedGpu, room: Room, slots: Slots) -> Gpu:
         total_mib=gpu.total_mib,
         used_mib=gpu.used_mib,
         util=gpu.util,
+        power_w=gpu.power_w and round(gpu.power_w, 1),
+        temp_c=gpu.temp_c,
         problem=str(why) if (why := unusable(gpu)) else None,
         others=None if gpu.others is None else tuple(GpuHolder(o.user, o.program, o.used_mib) for o in gpu.others),
         others_mib=room.others_mib(gpu.index),

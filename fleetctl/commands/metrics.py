@@ -33,6 +33,7 @@ def _reading_of(session: Session) -> Reading:
 
 async def metrics(controller: Controller, selection: Selection, window_s: float | None = None) -> Reading:
     async with open_session(controller, selection) as session:
+        session.cpu_sample = "brief"
         session.window_s = window_s or session.window_s
         await fanout.on_each_host(session, fanout.observe)
     return _reading_of(session)
@@ -45,6 +46,7 @@ async def readings(controller: Controller, select: Callable[[], Selection], ever
         while True:
             began = controller.clock.monotonic()
             async with open_session(controller, select()) as session:
+                session.cpu_sample = "brief"
                 await rounds.count(session)
             try:
                 # A selector may yet match something on a host that has not answered.

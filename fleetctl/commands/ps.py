@@ -1,5 +1,6 @@
 """`ps` and `gpus`: the GPUs and workers as they are now."""
 
+from fleetctl.agent.messages import CpuSample
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.report import Report
 from fleetctl.session import fanout
@@ -8,8 +9,10 @@ from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 
 
-async def ps(controller: Controller, selection: Selection, window_s: float | None = None) -> Report:
+async def ps(
+    controller: Controller, selection: Selection, window_s: float | None = None, cpu_sample: CpuSample = "none"
+) -> Report:
     async with open_session(controller, selection) as session:
-        session.window_s = window_s or session.window_s
+        session.window_s, session.cpu_sample = window_s or session.window_s, cpu_sample
         await fanout.on_each_host(session, fanout.observe)
     return report_of(session)

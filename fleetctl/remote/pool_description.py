@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable
 
-from fleetctl.agent.messages import PoolDescription, View
+from fleetctl.agent.messages import CpuSample, PoolDescription, View
 from fleetctl.agent.programs import ANY, WORKER
 from fleetctl.inventory.expansion import split_variable
 from fleetctl.inventory.pool import Pool
@@ -14,9 +14,15 @@ from fleetctl.remote.command_line import Invocation, read_command
 from fleetctl.remote.launch_spec import workdir_of
 
 
-def view_of(host: Host, pools: Iterable[Pool], window_s: float = DEFAULT_WINDOW_S, may_mark: bool = False) -> View:
+def view_of(
+    host: Host,
+    pools: Iterable[Pool],
+    window_s: float = DEFAULT_WINDOW_S,
+    may_mark: bool = False,
+    cpu_sample: CpuSample = "none",
+) -> View:
     described = [_describe(pool, host) for pool in pools]
-    return {"host": host.name, "pools": described, "window_s": window_s, "may_mark": may_mark}
+    return {"host": host.name, "pools": described, "window_s": window_s, "may_mark": may_mark, "cpu_sample": cpu_sample}
 
 
 def invocation_of(program: Program, host: Host) -> Invocation:

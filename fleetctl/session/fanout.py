@@ -28,7 +28,8 @@ async def on_host(session: Session, visit: Visit, work: Work) -> None:
     host, connections = visit.host, session.controller.connections
     try:
         async with connections.visit(host) as channel:
-            view = view_of(host, session.inventory.pools_on(host), session.window_s, may_mark=not session.dry_run)
+            pools = session.inventory.pools_on(host)
+            view = view_of(host, pools, session.window_s, may_mark=not session.dry_run, cpu_sample=session.cpu_sample)
             try:
                 await work(visit, AgentClient(channel, view, functools.partial(session.note_count, visit)))
             finally:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from fleetctl.agent.messages import CpuSample
 from fleetctl.errors import FleetError
 from fleetctl.inventory.program import Program
 from fleetctl.model import Host, LocalFile, Snapshot, Verdict
@@ -36,6 +37,7 @@ class Session:
         self.selection = selection
         self.dry_run = dry_run
         self.window_s = controller.window_s
+        self.cpu_sample: CpuSample = "none"
         self.problems = [*filter(None, [controller.bad_edit]), *listing.problems]
         """The problems that belong to no one host."""
         self.visits: list[Visit] = []

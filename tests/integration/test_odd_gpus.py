@@ -138,7 +138,7 @@ def test_unreadable_memory_is_a_fault_and_a_denied_gpu_is_none(lab, ctl):
 def test_nvidia_smis_words_for_a_denied_gpu_and_unreadable_memory():
     denied, unreadable = smi.parse_gpus(
         "Unable to determine the device handle for GPU0: 0000:01:00.0: Insufficient Permissions\n"
-        "1, GPU-1, [Unknown Error], [Unknown Error], [Unknown Error], 0, 30, Default, [N/A], NVIDIA L4\n"
+        "1, GPU-1, [Unknown Error], [Unknown Error], [Unknown Error], 0, 30, Default, [N/A], 1, 2, 3, 0x0, NVIDIA L4\n"
     )
     assert denied == {"index": 0, "denied": True}
     assert unreadable["fault"] == "its memory cannot be read (Unknown Error)"

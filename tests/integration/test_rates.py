@@ -75,3 +75,61 @@ def test_on_a_full_disk_the_rate_is_unknown_and_then_returns(lab, ctl):
     assert rates(report) == {"nc-048a": None} and "free some space" in report["notes"][0]
     host.run("rm /root/filler")
     assert until(lambda: rates(ctl.json("ps"))["nc-048a"]) <= 3600 / 0.005 * 1.5
+
+
+CONTAINER = """
+mount -t tmpfs tmpfs /sys/fs/cgroup; cd /sys/fs/cgroup; mkdir cpu memory
+echo 50000 100000 | tee cpu.max >cpu/cpu.max
+echo 8388608000 | tee memory.max >memory/memory.limit_in_bytes
+echo 8283750400 | tee memory.current >memory/memory.usage_in_bytes
+cd /
+"""
+
+
+def test_hosts_are_ranked_with_their_load_and_what_limits_them(lab, ctl):
+    hot, capped = lab.add("nc-001"), lab.add("nc-002", nvml=False)
+    cramped = lab.add("nc-003", late=CONTAINER)
+    hot.path("/run/lab/sensors-0").write_text("91 350 0x20")
+    capped.path("/run/lab/sensors-0").write_text("60 230 0x4")
+    cramped.path("/run/lab/sensors-0").write_text("")
+    for host, units in ((hot, 100), (capped, 1000), (cramped, 1000)):
+        host.path("/srv/app/counts").write_text(f"processed 50000\nprocessed {50_000 + units}\n")
+    entries = [host.entry | {"usd_per_hour": price} for host, price in ((hot, 1), (capped, 2), (cramped, 0.25))]
+    keys = pool(command="cat counts; exec python3 worker.py --every 999", per_gpu=1, progress=PROGRESS)
+    ctl.write(*entries, encode=keys)
+    ctl("top-up")
+
+    def settled():
+        hosts = ctl.json("ps", "--by", "host")["hosts"]
+        ages = [host["workers"][0]["age_s"] for host in hosts]
+        return min(ages) > max(2, 0.8 * max(ages)) and all(host["gpus"][0]["util"] for host in hosts) and hosts
+
+    hosts = until(settled)
+    assert [(host["name"], host["limit"], bool(host["behind"])) for host in hosts] == [
+        ("nc-003", "memory", False),
+        ("nc-002", "power", False),
+        ("nc-001", "heat", True),
+    ]
+    sensors = [(host["gpus"][0]["power_w"], host["gpus"][0]["temp_c"]) for host in hosts]
+    assert sensors == [(None, None), (78, 60), (106.8, 91)]
+    assert (hosts[0]["cpu"]["cores"], hosts[0]["memory"]) == (0.5, {"total_mib": 8000, "used_mib": 7900})
+    assert 0 <= hosts[1]["cpu"]["used"] <= hosts[1]["cpu"]["cores"]
+    (rate,) = hosts[0]["rates"]
+    assert rate["pool"] == "encode" and rate["per_usd"] == pytest.approx(4 * rate["per_hour"])
+    rows = ctl("ps", "--by", "host").stdout.splitlines()
+    assert rows[1].startswith("nc-003") and "91 C  heat, " in rows[3] and rows[3].endswith("% behind")
+    assert "table of its own" in ctl("ps", "--by", "host", "--long", status=2).stderr
+
+
+def test_a_driver_that_lacks_some_fields_still_gives_the_others(lab, ctl):
+    host = lab.add(nvml=False)
+    host.run("mount -t tmpfs tmpfs /usr/local/bin")
+    host.path("/usr/local/bin/nvidia-smi").write_text(
+        "#!/bin/sh\nfor field in mig.mode.current clocks_throttle_reasons.active; do\n"
+        '  case "$*" in *$field*) echo "Field \\"$field\\" is not a valid field to query."; exit 2;; esac\n'
+        'done\nexec /run/tools/bin/nvidia-smi "$@"\n'
+    )
+    host.path("/usr/local/bin/nvidia-smi").chmod(0o755)
+    ctl.write(host, encode=pool())
+    (gpu,) = ctl.json("gpus")["hosts"][0]["gpus"]
+    assert (gpu["model"], gpu["power_w"], gpu["temp_c"]) == ("RTX 4090", 30, 35)

@@ -38,7 +38,7 @@ def _content(path):
         return machine.files[path]
     if path in _FIXED:
         return _FIXED[path]
-    if not path.startswith("/proc/"):
+    if not path.startswith("/proc/") or path in ("/proc/meminfo", "/proc/stat", "/proc/self/cgroup"):
         raise _absent(path)
     if path.endswith("/boot_id"):
         return f"{machine.name}-{machine.boots}\n".encode()
@@ -144,6 +144,9 @@ class Os:
 
     def uname():
         return SimpleNamespace(nodename=kernel.current.machine.name)
+
+    def sched_getaffinity(_):
+        return {0, 1}
 
     def getuid():
         return UID

@@ -77,9 +77,11 @@ def test_reading_a_pools_command(command, folder, script, arguments):
 def test_nvidia_smi_rows_survive_text_where_numbers_should_be():
     parsed = smi.parse_gpus(
         "WARNING: infoROM is corrupted at gpu 0000:00:04.0\n"
-        "0, GPU-a, 11441, [N/A], [Not Supported], [Unknown Error], 40, Exclusive_Process, [N/A], Tesla K80\n"
+        "0, GPU-a, 11441, [N/A], [Not Supported], [Unknown Error], 40, Exclusive_Process, [N/A], "
+        "[N/A], [N/A], [N/A], [N/A], Tesla K80\n"
         "Unable to determine the device handle for GPU0000:41:00.0: Unknown Error\n"
-        "2, GPU-c, 81920, 4, 81000, 0, [GPU requires reset], Default, Disabled, NVIDIA A100\n"
+        "2, GPU-c, 81920, 4, 81000, 0, [GPU requires reset], Default, Disabled, "
+        "61.25, 250.00, 400.00, 0x0000000000000024, NVIDIA A100\n"
     )
     assert [(gpu["index"], gpu.get("fault")) for gpu in parsed] == [
         (0, None),
@@ -87,6 +89,9 @@ def test_nvidia_smi_rows_survive_text_where_numbers_should_be():
         (2, "GPU requires reset"),
     ]
     assert [parsed[0][key] for key in ("total_mib", "used_mib", "util", "mode")] == [11441, None, None, "exclusive"]
+    sensors = ("temp_c", "power_w", "power_limit_w", "default_power_limit_w", "clock_reasons")
+    assert [parsed[0][key] for key in sensors] == [40, None, None, None, None]
+    assert [parsed[2][key] for key in sensors] == [None, 61.25, 250, 400, 0x24]
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ readings = st.one_of(
 def test_nvidia_smi_rows_are_never_renumbered_and_unknown_is_never_zero(cards, noise):
     lost = "Unable to determine the device handle for GPU0000:41:00.0: Unknown Error"
     rows = [
-        f"{n}, GPU-{n}, {', '.join(map(str, card))}, 50, Default, [N/A], X, Y" if card else lost
+        f"{n}, GPU-{n}, {', '.join(map(str, card))}, 50, Default, [N/A], 1, 2, 3, 0x0, X, Y" if card else lost
         for n, card in enumerate(cards)
     ]
     parsed = smi.parse_gpus("\n".join([noise, *rows]))

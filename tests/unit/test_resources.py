@@ -46,6 +46,28 @@ def test_cores_are_the_least_of_the_quotas_and_the_affinity(host, groups, files,
     assert resources.cores(host(groups, files)) == cores
 
 
+PROCESSORS = "cpu 9 9 9 9 9 9 9 9\ncpu0 100 0 50 999 999 0 0 50\ncpu15 300 0 0 999 0 0 0 0\ncpu16 700 0 0 0 0 0 0 0\n"
+V1_QUOTA = {"cpu/docker/abc/cpu.cfs_quota_us": 300000, "cpu/docker/abc/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "seconds"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "cpu.stat": "usage_usec 7000000"}, 5),
+        ("0::/", {"cpu.max": "200000 100000", "cpu.stat": "usage_usec 7000000"}, 7),
+        (
+            "0::/a/b",
+            {"a/cpu.max": "200000 100000", "a/cpu.stat": "usage_usec 8000000", "a/b/cpu.stat": "usage_usec 1"},
+            8,
+        ),
+        (V1, V1_QUOTA | {"cpu/docker/abc/cpu.stat": "nr_periods 4", "cpuacct/docker/abc/cpuacct.usage": 9 * 10**9}, 9),
+        (V1, V1_QUOTA, None),
+    ],
+)
+def test_processor_time_is_that_of_all_who_share_the_cores(host, groups, files, seconds):
+    assert resources.cpu_seconds(host(groups, {"/proc/stat": PROCESSORS, **files})) == seconds
+
+
 def v2(folder, limit, used, inactive=0):
     files = {"max": limit and limit * MIB, "current": used * MIB, "stat": f"anon 5\ninactive_file {inactive * MIB}"}
     return {f"{folder}memory.{name}": "max" if value is None else value for name, value in files.items()}

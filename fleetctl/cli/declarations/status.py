@@ -10,16 +10,21 @@ from fleetctl.cli.invocation import Names
 @click.command(epilog=SELECTORS)
 @options.selecting
 @click.option("-l/-s", "--long/--short", default=None, help="A row a worker, or a row a host. Default: by size.")
+@click.option("--by", type=click.Choice(["host"]), help="Rank the hosts by work per dollar, and say what limits each.")
 @click.option("-w", "--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
 @click.option("--every", type=Duration(), default="2s", show_default=True, help="How often --watch looks.")
 @options.window_option
 @options.quiet_option
 @options.json_option
-def ps(selectors: Names, pool: Names, gpu: Names, long: bool | None, watch: bool, every: float, quiet: bool) -> int:
+def ps(
+    selectors: Names, pool: Names, gpu: Names, long: bool | None, by: str | None, watch: bool, every: float, quiet: bool
+) -> int:
     """Show the workers, and a summary per GPU model."""
     from fleetctl.cli.actions import status
 
-    return status.print_ps(selectors, pool, gpu, long, every if watch else None, quiet)
+    if by and long is not None:
+        raise click.UsageError("--by host has a table of its own. Leave out --long and --short.")
+    return status.print_ps(selectors, pool, gpu, long, by == "host", every if watch else None, quiet)
 
 
 @click.command(epilog=SELECTORS)

@@ -167,19 +167,24 @@ def _notes(host: HostReport) -> Line:
     return joined(notes)
 
 
+def hardware(host: HostReport) -> str:
+    models = collections.Counter(gpu.model or "?" for gpu in host.gpus or ())
+    return " + ".join(f"{number} x {model}" for model, number in models.items()) or (
+        "?" if host.gpus is None else "none"
+    )
+
+
 def _per_host(hosts: Sequence[HostReport], width: int | None, history: UtilHistory) -> list[Line]:
     rows: list[list[Cell]] = []
     for host in hosts:
         if host.workers is None:
             rows.append(unavailable_row(host))
             continue
-        models = collections.Counter(gpu.model or "?" for gpu in host.gpus or ())
-        hardware = " + ".join(f"{number} x {model}" for model, number in models.items())
         running, target = _tally(host)
         figure = f"{running}" if target is None else f"{running}/{target}"
         tally = [(figure, "yellow" if running < (target or 0) else "")]
         usage = meters(host.gpus or (), history.get(host.name))
-        rows.append([host.name, hardware or ("?" if host.gpus is None else "none"), *usage, tally, _notes(host)])
+        rows.append([host.name, hardware(host), *usage, tally, _notes(host)])
     headers = ["HOST", "GPUS|cut", *METER_HEADERS, ">WORKERS", "NOTES"]
     return table(headers, rows, width, _SPARE_WHEN_WATCHING if history else SPARE_COLUMNS)
 

@@ -1,4 +1,8 @@
-"""A stand-in for nvidia-smi's CSV queries."""
+"""A stand-in for nvidia-smi's CSV queries.
+
+A GPU's power and heat follow its utilisation. A file `sensors-INDEX` can hold its temperature, its power limit in
+watts and the driver's reasons for a lowered clock, such as `91 350 0x20`. An empty one means that it has no sensors.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,22 @@ def claims() -> list[list[int]]:
     return held
 
 
+def sensors(index: int, util: int) -> dict[str, object]:
+    words = [str(35 + util * 2 // 5), "350", "0x0"]
+    if os.path.exists(f"{FOLDER}/sensors-{index}"):
+        with open(f"{FOLDER}/sensors-{index}") as file:
+            words = file.read().split()
+    if not words:
+        return {}
+    return {
+        "temperature.gpu": words[0],
+        "power.draw": f"{30 + (int(words[1]) - 30) * util / 100:.2f}",
+        "enforced.power.limit": f"{words[1]}.00",
+        "power.default_limit": "350.00",
+        "clocks_throttle_reasons.active": f"0x{int(words[2], 16):016X}",
+    }
+
+
 def main() -> int:
     words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
     options = {word: words[position + 1] for position, word in enumerate(words[:-1])}
@@ -49,11 +69,13 @@ def main() -> int:
         mine = [claim for claim in held if claim[0] == index]
         used = int(others) + sum(claim[1] for claim in mine)
         memory = {"memory.total": total, "memory.used": used, "memory.free": int(total) - used}
+        busy = min(100, int(util) + 24 * len(mine))
         gpu = {
             "index": index,
             "name": name,
             "uuid": uuid,
-            "utilization.gpu": min(100, int(util) + 24 * len(mine)),
+            "utilization.gpu": busy,
+            **sensors(index, busy),
             "compute_mode": MODES.get(mode, "Default"),
             "mig.mode.current": "Enabled" if mode == "mig" else "[N/A]",
             **(memory if int(total) else {}),
