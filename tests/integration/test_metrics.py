@@ -58,6 +58,11 @@ def test_the_metrics_say_what_runs_on_the_hosts(lab, ctl):
     both = rates["nc-048c"] + rates["nc-048d"]
     assert page("pool_units_per_second", model="L40S") == [pytest.approx(both, rel=0.01)]
     assert page("pool_units_per_usd", model="L40S") == [pytest.approx(both * 3600 / 0.4, rel=0.01)]
+    assert page("host_units_per_second", by="pool") == {"encode": pytest.approx(sum(rates.values()), rel=0.01)}
+    assert page("gpu_temperature_celsius", by="gpu") == {"0": 44, "1": 54}
+    assert page("gpu_power_watts", by="gpu") == pytest.approx({"0": 106.8, "1": 183.6}, abs=0.5)
+    assert 0 < page("host_memory_used_bytes")[0] < page("host_memory_total_bytes")[0]
+    assert {"host_cpu_cores", "host_cpu_used_cores", "host_units_per_usd"} <= page.names(host="nc-048")
 
     narrowed = printed(ctl, "nc-048c", "--pool", "encode", "--gpu", "L40S")
     assert list(narrowed("worker_running", by="worker")) == ["nc-048c"]
@@ -121,7 +126,7 @@ def test_scrapes_share_passes_over_one_connection_and_one_listing(lab, ctl, prov
     ctl.write(sources=[{"type": "vast", "url": provider.url}], encode=pool())
     often = Exporter(ctl)
     assert often.endpoint.startswith("127.0.0.1:")
-    often.until(lambda page: page("host_up") == [1])
+    often.until(lambda page: page("host_up") == [1] and page("host_cpu_used_cores"))
     often.passes(3)
     assert (host.sshd_log().count("Accepted"), len(provider.requests)) == (1, 1)
     often.process.send_signal(signal.SIGINT)
