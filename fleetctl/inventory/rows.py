@@ -5,6 +5,7 @@ import csv
 import itertools
 import json
 import marshal
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt")
 LINE = "line"
 """The one column of a plain text file."""
 _TITLE_ROWS = 20
+_TOTAL = ("total", "totals", "total:", "grand total")
+_NO_DATA_FIX = "delete it; if it is data, use a .jsonl file"
 
 
 def _error(origin: str, line: int, message: str, fix: str) -> FleetError:
@@ -159,6 +162,10 @@ def table_rows(
             fix = f"give it a cell for each column, and put quotes around a value that holds {delimiter!r}"
             raise _error(origin, line, f"this row has {len(cells)} cells, and the header has {width}", fix)
         _check_is_data([cell.strip() for cell in cells[:width]], origin, line, under_header=line == start + 1)
+        if cells[0].strip().lower() in _TOTAL and _adds_up(
+            cells[:width], line, _records(text, start, origin, delimiter)
+        ):
+            raise _error(origin, line, "this looks like a row of totals", _NO_DATA_FIX)
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         row.update((column, row[name]) for column, name in aliases.items())
         for column in (*wanted, *aliases):
@@ -173,7 +180,22 @@ def _check_is_data(cells: list[str], origin: str, line: int, under_header: bool)
     elif under_header and len(cells) > 1 and all(re.fullmatch(r"-|%|\(.{1,12}\)|\[[^\d,]{1,12}\]", c) for c in filled):
         what = "units"
     if what:
-        raise _error(origin, line, f"this looks like a row of {what}", "delete it; if it is data, use a .jsonl file")
+        raise _error(origin, line, f"this looks like a row of {what}", _NO_DATA_FIX)
+
+
+def _adds_up(cells: list[str], line: int, records: Iterator[tuple[int, list[str]]]) -> bool:
+    """Whether this is the last row, and each cell after its label is the sum of the two or more above it."""
+    sums, count = [0.0] * (len(cells) - 1), 0
+    try:
+        totals = [float(cell) for cell in cells[1:]]
+        for number, above in itertools.islice(records, 1, None):
+            if number > line or (number < line and above[0].strip().lower() in _TOTAL):
+                return False
+            if number < line:
+                sums, count = [total + float(cell) for total, cell in zip(sums, above[1:], strict=False)], count + 1
+    except ValueError:
+        return False
+    return count > 1 and any(totals) and all(map(math.isclose, sums, totals))
 
 
 def _check_cell(value: str, column: str, delimiter: str, origin: str, line: int) -> None:

@@ -86,6 +86,7 @@ def test_rows_in_other_forms(name, text):
     [
         ("a.csv", CSV.encode("cp1252"), "a.csv:3: this is not UTF-8"),
         ("a.csv", b"PK\x03\x04\x14\x00", "workbook"),
+        ("a.csv", "case_id,prompt,lr\na,1,0.1\nb,2,0.2\nTotal,3,0.3\n", "a.csv:4: this looks like a row of totals"),
         ("a.csv", CSV + "Total,,0.1001\n", "a.csv:4: this looks like a row of totals"),
         ("a.csv", CSV.replace("lr\n", "lr\n,,(1/s)\n"), "a.csv:2: this looks like a row of units"),
         ("a.csv", "case_id;prompt;lr\n1;a;0,5\n", "decimal comma"),
