@@ -119,6 +119,9 @@ def _ways_to_run(pool: PoolDescription) -> list[Way]:
         becomes.update({"module": module, "arguments": handover.arguments, "name_env": {**named, **pool["name_env"]}})
         known = handover.kind != "program" and ANY not in (module or path)
         ways.append(Way(becomes, os.path.realpath(path) if known else "", handover))
+        # The launcher may have been misread, as when its `cd` depends on a condition.
+        if known and not module and not os.path.exists(path):
+            ways.append(Way(becomes, "", handover))
     return ways
 
 

@@ -71,17 +71,31 @@ def _read(text: str, script: str, folder: str, arguments: list[str]) -> list[Han
     def expand(word: str) -> str:
         return _VARIABLE.sub(value, word)[:4096]
 
+    def fields(word: str) -> list[str]:
+        if word in ("$@", "${@}", "$*"):
+            return arguments
+        # The quotes are gone by now, so a variable is split if the script never has it in quotes.
+        return expand(word).split() if _VARIABLE.fullmatch(word) and f'"{word}"' not in text else [expand(word)]
+
+    pushed: list[str] = []
+    in_else = False
     for words in commands:
+        in_else = words[0] in ("else", "elif") or (in_else and words[0] != "fi")
         while words and (words[0] in _KEYWORDS or ASSIGNMENT.fullmatch(words[0])):
             name, equals, assigned = words.pop(0).partition("=")
             if equals:
-                variables[name] = expand(assigned)
+                assigned = expand(assigned)
+                variables[name] = ANY if in_else and variables.get(name, assigned) != assigned else assigned
         if words[:1] == ["shift"]:
             arguments = arguments[1:]
-        elif words[:1] == ["cd"]:
-            variables["PWD"] = _path(expand(words[-1]) if words[1:] else "~", variables["PWD"])
+        elif words[:1] in (["cd"], ["pushd"]):
+            here, there = variables["PWD"], expand(words[-1]) if words[1:] else "~"
+            pushed += [here] if words[0] == "pushd" else []
+            variables.update(PWD=variables.get("OLDPWD", ANY) if there == "-" else _path(there, here), OLDPWD=here)
+        elif words[:1] == ["popd"] and pushed:
+            variables["PWD"] = pushed.pop()
         elif words[:1] == ["exec"] and words[1:]:
-            expanded = [part for w in words for part in (arguments if w in ("$@", "${@}", "$*") else [expand(w)])]
+            expanded = [part for word in words for part in fields(word)]
             handover = _handover(expanded, variables["PWD"])
             handover.literals = [w for w in words if w in handover.arguments and not re.search(f"[$*?~{{{ANY}]", w)]
             handover.variables = dict(variables)
@@ -127,4 +141,7 @@ def _without_substitutions(text: str) -> str:
     text = re.sub(r"\$\{BASH_SOURCE(\[0\])?\}|\$BASH_SOURCE\b", "$0", text).replace("${0%/*}", "$0/..")
     for _ in range(4):
         text = re.sub(r"\$\(([^()\n]*)\)|`([^`\n]*)`", result, text)
-    return text
+    # Neither `>(tee log)` nor a subshell that changes its own folder says anything about what the script becomes.
+    return re.sub(
+        r"(?m)((?:^|[;&|])[ \t]*)\(\s*cd (?:(?!\bexec\b)[^()])*\)", r"\1:", re.sub(r"[<>]\([^()]*\)", "-", text)
+    )

@@ -183,6 +183,8 @@ def test_a_launcher_that_cannot_be_read_holds_only_for_what_looks_like_its_worke
     assert "worker.py" not in str(error) and len(host.workers()) == 1
     launcher.write_text('cd "$APP"; exec python3 worker.py "$@"\n')
     assert r"'worker\.py'" in ctl.json("top-up", status=1)["errors"][0]["fix"]
+    launcher.write_text('[ -d elsewhere ] && cd elsewhere\nexec python3 worker.py "$@"\n')
+    assert ctl.json("top-up", status=1)["errors"][0]["code"] == "unexplained"
     ctl.write(host, encode=pool(**keys, adopt=r"worker\.py"))
     assert len(acted(ctl.json("top-up"), "start")) == 1
 

@@ -21,6 +21,12 @@ from fleetctl.agent.programs import ANY
         ("cat <<E\ndon't\nE\nexec python w.py", ["program ?"]),
         ("#!/usr/bin/python3\nimport os\nos.execvp('python3', ['python3', 'w.py'])", ["program ?"]),
         ('exec bash "${0%/*}/inner" 1', ["script HERE/inner 1", "script /work/deep.py 1"]),
+        ("(cd src && make)\nexec python w.py", ["script /work/w.py"]),
+        ("pushd a; pushd b >/dev/null; popd\ncd c; cd -\nexec python w.py", ["script /work/a/w.py"]),
+        ('CMD="python w.py --x 1"\nexec $CMD "$@"', ["script /work/w.py --x 1 --id 7"]),
+        ('PY="uv run python"; N="a b.py"\nexec $PY "$N"', ["script /work/a b.py"]),
+        ("if [ $X ]; then S=a.py; else\n S=b.py; fi\nexec python $S", ["script ?/?"]),
+        ('exec > >(tee log) 2>&1\npython w.py', []),
         ("# exec python old.py\npython w.py", []),
     ],
 )  # fmt: skip
