@@ -20,7 +20,7 @@ def fill_path(template: str, values: Mapping[str, Value], escape: Callable[[str]
 
 def split_variable(name: str, template: str) -> list[str]:
     """Cut a value of `env` into text and references, in turn. A reference is HOME, or the variable's own name."""
-    parts, done = [], 0
+    parts, done, template = [], 0, _without_guards(name, template)
     for match in _REFERENCE.finditer(template):
         variable, before = match[1] or match[2], template[: match.start()]
         if variable == name:
@@ -32,6 +32,13 @@ def split_variable(name: str, template: str) -> list[str]:
         parts += [template[done : match.start()], reference]
         done = match.end()
     return [*parts, template[done:]]
+
+
+def _without_guards(name: str, template: str) -> str:
+    """Write `${PATH:+:$PATH}` as `:${PATH}`, and so on. The agent drops the colon of an unset variable anyway."""
+    own = re.escape(name)
+    guarded = rf"(?<![\\$])\$\{{{own}(?::?\+(:?)\$(?:{own}|\{{{own}\}})(:?)|:?-)\}}"
+    return re.sub(guarded, lambda match: f"{match[1] or ''}${{{name}}}{match[2] or ''}", template)
 
 
 def _begins_a_path(name: str, before: str, tilde: bool) -> bool:

@@ -329,3 +329,10 @@ def test_a_lazy_sequence_prints_as_a_list_does(size, capsys):
     whole = capsys.readouterr().out
     print_listing(jobs=[{"tasks": LazySequence(length, tasks.__getitem__)} for length in (size, min(size, 1))])
     assert capsys.readouterr().out == whole
+
+
+@pytest.mark.parametrize("old", [{}, {"LIBS": "/old"}])
+@pytest.mark.parametrize("text", ["/x${LIBS:+:${LIBS}}", "/x${LIBS:+:$LIBS}:/y", "${LIBS:+$LIBS:}/x", "-a ${LIBS:-}"])
+def test_a_guarded_variable_is_what_bash_makes_of_it(text, old):
+    by_bash = subprocess.check_output(["/bin/bash", "--norc", "-c", f'printf %s "{text}"'], env=old, text=True)
+    assert expanded({"LIBS": fill_variable("LIBS", text, {})}, old) == {"LIBS": by_bash}
