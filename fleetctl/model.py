@@ -269,6 +269,8 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
     """When its `vram` is spread over a group of GPUs, the amount on each."""
     began: bool = True
     """Its command was run. A launch can be interrupted before that."""
+    began_at: Seconds | None = None
+    """When its command was run, by the host's clock. It is given once it has ended."""
     ran_s: Seconds | None = None
     cut_short: str | None = None
     """`timed_out` or `stalled`, if its keeper stopped it for that reason."""

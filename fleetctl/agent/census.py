@@ -185,7 +185,7 @@ class Census:
             observed.update(
                 began="ran_at" in record, cut_short=cut_short, log=run_output_tail(record["log"], record["log_start"])
             )
-            observed["failure"] = record.get("failure")
+            observed.update(failure=record.get("failure"), began_at=record.get("ran_at"))
             observed["ran_s"] = max(0, record["since"] - record.get("ran_at", record["since"]))
         return observed
 

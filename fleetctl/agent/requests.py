@@ -158,9 +158,14 @@ class Requests:
         set_claim(request["name"], request["owner"])
 
     def do_missing(self, request: messages.FindMissing) -> list[int]:
-        from .tasks import missing
+        from .outputs import missing
 
-        return missing(self.link, request["workdir"], request["paths"], request["globs"])
+        return missing(self.link, request)
+
+    def do_date_outputs(self, request: messages.FindMissing) -> list[int | None]:
+        from .outputs import dates
+
+        return dates(self.link, request)
 
     def do_read_rows(self, request: messages.ReadRows) -> messages.FileContent:
         from .tasks import read_rows

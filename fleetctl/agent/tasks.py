@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 import time
 
 from . import RequestError, procs, unsaved
@@ -80,41 +79,6 @@ def set_claim(name: str, owner: str | None) -> None:
         remove(records.path(name)) if owner is None else records.write({"name": name, "launch": owner})
     except OSError as error:
         raise write_failure(records.path(name), error) from None
-
-
-def _has_content(path: str) -> bool:
-    try:
-        info = os.stat(path)
-        return bool(os.listdir(path) if stat.S_ISDIR(info.st_mode) else info.st_size)
-    except (OSError, ValueError):
-        return False
-
-
-def _matches_have_content(link: Link, pattern: str, base: str) -> bool:
-    import glob
-
-    if pattern == "~" or pattern.startswith("~/"):
-        pattern, base = "." + pattern[1:], host_path(None)
-    found = 0
-    for found, path in enumerate(glob.iglob(host_path(pattern, glob.escape(base)), recursive=True), 1):
-        if not _has_content(path):
-            return False
-        if found % 100 == 0:
-            link.pause(0)
-    return found > 0
-
-
-def missing(link: Link, workdir: str | None, paths: list[str], globs: dict[str, str]) -> list[int]:
-    """Return the positions of the paths that are absent or empty. A glob needs a match, and no empty one."""
-    base, absent = host_path(workdir), []
-    for position, path in enumerate(paths):
-        # A file may really be called `scan[1].nii`, so the path is first tried as it is.
-        present = _has_content(host_path(path, base))
-        if not present and not (path in globs and _matches_have_content(link, globs[path], base)):
-            absent.append(position)
-        if position % 100 == 99 or path in globs:
-            link.pause(0)
-    return absent
 
 
 def read_rows(workdir: str | None, path: str) -> str | None:

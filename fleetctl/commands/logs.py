@@ -53,6 +53,15 @@ def _check_pattern(grep: str | None) -> None:
         raise UsageError("usage", f"{grep!r} is not a regular expression: {error}", "correct it") from None
 
 
+def _out_of_reach(session: Session, name: str) -> Problem:
+    why, fix = "is no longer listed", "see `fleetctl hosts`"
+    if any(host.name == name for host in session.listing.hosts):
+        why = "is listed, but cannot be used now"
+    elif session.listing.problems:
+        why, fix = "could not be looked up, because a listing failed", "try again when the listing works"
+    return Problem("no_log", f"the host of that task {why}", name, fix)
+
+
 async def _stream(
     session: Session, lines: int, follow: bool, grep: str | None, task_logs: TaskLogs, others: bool
 ) -> AsyncGenerator[LogLine | Problem]:
@@ -63,9 +72,7 @@ async def _stream(
         Visit(host) for host in session.listing.hosts if host.name in task_logs.keys() - chosen and not host.skipped
     ]
     for name in task_logs.keys() - {visit.host.name for visit in session.visits}:
-        session.problems.append(
-            Problem("no_log", "the host of that task is no longer listed", name, "see `fleetctl hosts`")
-        )
+        session.problems.append(_out_of_reach(session, name))
     # The queue is bounded, so that a slow reader slows the hosts instead of filling our memory.
     queue: asyncio.Queue[list[LogLine] | list[Problem] | None] = asyncio.Queue(16)
     found = 0

@@ -47,7 +47,7 @@ async def run(
         await control.answer_earlier_requests(resolved)
         old = control.stored_job(label, skip_damaged_tasks=fresh)
         if old and not fresh:
-            entries.check_resumable(old.entry, resolved)
+            entries.check_resumable(old.entry, resolved, old.board)
         job = ActiveJob(resolved, old.entry, old.board) if old and not fresh else _new_job(resolved)
         job.fresh, job.hooks = fresh, hooks
         for note in resolved.notes(rows, stored):

@@ -108,7 +108,10 @@ def _on_values(job: Job, first_row: Row) -> Iterator[str]:
 
 def _hint(job: Job, name: str, value: str, alone: bool) -> str | None:
     if home_as_tilde(value).startswith("~/") and name in placeholders(job.command, [name]):
-        return f"For a path in the home, write ~/{{{name}}} in the command, and only the rest in the value."
+        keys = dict.fromkeys(f"`{key}`" for key, path in _paths(job) if name in placeholders(path, [name]))
+        places = " and in ".join(["the command", *keys])
+        got = f"The command gets `{value.partition('/')[0]}` as a folder's name, unless the program expands it."
+        return f"{got} For a path in the home, write ~/{{{name}}} in {places}, and only the rest in the value."
     if name not in job.written_columns:
         return None
     if re.match(r"--?[A-Za-z]\S*\s+\S", value):

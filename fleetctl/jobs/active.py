@@ -12,7 +12,7 @@ from fleetctl.inventory.rows import Row
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.outputs import Columns, distinct
 from fleetctl.jobs.progress import Hooks
-from fleetctl.jobs.resolved import ResolvedJob
+from fleetctl.jobs.resolved import ResolvedJob, task_name
 from fleetctl.jobs.revisions import frozen_files
 from fleetctl.model import LocalFile, ObservedTask, Snapshot
 from fleetctl.plan.placement import Placements, placements_if_empty
@@ -22,6 +22,7 @@ from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.store.jobs import Attempt, JobEntry
+from fleetctl.text import some
 
 DISK_PATIENCE_S = 300.0
 _DISK_PROBLEMS = ("disk_full", "not_writable")
@@ -90,8 +91,14 @@ class ActiveJob:
         entry, then, expect = self.entry, present.job.then, present.job.expect
         then_digest = digest(then.command, then.gpu_count) if then else None
         sharded = with_shards(present.job, rows, entry.shards)
+        before = self.board.touched()
         self.board.update_rows(sharded, bool(then), entry.then not in (None, then_digest), present.file_columns(rows))
         entry.then, entry.outputs_each = then_digest, len(expect.templates) if expect and not expect.rows else None
+        if dropped := [task_name(self.label, task.number) for task in before if task.dropped]:
+            self.note(
+                f"Dropped from {self.label}, because the row was changed or removed: {some(dropped, 3)}."
+                " A changed row is a new task. No output is deleted."
+            )
 
     async def load(self, session: Session) -> None:
         """Read the frozen files and the secrets, so that what would fail on every host is raised before any start."""

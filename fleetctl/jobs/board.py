@@ -20,6 +20,7 @@ from fleetctl.store.jobs import THEN, Attempt, Request, TaskEntry
 
 MAX_LOSSES = 5
 """A task fails once its host has gone down under it this many times, since it may be the cause."""
+_MAX_LEFTOVERS = 8
 UNDER_WAY = ("waiting", "running", "lost")
 RETRIABLE = ("failed", "incomplete", "cancelled")
 
@@ -212,14 +213,22 @@ class Board:
             task.reason, task.exit_code, task.log, task.outputs = reason, exit_code, log, outputs
         self._fall_back(task, "waiting" if task.failures <= self.retries and task.number != THEN else state)
 
-    def succeeded(self, key: str, outputs: Outputs | None, columns: dict[str, list[str]]) -> None:
-        """The first copy to finish wins."""
+    def succeeded(
+        self, key: str, outputs: Outputs | None, columns: dict[str, list[str]], doubt: str | None = None
+    ) -> None:
+        """The first copy to finish wins. `doubt` names outputs that it did not write, and becomes its reason."""
         task, attempt = self._close(key)
         if attempt.stale:
             self._fall_back(task, "waiting")
         elif task.state != "done":
             task.gpus, task.exit_code, task.revision = attempt.gpus, 0, attempt.revision
             self.mark_done(task, attempt.host, outputs, columns)
+            task.reason = doubt
+
+    def distrust(self, task: TaskEntry, fingerprints: Iterable[str]) -> None:
+        """Failed attempts have left its outputs in these states, so those do not show that it is done."""
+        task.leftovers = tuple(dict.fromkeys([*task.leftovers, *fingerprints]))[-_MAX_LEFTOVERS:]
+        self._changed.add(task.number)
 
     def mark_done(self, task: TaskEntry, host: str, outputs: Outputs | None, columns: dict[str, list[str]]) -> None:
         task.host, task.outputs, task.columns, task.reason, task.log = host, outputs, columns, None, ()

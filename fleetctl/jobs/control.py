@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from fleetctl import files
 from fleetctl.errors import FleetError
-from fleetctl.jobs import claims, entries, finish, preview, requests
+from fleetctl.jobs import claims, entries, finish, preview, reporting, requests
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.background import Halt
 from fleetctl.jobs.beacon import Beacon
@@ -141,6 +141,8 @@ class JobControl(contextlib.AsyncExitStack):
         try:
             await claims.claim_first_host(scheduler.session, job)
             await self._serve_to_the_end(job)
+            for note in reporting.note_on_old_outputs(entry, board):
+                job.note(note)
             return await finish.announce(scheduler, job)
         except (Halt, Exception) as error:
             cause = error.error if isinstance(error, Halt) else error

@@ -72,10 +72,12 @@ def check_split(entry: JobEntry, job: Job) -> None:
         raise UsageError("job_changed", f"the split of {entry.label} has changed since it began", _begin_again(entry))
 
 
-def check_resumable(entry: JobEntry, resolved: ResolvedJob) -> None:
+def check_resumable(entry: JobEntry, resolved: ResolvedJob, board: Board) -> None:
     check_split(entry, resolved.job)
     if keys := changed_keys(entry, resolved.job):
         fix = f"{_begin_again(entry)}, or change only the tasks that are not done with `fleetctl retry {entry.label}`"
+        if board.state() == "done":
+            fix = f"every task is done, so {_begin_again(entry)}, or only some with `fleetctl retry {entry.label} TASK`"
         changed = f"the {' and '.join(keys)} of {entry.label} {'has' if len(keys) == 1 else 'have'} changed"
         raise UsageError("job_changed", f"{changed} since it was frozen", fix)
     if entry.params != resolved.params:

@@ -22,11 +22,15 @@ async def succeed(scheduler: Scheduler, old: ActiveJob, new: ActiveJob) -> None:
 
 
 def distrust_partial_outputs(old: ActiveJob, new: ActiveJob) -> None:
-    """A task that was seen not to finish may have left half a file, which `skip_existing` must not take as done."""
+    """A task that was seen not to finish may have left half a file, which the new run must not take as done."""
 
     def outputs(job: ActiveJob, task: TaskEntry) -> list[object]:
         return job.resolved_at(task.revision).output_keys(task, job.board.counts.total())
 
+    left = {key: t.leftovers for t in old.board.tasks.values() if t.leftovers for key in outputs(old, t)}
+    for task in new.board.view() if left else ():
+        if fingerprints := [fingerprint for key in outputs(new, task) for fingerprint in left.get(key, ())]:
+            new.board.distrust(new.board.tasks[task.number], fingerprints)
     if new.definition.skip_existing:
         tried = (task for task in old.board.tasks.values() if task.attempts or task.forced)
         unfinished = (t for t in tried if t.state != "done" and t.number != THEN)

@@ -2,12 +2,15 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+
+from msgspec import Struct
 
 from fleetctl import files
 from fleetctl.errors import FleetError
 from fleetctl.inventory.expansion import fill_path
 from fleetctl.inventory.job import RUN
+from fleetctl.inventory.program import digest
 from fleetctl.inventory.rows import Row, has_column, read_rows
 from fleetctl.inventory.template import Value, fields
 from fleetctl.jobs.resolved import ResolvedJob
@@ -44,6 +47,55 @@ def _merged(row: Row, values: Row, users_own: set[str]) -> Row:
     return row | values | ({RUN: row[RUN]} if RUN in row and RUN not in users_own else {})
 
 
+def _places(template: str, values: Row, escape: Callable[[str], str] = str) -> list[str]:
+    """Where to look for a path. A value's leading `~` is text, as it is in the command.
+
+    The home is looked at too, because many programs expand that `~` themselves.
+    """
+    path = fill_path(template, values, escape)
+    return [f"./{path}", path] if path.startswith("~") and template.startswith("{") else [path]
+
+
+class _Expected(Struct, frozen=True):
+    places: dict[str, list[str]]
+    """For each of a task's paths, where it may be."""
+    globs: dict[str, str]
+    columns: Columns
+
+    def outputs(self, present: Container[str]) -> Outputs:
+        missing = [path for path, places in self.places.items() if not any(place in present for place in places)]
+        return Outputs(len(self.places), len(self.places) - len(missing), tuple(missing[:MAX_MISSING_KEPT]))
+
+
+def _requests(expected: Sequence[_Expected]) -> Iterator[tuple[list[str], dict[str, str]]]:
+    globs = {place: pattern for entry in expected for place, pattern in entry.globs.items()}
+    everything = (place for entry in expected for places in entry.places.values() for place in places)
+    for batch in batches(everything, _PATHS_PER_REQUEST):
+        yield batch, {place: globs[place] for place in batch if place in globs}
+
+
+class DatedOutputs(Struct, frozen=True):
+    outputs: Outputs
+    columns: Columns
+    changed_ns: dict[str, int]
+    """For each output that is there, when it last changed."""
+
+    @property
+    def fingerprint(self) -> str:
+        """It stays the same for as long as nothing touches the outputs."""
+        return digest(sorted(self.changed_ns.items()))
+
+    def older_than(self, moment: float | None) -> list[str]:
+        """The outputs that have not changed since a moment on the host's clock."""
+
+        def is_older(changed_ns: int) -> bool:
+            # Files are dated by a clock that lags by a tick, and some file systems keep only whole seconds.
+            slack_s = 0.02 if changed_ns % 10**9 else 2
+            return moment is not None and changed_ns < (moment - slack_s) * 1e9
+
+        return [path for path, changed_ns in self.changed_ns.items() if is_older(changed_ns)]
+
+
 class OutputChecker:
     """One check of one host. Each file of rows is read once."""
 
@@ -62,7 +114,7 @@ class OutputChecker:
             return [{}]
         path = fill_path(job.expect.rows, values)
         if path not in self._files:
-            data = await self._fetch(path)
+            data = await self._fetch(_places(job.expect.rows, values))
             try:
                 self._files[path] = None if data is None else self._read(files.decode(data, path), path, values)
             except FleetError as error:
@@ -79,38 +131,43 @@ class OutputChecker:
         wanted += [f.name for f in used if not f.certain and not f.escaped and has_column(text, path, f.name, wanted)]
         return read_rows(text, path, list(dict.fromkeys(wanted)), MAX_TASKS)
 
-    async def _fetch(self, path: str) -> bytes | None:
+    async def _fetch(self, places: list[str]) -> bytes | None:
         try:
-            return await self._agent.read_rows(self._workdir, path)
+            for place in places:
+                if (data := await self._agent.read_rows(self._workdir, place)) is not None:
+                    return data
+            return None
         except Refused as error:
             raise BadRows("rows", error.message, error.fix) from None
 
+    async def _expected(self, task: TaskEntry, required: bool) -> _Expected | None:
+        job, rows = self._resolved.job, await self.rows(task, required)
+        assert job.expect
+        if not rows:
+            return None
+        values = self._resolved.values(task, self._task_count, self._host.name)
+        expected = _Expected({}, {}, distinct(rows, job.listed_columns()) if job.expect.rows else {})
+        for row in rows:
+            merged = _merged(row, values, {*task.values, *self._resolved.params})
+            for template in job.expect.templates:
+                places = expected.places[fill_path(template, merged)] = _places(template, merged)
+                if _WILDCARD.search(template):
+                    expected.globs.update(zip(places, _places(template, merged, glob.escape), strict=True))
+        return expected
+
     async def check(self, tasks: Sequence[TaskEntry], required: bool = True) -> list[tuple[Outputs, Columns] | None]:
         """Each task's outputs and columns, or None for a task whose file of rows is not there."""
-        job = self._resolved.job
-        assert job.expect
-        expected: list[tuple[list[str], Columns] | None] = []
-        globs: dict[str, str] = {}
-        for task in tasks:
-            rows, values = (
-                await self.rows(task, required),
-                self._resolved.values(task, self._task_count, self._host.name),
-            )
-            paths = []
-            for row in rows or ():
-                merged = _merged(row, values, {*task.values, *self._resolved.params})
-                for template in job.expect.templates:
-                    paths.append(fill_path(template, merged))
-                    if _WILDCARD.search(template):
-                        globs[paths[-1]] = fill_path(template, merged, glob.escape)
-            columns = distinct(rows or (), job.listed_columns()) if job.expect.rows else {}
-            expected.append((list(dict.fromkeys(paths)), columns) if rows else None)
-        everything, absent = [path for entry in expected if entry for path in entry[0]], set[str]()
-        for batch in batches(everything, _PATHS_PER_REQUEST):
-            absent |= await self._agent.find_missing(self._workdir, batch, {p: globs[p] for p in batch if p in globs})
+        expected, present = [await self._expected(task, required) for task in tasks], set[str]()
+        for batch, globs in _requests(list(filter(None, expected))):
+            present |= set(batch) - await self._agent.find_missing(self._workdir, batch, globs)
+        return [(entry.outputs(present), entry.columns) if entry else None for entry in expected]
 
-        def result(paths: list[str], columns: Columns) -> tuple[Outputs, Columns]:
-            missing = [path for path in paths if path in absent]
-            return Outputs(len(paths), len(paths) - len(missing), tuple(missing[:MAX_MISSING_KEPT])), columns
-
-        return [entry and result(*entry) for entry in expected]
+    async def examine(self, task: TaskEntry) -> DatedOutputs:
+        """One task's outputs, with the times at which they changed. Raises BadRows if its rows are not there."""
+        expected, dates = await self._expected(task, required=True), dict[str, int]()
+        assert expected
+        for batch, globs in _requests([expected]):
+            dates |= await self._agent.date_outputs(self._workdir, batch, globs)
+        found = {path: [dates[p] for p in places if p in dates] for path, places in expected.places.items()}
+        latest = {path: max(times) for path, times in found.items() if times}
+        return DatedOutputs(expected.outputs(dates), expected.columns, latest)

@@ -70,6 +70,17 @@ def job_report(
     )
 
 
+def note_on_old_outputs(entry: JobEntry, board: Board) -> list[str]:
+    """A note if tasks are done on outputs that were there before they began. Only those are done and have a reason."""
+    tasks = [task for task in board.touched() if task.state == "done" and task.reason]
+    if not tasks:
+        return []
+    first, *others = (task_name(entry.label, task.number) for task in tasks)
+    likewise = f" The same goes for {some(others, 3)}." if others else ""
+    advice = "That is right if the program skips finished work; if not, delete the output and retry the task by name."
+    return [f"{first} is done, on {tasks[0].reason}.{likewise} {advice}"]
+
+
 def notes_on(entry: JobEntry, board: Board) -> list[str]:
     """What a reader of the results should know. Tasks with the same note share it."""
     names_by_note = collections.defaultdict[str, list[str]](list)
@@ -79,7 +90,8 @@ def notes_on(entry: JobEntry, board: Board) -> list[str]:
     shared = [
         f"{some(names, 3)}: In the command, {note}." for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]
     ]
-    return note_on_mixed_revisions(entry, board) + list(entry.altered_files.values())[:_MAX_TASK_NOTES] + shared
+    altered = list(entry.altered_files.values())[:_MAX_TASK_NOTES]
+    return note_on_mixed_revisions(entry, board) + note_on_old_outputs(entry, board) + altered + shared
 
 
 def result(

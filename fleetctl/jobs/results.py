@@ -11,9 +11,13 @@ from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Outputs, Problem
 from fleetctl.store.jobs import THEN, TaskEntry
-from fleetctl.text import count
+from fleetctl.text import count, encodable, some
 
 _FAILURES_OF_A_BAD_HOST = 10
+_LEFT_BY_A_FAILURE = (
+    "it exited with status 0, but its output is as a failed attempt left it"
+    " (delete that output, or `touch` it if it is whole)"
+)
 _LIMITS = {"timed_out": "it ran into its timeout", "stalled": "it printed nothing for longer than stall_after"}
 
 
@@ -84,6 +88,14 @@ async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> N
     resolved = here.job.resolved_at(attempt.revision)
     if task.state != "done":
         task.notes = ended.notes
+    checker = OutputChecker(resolved, attempt.task_count or board.counts.total(), here.host, agent)
+    as_begun = task if attempt.values is None else TaskEntry(number=task.number, values=attempt.values)
+    has_outputs = task.number != THEN and resolved.job.expect
+    if has_outputs and ended.began_at and (attempt.timed_out or ended.state == "failed"):
+        with contextlib.suppress(BadRows):
+            left = await checker.examine(as_begun)
+            if len(left.older_than(ended.began_at)) < len(left.changed_ns):
+                here.job.board.distrust(task, [left.fingerprint])
     if attempt.timed_out:
         board.failed(ended.key, "failed", _LIMITS["timed_out"], None, ended.log[-8:], None)
     elif ended.state == "lost":
@@ -94,32 +106,35 @@ async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> N
         reason = _LIMITS.get(ended.cut_short or "") or ended.failure or f"it exited with status {ended.exit_code}"
         board.failed(ended.key, "failed", reason, ended.exit_code, ended.log[-8:], None)
         _count_failure(here)
-    elif task.number == THEN or not resolved.job.expect:
+    elif not has_outputs:
         _succeed(here, ended, None, {})
     else:
-        checker = OutputChecker(resolved, attempt.task_count or board.counts.total(), here.host, agent)
-        as_begun = task if attempt.values is None else TaskEntry(number=task.number, values=attempt.values)
         await _settle_by_outputs(here, checker, ended, as_begun)
 
 
 async def _settle_by_outputs(here: JobOnHost, checker: OutputChecker, ended: ObservedTask, task: TaskEntry) -> None:
     board = here.job.board
     try:
-        (result,) = await checker.check([task])
+        found = await checker.examine(task)
     except BadRows as error:
         board.failed(ended.key, "failed", error.message, 0, (), None)
         return
-    assert result
-    outputs, columns = result
-    if outputs.found == outputs.expected:
-        _succeed(here, ended, outputs, columns)
-    else:
+    outputs = found.outputs
+    if outputs.found != outputs.expected:
         reason = "it exited with status 0, but outputs are missing"
         board.failed(ended.key, "incomplete", reason, 0, ended.log[-8:], outputs)
+    elif found.fingerprint in board.open[ended.key][0].leftovers:
+        board.failed(ended.key, "incomplete", _LEFT_BY_A_FAILURE, 0, ended.log[-8:], outputs)
+    else:
+        old = [encodable(path) for path in found.older_than(ended.began_at)]
+        doubt = f"output that is older than the attempt, and was not written by it: {some(old, 3)}" if old else None
+        _succeed(here, ended, outputs, found.columns, doubt)
 
 
-def _succeed(here: JobOnHost, ended: ObservedTask, outputs: Outputs | None, columns: Columns) -> None:
-    here.job.board.succeeded(ended.key, outputs, columns)
+def _succeed(
+    here: JobOnHost, ended: ObservedTask, outputs: Outputs | None, columns: Columns, doubt: str | None = None
+) -> None:
+    here.job.board.succeeded(ended.key, outputs, columns, doubt)
     here.job.durations_s.append(ended.ran_s or 0)
     here.successes += 1
 
@@ -149,5 +164,9 @@ async def search_for_outputs(here: JobOnHost, agent: AgentClient) -> None:
     with contextlib.suppress(BadRows):
         for tasks in batches(filter(eligible, board.view())):
             for seen, result in zip(tasks, await checker.check(tasks, required=False), strict=True):
-                if result and result[0].found == result[0].expected and eligible(task := board.tasks[seen.number]):
+                if not result or result[0].found != result[0].expected:
+                    continue
+                if seen.leftovers and (await checker.examine(seen)).fingerprint in seen.leftovers:
+                    continue
+                if eligible(task := board.tasks[seen.number]):
                     board.mark_done(task, here.host.name, *result)

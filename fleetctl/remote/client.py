@@ -178,6 +178,12 @@ class AgentClient:
         indices = set(await self._channel.call("missing", list[int], 300, **request))
         return {path for index, path in enumerate(paths) if index in indices}
 
+    async def date_outputs(self, workdir: str | None, paths: list[str], globs: dict[str, str]) -> dict[str, int]:
+        """When each path that exists and is not empty last changed, in nanoseconds by the host's clock."""
+        request = messages.FindMissing(workdir=workdir, paths=paths, globs=globs)
+        dates = await self._channel.call("date_outputs", list[int | None], 300, **request)
+        return {path: date for path, date in zip(paths, dates, strict=False) if date is not None}
+
     async def read_rows(self, workdir: str | None, path: str) -> bytes | None:
         request = messages.ReadRows(workdir=workdir, path=path)
         return (await self._channel.call("read_rows", replies.FileContent, 60, **request)).data

@@ -91,6 +91,8 @@ class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     log_path: str | None = None
     log: tuple[str, ...] = ()
     outputs: Outputs | None = None
+    leftovers: tuple[str, ...] = ()
+    """The fingerprints of its outputs as its latest failed attempts left them, for those that wrote any."""
     columns: dict[str, list[str]] = {}
     """The distinct values in its `expect.rows` file, for {rows.COLUMN}."""
 

@@ -47,6 +47,25 @@ def test_expect_matches_globs_and_takes_values_literally(lab, ctl):
     assert task_states(report) == ["done", "incomplete", "incomplete", "incomplete", "done", "done"]
 
 
+def test_a_tilde_in_a_value_is_found_where_the_program_took_it_to_be(lab, ctl):
+    host = lab.add()
+    rows = [{"out": "~/text", "how": "env"}, {"out": "~/home", "how": "eval"}, {"out": "~/none", "how": "true"}]
+    command = "{how} mkdir -p {out}; {how} cp /etc/passwd {out}/r.txt"
+    ctl.write(host, jobs={"j": {"command": command, "workdir": "/srv/app", "each": rows, "expect": "{out}/r.*"}})
+    report = ctl.json("run", "j", status=1)
+    assert task_states(report) == ["done", "done", "incomplete"]
+    assert host.path("/srv/app/~/text/r.txt").exists() and (host.folder / "root/home/r.txt").exists()
+    assert "write ~/{out} in the command and in `expect`" in report["notes"][0]
+
+
+def test_the_log_of_a_task_whose_listing_failed_blames_the_listing(lab, ctl):
+    host = lab.add()
+    ctl.write(host, jobs={"j": {"command": "true"}})
+    ctl("run", "j")
+    ctl.write(jobs={"j": {"command": "true"}}, sources=[{"type": "command", "command": "false"}])
+    assert "because a listing failed" in " ".join(ctl("logs", "j.0", status=1).stderr.split())
+
+
 def test_a_program_passes_numbers_and_a_hosts_name_is_no_gpu_model(lab, ctl):
     host = lab.add("nc-001")
     job = {"command": "true", "params": dict.fromkeys(["n", "fast", "path"]), "each": {"i": "1..{n}"}}

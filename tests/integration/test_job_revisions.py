@@ -84,7 +84,7 @@ def test_a_changed_key_is_refused_and_a_retry_with_nothing_to_do_does_not_hide_i
     for key, value in (changes | {"strict": True}).items():
         ctl.write(host, jobs={"j": original | {key: value}})
         said = ctl("run", "j", status=2).stderr
-        assert f"the {key} of j has changed" in said and "--fresh" in said and "fleetctl retry j" in said
+        assert f"the {key} of j has changed" in said and "--fresh" in said and "fleetctl retry j TASK" in said
     ctl.write(host, jobs={"j": original | {"command": "true"}})
     assert "from before the change to command" in ctl("retry", "j").output
     ctl("run", "j", status=2)
@@ -127,6 +127,8 @@ def test_rows_stay_the_same_when_another_column_is_used(lab, ctl):
     ctl("run", "j", status=2)
     assert task_states(ctl.json("retry", "j", "1")) == ["done", "done"]
     assert ran(host) == ["1", "10 20", "2", "2"]
+    (ctl.folder / "rows.csv").write_text("id,tag,size\n1,x,10\n3,y,20\n")
+    assert "the row was changed or removed: j.1." in ctl.json("run", "j")["notes"][0]
 
 
 def test_each_task_gets_the_values_of_its_own_file_of_rows(lab, ctl):
@@ -235,6 +237,29 @@ def test_fresh_reruns_a_task_that_left_half_its_output(lab, ctl):
     ctl.write(host, jobs={"j": keys | {"each": {"n": ["b", "a"]}}})
     report = ctl.json("run", "j", "--fresh")
     assert ran(host) == ["a", "b", "b"] and [bool(revision) for revision in revisions(report)] == [True, False]
+
+
+def test_output_that_an_attempt_did_not_write_is_noted_and_is_no_result_if_a_failure_left_it(lab, ctl):
+    def run(*command, code, status):
+        write_code(ctl, "v", code)
+        return job_of(ctl.json(*command, status=status))["tasks"]
+
+    host = lab.add()
+    ctl.write(host, jobs={"j": job(expect=["out{task}", "more{task}"])})
+    host.run("mkdir -p app/more0 app/more1; cd app; echo x | tee out1 more0/a more1/a")
+    # Task 0 leaves half a file. Task 1 fails without touching its good outputs. Task 2 gets half way.
+    run("run", "j", code="[ $1 = 1 ] || echo partial >out$1; exit 1", status=1)
+    resume = "[ -e more$1 ] || cp -p /etc/passwd more$1"
+    tasks = run("retry", "j", code=resume, status=1)
+    assert [task["state"] for task in tasks] == ["incomplete", "done", "done"]
+    assert "as a failed attempt left it" in tasks[0]["reason"]
+    assert [task["reason"].partition("was not written by it: ")[2] for task in tasks[1:]] == ["out1, more1", "out2"]
+    for options in ([], ["--fresh"]):
+        assert run("run", "j", *options, code=resume, status=1)[0]["state"] == "incomplete"
+    host.run("touch app/out0")
+    assert "j.1 is done, on output that is older" in ctl("run", "j", "--quiet").stderr
+    tasks = run("run", "j", "--fresh", code="echo y >out$1; echo y >more$1/a || echo y >more$1", status=0)
+    assert [task["reason"] for task in tasks] == [None] * 3
 
 
 def test_the_report_has_each_tasks_notes_and_the_reason_for_work_left_in_the_background(lab, ctl):

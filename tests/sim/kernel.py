@@ -73,6 +73,8 @@ class Inode:
     def st_mtime_ns(self):
         return int(self.st_mtime * 1e9)
 
+    st_ctime_ns = st_mtime_ns
+
 
 class OpenFile(End):
     def __init__(self, machine, inode, append):
