@@ -132,7 +132,7 @@ def remove(inventory_path: Path, dry_run: bool) -> str | None:
 
 def record_failed_pass(inventory_path: Path, error: FleetError) -> None:
     """Record a pass that failed outright, so that `cron show` reports it even if nobody reads cron's mail."""
-    with contextlib.suppress(FleetError), history.opened(inventory_path) as records:
+    with contextlib.suppress(FleetError), history.opened(inventory_path, history.PASS_WAIT_S) as records:
         records.note_pass(time.time(), False, error.message)
 
 

@@ -157,7 +157,7 @@ async def deliver(inventory: Inventory, secrets: Secrets) -> Problem | None:
     if inventory.notify is None:
         return None
     with files.held("notify", inventory.path) as ours:
-        with history.opened(inventory.path) as journal:
+        with history.opened(inventory.path, history.PASS_WAIT_S) as journal:
             unsent = journal.unsent() if ours else {}
         if not unsent:
             return None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from fleetctl.errors import FleetError
 from fleetctl.events import conditions, notifications
+from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.store import history
 from fleetctl.store.history import Event, Journal
@@ -19,7 +20,8 @@ def _reporting_errors(session: Session) -> Iterator[None]:
     try:
         yield
     except FleetError as error:
-        session.problems.append(error.problem())
+        message = f"the work on the hosts is done, and only its record is missing: {error.message}"
+        session.problems.append(Problem(error.code, message, fix=error.fix))
 
 
 def _step_events(session: Session, now: float) -> list[Event]:
@@ -49,7 +51,7 @@ def _outcome(session: Session) -> tuple[bool, str]:
 
 def record_steps(session: Session) -> None:
     if not session.dry_run and (events := _step_events(session, session.clock.time())):
-        with _reporting_errors(session), history.opened(session.inventory.path) as journal:
+        with _reporting_errors(session), history.opened(session.inventory.path, history.PASS_WAIT_S) as journal:
             journal.add(events)
 
 
@@ -62,7 +64,7 @@ async def record_rebalance(session: Session) -> None:
         if visit.state in ("up", "unreachable", "error"):
             by_host[visit.host.name] = conditions.host_conditions(visit, session.problems_of(visit))
     with _reporting_errors(session):
-        with history.opened(session.inventory.path) as journal:
+        with history.opened(session.inventory.path, history.PASS_WAIT_S) as journal:
             journal.add(_step_events(session, now))
             if not session.listing.problems:
                 conditions.forget_unlisted(journal, {host.name for host in session.listing.hosts})
@@ -71,5 +73,5 @@ async def record_rebalance(session: Session) -> None:
             journal.note_pass(now, *_outcome(session))
         if problem := await notifications.deliver(session.inventory, session.secrets):
             session.problems.append(problem)
-            with history.opened(session.inventory.path) as journal:
+            with history.opened(session.inventory.path, history.PASS_WAIT_S) as journal:
                 journal.note_pass(now, *_outcome(session))

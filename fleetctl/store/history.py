@@ -16,6 +16,8 @@ from fleetctl.store import sqlite
 MAX_EVENTS = 20_000
 MAX_MESSAGE_CHARACTERS = 500
 MAX_UNSENT = 500
+PASS_WAIT_S = 3.0
+"""How long a pass whose work is done waits for the journal's lock."""
 
 # Only release 0.1.0 uses the table `samples`. It stays, so that the two can share a journal.
 _VERSION_1 = """

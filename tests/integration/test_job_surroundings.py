@@ -12,7 +12,7 @@ import pytest
 from fleetctl import Fleet, files
 from fleetctl.jobs import loop_group, roster, standstill
 from tests.chaos.faults import read_only
-from tests.driver import FLEETCTL, codes, job_of, task_states
+from tests.driver import FLEETCTL, codes, job_of, pool, task_states
 from tests.integration.test_jobs import GATED, began, go
 from tests.lab import until
 from tests.lab.provider import KEY, vast_row
@@ -159,6 +159,16 @@ def test_a_locked_history_holds_up_no_task_and_no_notification(lab, ctl):
         run = ctl.start("run", "j")
         until(lambda: "has ended, done" in alerts(ctl))
     assert run.wait() == 0 and event_kinds(ctl) == ["job_done"] and alerts(ctl).count("has ended") == 1
+
+
+def test_a_locked_history_costs_a_pass_only_its_record(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool())
+    ctl("events")
+    with database("journal.sqlite", "BEGIN EXCLUSIVE"):
+        for command, left in ((["rebalance"], 2), (["stop", "--all"], 0)):
+            (error,) = ctl.json(*command, status=1)["errors"]
+            assert "only its record is missing" in error["message"] and len(host.workers()) == left
 
 
 @pytest.mark.parametrize("fault", ["suspended", "full", "locked"])
