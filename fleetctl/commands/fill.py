@@ -13,6 +13,7 @@ from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.confirm import confirm
 from fleetctl.pools.host import HostPools
 from fleetctl.pools.reconcile import reconcile, remove_rejected_files
+from fleetctl.pools.unproven import take_back_unproven_files
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Report
 from fleetctl.session import fanout
@@ -51,6 +52,7 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
         await fanout.on_each_host(session, fill_host, changes=True)
         await asyncio.gather(*(confirm_host(visit) for visit, host in hosts.items() if host.unconfirmed))
         await announce(session, catalog, {pool for host in hosts.values() for pool in host.lift_corrected()})
+        await take_back_unproven_files(catalog, hosts.values())
         catalog.remember_pass()
         if rebalancing:
             await recording.record_rebalance(session)

@@ -10,7 +10,7 @@ from fleetctl.inventory.gpu_names import short_name
 from fleetctl.model import ObservedGpu, ObservedTask, ObservedWorker, Occupant, Snapshot
 from fleetctl.plan.names import name_order
 from fleetctl.plan.pools import Goal, is_outdated, on_model, plan
-from fleetctl.plan.revisions import rejects
+from fleetctl.plan.revisions import proven_instead, rejects
 from fleetctl.plan.room import Room, unusable
 from fleetctl.plan.slots import UNKNOWN, Slot
 from fleetctl.plan.subjects import subjects
@@ -74,12 +74,37 @@ def _unmatched_pools(session: Session) -> tuple[str, ...]:
         if pool.hosts is not None and not listing.problems and not any(map(pool.runs_on, listing.hosts))
     )
     rejections = (
-        f"Revision {revision} of the pool {name} is rejected. New workers run the last good one until"
-        " you change the pool or its files, or run `fleetctl restart`."
+        f"The inventory's revision {revision} of the pool {name} is rejected. New workers run the last good one until"
+        f" you change the pool or its files, or run `fleetctl restart --pool {name}`.{_on_old_secrets(session, name)}"
         for name, revision in _rejected(session)
     )
     of_hosts = (note for visit in session.visits for note in visit.notes)
-    return tuple(dict.fromkeys([*unmatched, *rejections, *session.notes, *of_hosts]))
+    return tuple(dict.fromkeys([*unmatched, *rejections, *_unproven(session), *session.notes, *of_hosts]))
+
+
+def _on_old_secrets(session: Session, pool: str) -> str:
+    workers = ((visit, w) for visit in session.visits if visit.snapshot for w in visit.snapshot.workers)
+    if not any(w.pool == pool and w.present and w.name in visit.old_secrets for visit, w in workers):
+        return ""
+    commands = f"`fleetctl stop --pool {pool}`, then `fleetctl top-up --pool {pool}`"
+    return f" To give its workers a changed secret without trying that revision, run {commands}."
+
+
+def _unproven(session: Session) -> Iterator[str]:
+    """Notes on workers that finished without ever settling, where those of an earlier revision did settle."""
+    names = collections.defaultdict[tuple[str, str], list[str]](list)
+    for visit in session.visits:
+        for worker in session.selection.workers(visit.host, visit.snapshot) if visit.snapshot else ():
+            pool, revision = worker.pool or "", worker.revision or ""
+            unproven = visit.snapshot and revision and proven_instead(visit.snapshot, pool, revision)
+            if worker.state == "finished" and unproven and (pool, revision) not in session.proven:
+                names[pool, revision].append(worker.name)
+    for (pool, revision), finished in names.items():
+        yield (
+            f"{some(sorted(finished, key=name_order), 3)} finished on revision {revision} of the pool {pool}, which has"
+            " never kept running, though an earlier one has. Unless the work has run out, correct it, or go back with"
+            f" `fleetctl rollback --pool {pool}`."
+        )
 
 
 def _rejected(session: Session) -> Iterator[tuple[str, str]]:

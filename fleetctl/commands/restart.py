@@ -10,13 +10,14 @@ from fleetctl.plan.pools import is_outdated
 from fleetctl.plan.subjects import is_shared
 from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
-from fleetctl.pools.put_back import Changes, changes_of, halt, to_blame
+from fleetctl.pools.put_back import changes_of, halt, to_blame
 from fleetctl.pools.rollout import HostRollout, Rollout
 from fleetctl.report import Report
 from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
+from fleetctl.text import some
 
 
 async def restart(
@@ -67,18 +68,47 @@ def _is_due(part: HostRollout, worker: ObservedWorker, rotating: set[str | None]
     return is_outdated(worker, goal) or part.is_untested(worker)
 
 
+def _leaves_some_out(rollout: Rollout, pool: str) -> bool:
+    """Whether the selection spares a host of the pool, or a worker of another revision."""
+    session, selection = rollout.session, rollout.session.selection
+    if not (selection.selectors or selection.models):
+        return False
+    counted = {part.visit.host.name for part in rollout.parts}
+    hosts = (host for host in session.listing.hosts if not host.skipped and session.pools[pool].runs_on(host))
+    return any(host.name not in counted for host in hosts) or any(
+        worker.pool == pool and worker.present and worker not in part.queue and is_outdated(worker, part.replacer.goal)
+        for part in rollout.parts
+        for worker in part.before.workers
+    )
+
+
+def _try_again(rollout: Rollout, pool: str) -> None:
+    """Set aside the rejections that stand against the chosen workers: for good, or for this rollout alone."""
+    catalog = rollout.catalog
+    visits = (part.visit for part in rollout.parts if any(worker.pool == pool for worker in part.queue))
+    chosen = {subject for visit in visits for subject in catalog.subjects_on(pool, visit)} & catalog.rejected(pool)
+    retried = {subject for subject in chosen if catalog.rejects(pool, subject)}
+    if retried:
+        catalog.retried[pool] = retried
+        outcome = "If it passes, the rejection ends on every host."
+        if _leaves_some_out(rollout, pool):
+            catalog.excused[pool] = retried
+            outcome = f"For all others it stays rejected, until `fleetctl restart --pool {pool}`."
+        names = some(sorted({subject.partition(".")[0] for subject in retried}))
+        rollout.session.notes.append(
+            f"Revision {names} of the pool {pool} was rejected, and `restart` tries it again on the chosen workers."
+            f" {outcome}"
+        )
+    for subject in sorted(chosen.difference(catalog.excused.get(pool, ()))):
+        catalog.judge(pool, subject, rejected=False)
+
+
 async def _roll_out(rollout: Rollout, pools: set[str], batch: int | None, rollback: bool) -> None:
-    session, catalog = rollout.session, rollout.catalog
-    retried: Changes = {}
+    session, catalog, retried = rollout.session, rollout.catalog, rollout.catalog.retried
     for pool in sorted(pools):
         catalog.freeze(pool)
-        visits = (part.visit for part in rollout.parts if any(worker.pool == pool for worker in part.queue))
-        chosen = {subject for visit in visits for subject in catalog.subjects_on(pool, visit)}
-        for subject in sorted(chosen & catalog.rejected(pool)):
-            if catalog.rejects(pool, subject):
-                retried.setdefault(pool, set()).add(subject)
-            catalog.judge(pool, subject, rejected=False)
-    await announce(session, catalog, retried)
+        _try_again(rollout, pool)
+    await announce(session, catalog, retried.keys() - catalog.excused.keys())
     await rollout.run(batch)
     changes = changes_of(rollout)
     blamed = to_blame(rollout, changes)
@@ -90,8 +120,10 @@ async def _roll_out(rollout: Rollout, pools: set[str], batch: int | None, rollba
         for subject in sorted(chosen):
             catalog.judge(pool, subject, rejected=True, overridden=overridden)
     if rollout.failures:
+        catalog.excused.clear()
         changes = blamed | changes if changes else {}
         await halt(rollout, changes, set(blamed), rollback)
     else:
         await announce(session, catalog, blamed)
         await rollout.record_success()
+        catalog.excused.clear()

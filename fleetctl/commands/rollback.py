@@ -17,6 +17,7 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import Session, open_session
 from fleetctl.session.visit import Visit
+from fleetctl.text import some
 
 
 async def rollback(controller: Controller, selection: Selection, batch: int | None, dry_run: bool) -> Report:
@@ -46,6 +47,7 @@ async def _roll_back(session: Session, catalog: Catalog, batch: int | None) -> N
     rollout.choose(lambda part, worker: worker.pool in leaving and worker.revision in part.host.avoided(worker.pool))
     await rollout.run(batch)
     if not rollout.failures:
+        session.notes += [_describe(rollout, pool, chosen) for pool, chosen in sorted(leaving.items())]
         await rollout.record_success()
         return
     # The earlier revision does not work any more, so the one that was running until now is the better of the two.
@@ -54,6 +56,14 @@ async def _roll_back(session: Session, catalog: Catalog, batch: int | None) -> N
         for subject in sorted(leaving[pool]):
             catalog.judge(pool, subject, rejected=False)
     await halt(rollout, changes, set(changes), putting_back=True)
+
+
+def _describe(rollout: Rollout, pool: str, left: set[str]) -> str:
+    hosts = (part.host for part in rollout.parts if part.host.goes_back(pool))
+    targets = some(sorted({revision.name for host in hosts if (revision := host.revision(pool))}))
+    names = some(sorted({subject.partition(".")[0] for subject in left}))
+    goes, rejects = ("would go", "would reject") if rollout.session.dry_run else ("goes", "rejects")
+    return f"The pool {pool} {goes} back to {f'revision {targets}' if targets else 'an earlier revision'}, and this {rejects} {names}."
 
 
 async def _revisions_to_leave(session: Session, catalog: Catalog, rollout: Rollout) -> Changes:

@@ -29,6 +29,8 @@ class Stored(Struct, frozen=True):
     location: str
     shadowed_by: dict[str, str | None]
     """For each secret that a lookup finds in another store first, that store's label."""
+    changed: tuple[str, ...] = ()
+    """The names that had another value before."""
 
 
 class EnvFile(Struct, frozen=True):
@@ -108,20 +110,22 @@ async def store(destination: Destination, values: Mapping[str, str], dry_run: bo
     place = backend.place + await backend.caveat_for_writing()
     if dry_run:
         return Stored(tuple(values), place, {})
+    changed = []
     for name, value in values.items():
         try:
             previous = await backend.put(name, value)
         except FleetError as error:
             message = f"{name} was not stored: {backend.label}: {error.message}"
             raise FleetError(error.code, message, error.fix) from None
-        if value != (previous or await _value_elsewhere(destination, name)):
+        if value != (previous := previous or await _value_elsewhere(destination, name)):
             changes.note(backend, name, time.time())
+            changed += [name] if previous else []
     shadowed_by = {}
     if backend is not stores.backends[0]:
         for name in values:
             if (found_in := (await stores.look_up(name)).store) != backend.label:
                 shadowed_by[name] = found_in
-    return Stored(tuple(values), place, shadowed_by)
+    return Stored(tuple(values), place, shadowed_by, tuple(changed))
 
 
 async def remove(inventory: Inventory | None, name: str, kind: str | None, dry_run: bool) -> AsyncIterator[str]:

@@ -73,6 +73,21 @@ def fallbacks(snapshot: Snapshot, pool: str, remembered: Sequence[str], avoided:
     return [name for name in names if name not in avoided]
 
 
+def proven_instead(snapshot: Snapshot, pool: str, revision: str) -> str | None:
+    """The host's last good revision, if this one has never been good there."""
+    good = history_of(snapshot, pool).good
+    return good[-1] if good and revision not in good else None
+
+
+def was_only_tried(snapshots: Sequence[Snapshot], pool: str, shared: str) -> bool:
+    """Whether a shared revision was started somewhere, has been good nowhere, and has no worker left."""
+    histories = [history_of(snapshot, pool) for snapshot in snapshots]
+    workers = (w for snapshot in snapshots for w in snapshot.workers if w.pool == pool and w.state != "stopped")
+    kept = [*(name for history in histories for name in history.good), *(w.revision or "" for w in workers)]
+    stored = (name for history in histories for name in history.stored)
+    return shared in map(subjects.shared_part, stored) and shared not in map(subjects.shared_part, kept)
+
+
 def known_revisions(snapshot: Snapshot | None, pool: str) -> set[str]:
     """Every revision that a host's workers or records name."""
     if snapshot is None:
@@ -85,9 +100,12 @@ def to_leave(snapshots: Sequence[Snapshot], pool: str, verdicts: Verdicts, newes
     """The subjects that `rollback` should reject. `newest` is the shared part of the inventory's revision.
 
     If the latest change on some hosts was to their own variables alone, that is taken back, and other hosts stay as
-    they are. As with a shared revision, an interrupted rollback is finished first.
+    they are. As with a shared revision, an interrupted rollback is finished first. A revision that was put back
+    without being rejected is the latest change, since timers would start it again, so that alone is rejected.
     """
     shared, refused = present_revision(snapshots, pool, verdicts, newest), rejected(verdicts)
+    if newest and not refused & {newest, shared} and was_only_tried(snapshots, pool, newest):
+        return {newest}
     if shared is None or shared in refused:
         return {shared} if shared else set()
     unfinished, steps = set[str](), set[tuple[str, str]]()

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fleetctl.agent.messages import Apply, LaunchSpec, Startup, StopSpec
 from fleetctl.errors import FleetError
 from fleetctl.plan.pools import Goal, Move
+from fleetctl.plan.revisions import proven_instead
 from fleetctl.pools.host import HostPools, Unconfirmed
 from fleetctl.pools.revision import Revision
 from fleetctl.remote.client import HostLock
@@ -100,9 +101,17 @@ async def _apply(
         for pool, revision in revisions.items()
         if pool and revision.earlier and catalog.is_rejected(pool, visit) and not goal.rollout
     }
+    for pool, revision in revisions.items():
+        if pool and not revision.earlier and catalog.retried.get(pool):
+            remarks[pool] = f"revision {revision.name} was rejected, and is tried again"
+    unproven = {
+        pool: f"revision {revision.name} has never kept running here, though {good} has"
+        for pool, revision in revisions.items()
+        if pool and not goal.rollout and (good := proven_instead(lock.snapshot, pool, revision.name))
+    }
     steps_before = len(visit.steps)
     try:
-        outcomes = await _send(visit, lock, moves, request, remarks)
+        outcomes = await _send(visit, lock, moves, request, remarks, unproven)
     except Unreachable:
         host.unconfirmed = Unconfirmed(moves, lock.snapshot, visit.steps[steps_before:])
         raise
@@ -127,7 +136,9 @@ async def _send(
     moves: Sequence[Move],
     request: Apply,
     remarks: Mapping[str, str] | None = None,
+    if_finished: Mapping[str, str] | None = None,
 ) -> dict[str, Outcome]:
+    """The remarks are by pool: for each of its starts, and for those that finish at once."""
     try:
         outcomes = await lock.apply(request)
     except FleetError:
@@ -136,7 +147,8 @@ async def _send(
         raise
     for move in moves:
         remark = (remarks or {}).get(move.pool or "", "") if move.action == "start" else ""
-        _report_outcome(visit, move, outcomes.get(move.worker or "", Outcome(False)), remark, request["must_stay"])
+        outcome = outcomes.get(move.worker or "", Outcome(False))
+        _report_outcome(visit, move, outcome, remark, (if_finished or {}).get(move.pool or ""), request["must_stay"])
     return outcomes
 
 
@@ -169,11 +181,13 @@ def _stop_spec(session: Session, move: Move) -> StopSpec:
     return {"name": move.worker, "intent": move.intent, "stop_timeout_s": timeout_s}
 
 
-def _report_outcome(visit: Visit, move: Move, outcome: Outcome, remark: str, trial: bool) -> None:
+def _report_outcome(
+    visit: Visit, move: Move, outcome: Outcome, remark: str, if_finished: str | None, trial: bool
+) -> None:
     if outcome.problem and outcome.problem.code == "name_taken":
         visit.steps.append(replace(_step(move, True), action="hold", reason=outcome.problem.message))
         return
-    remarks = [remark, "it finished at once" if outcome.ok and outcome.exit_code == 0 else ""]
+    remarks = [remark, *(["it finished at once", if_finished] if outcome.ok and outcome.exit_code == 0 else [])]
     remarks.append("another command has stopped it since" if outcome.interrupted else "")
     visit.steps.append(_step(move, outcome.ok, "; ".join(filter(None, remarks))))
     if not outcome.ok:

@@ -39,6 +39,10 @@ class Catalog:
         """The inventory's revision of each pool whose files can be read, before any overrides."""
         self.withdrawn: dict[str, set[str]] = {}
         """By pool, the subjects that this pass is going back from, whether or not they are rejected."""
+        self.excused: dict[str, set[str]] = {}
+        """By pool, the rejected subjects that this pass starts all the same. For every other pass they stay rejected."""
+        self.retried: dict[str, set[str]] = {}
+        """By pool, the subjects that were rejected until a person had this pass try them again."""
         for pool, remembered in self._remembered.items():
             session.verdicts[pool] = revisions.merged(remembered.verdicts, session.verdicts.get(pool, {}))
 
@@ -57,7 +61,7 @@ class Catalog:
         return self._session.verdicts.get(pool, {})
 
     def rejected(self, pool: str) -> set[str]:
-        return revisions.rejected(self.verdicts(pool))
+        return revisions.rejected(self.verdicts(pool)).difference(self.excused.get(pool, ()))
 
     def bound(self, pool: str, visit: Visit, chosen: Collection[str]) -> set[str]:
         """The revisions that verdicts on these subjects would keep from a host."""
@@ -79,7 +83,8 @@ class Catalog:
 
     def rejects(self, pool: str, subject: str) -> bool:
         """Whether a rejection of the subject stands against the inventory as it is now."""
-        return revisions.rejects(self.verdicts(pool), subject, self._session.pools[pool])
+        excused = subject in self.excused.get(pool, ())
+        return not excused and revisions.rejects(self.verdicts(pool), subject, self._session.pools[pool])
 
     def is_rejected(self, pool: str, visit: Visit) -> bool:
         """Whether the inventory's revision is, for this host."""

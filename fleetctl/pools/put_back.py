@@ -107,13 +107,30 @@ async def halt(rollout: Rollout, changes: Changes, judged: set[str], putting_bac
     for pool in sorted(judged):
         if names := _rejected_revisions(rollout, pool):
             sentences.append(f"revision {some(names)} of the pool {pool} is rejected")
+    fix = "correct the failure, then run `fleetctl restart --outdated`"
+    for pool in sorted(changes.keys() - judged):
+        shared = catalog.current.get(pool)
+        if (
+            shared
+            and shared.name in map(subjects.shared_part, changes[pool])
+            and not _rejected_revisions(rollout, pool)
+        ):
+            sentences.append(f"timers, `top-up` and `rebalance` will still start revision {shared.name} of {pool}")
+            fix += f"; to prevent that until then, {_way_to_reject(rollout, pool, shared.name, changes[pool])}"
     left = f", and left {count(rollout.left, 'worker')} as they were" if rollout.left else ""
     message = f"restart halted at its first failure{left}; {'; '.join(sentences)}"
     if rollout.left or changes or not any(visit.problems for visit in session.visits):
-        fix = "correct the failure, then run `fleetctl restart --outdated`"
         session.problems.append(Problem("halted", f"the {message}", fix=fix))
     else:
         session.notes.append(f"The {message}.")
+
+
+def _way_to_reject(rollout: Rollout, pool: str, shared: str, brought: set[str]) -> str:
+    """`rollback` is offered only where it would reject this revision, and not the one that was put back."""
+    snapshots = [part.visit.snapshot for part in rollout.parts if part.visit.snapshot]
+    if shared in brought and revisions.to_leave(snapshots, pool, rollout.catalog.verdicts(pool), shared) == {shared}:
+        return f"reject it with `fleetctl rollback --pool {pool}`"
+    return f"undo your change to {pool}"
 
 
 def _rejected_revisions(rollout: Rollout, pool: str) -> list[str]:

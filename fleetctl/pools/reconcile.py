@@ -14,7 +14,7 @@ _MAX_ROUNDS = 3
 """A round that waited for workers to end is followed by one that replaces them."""
 _SECRET_WAIT_S = 0.5
 """How long the host lock is held while a secret store answers. After that it is released, and taken again later."""
-_REBALANCE_SETUP_WAIT_S = 240
+REBALANCE_SETUP_WAIT_S = 240
 """A slow setup on one host must not make a timer skip its passes over all the others."""
 
 
@@ -43,7 +43,7 @@ async def _plan_and_apply(host: HostPools, agent: AgentClient, goal: Goal) -> Pl
     Whatever is slow then happens without the lock, and the host is counted again afterwards.
     """
     session, visit = host.session, host.visit
-    setup_wait_s = _REBALANCE_SETUP_WAIT_S if goal.rebalance else WHOLE_SETUP_S
+    setup_wait_s = REBALANCE_SETUP_WAIT_S if goal.rebalance else WHOLE_SETUP_S
     while True:
         async with agent.lock(not session.dry_run) as lock:
             have_secrets, pools = True, []

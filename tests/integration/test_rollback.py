@@ -144,15 +144,57 @@ def test_rollback_goes_back_one_revision_and_restart_lifts_the_rejection(lab, ct
     planned = ctl.json("rollback", "--dry-run")
     assert (acted(planned, "start"), len(steps(planned, "restore"))) == (["nc-048a", "nc-048b"], 1)
     assert (versions(host), state_files(host)) == ({"2+": 2}, before)
+    first, second = json.loads(host.state("pools/encode.json")[0].read_text())["good"]
+    assert f"The pool encode would go back to revision {first}, and this would reject {second}." in planned["notes"]
     assert "Restarted 2 workers" in ctl("rollback", "--pool", "encode", env=other_controller(ctl)).stdout
     assert versions(host) == {"1": 2} and "'2'" in (ctl.folder / "app.py").read_text()
+    assert "it stays rejected" in ctl.json("restart", "nc-048a", "--dry-run")["notes"][-1]
+    assert "was rejected, and is tried again" in " ".join(ctl("restart", "nc-048a", "--quiet").stdout.split())
+    assert versions(host) == {"1": 1, "2+": 1}
     ctl("stop", "nc-048a")
-    ctl("top-up")
+    ctl("top-up", env=other_controller(ctl))
     assert versions(host) == {"1": 2}
-    ctl("restart", "--outdated")
+    assert "the rejection ends on every host" in ctl.json("restart", "--outdated")["notes"][0]
     host.reboot()
     assert ctl.json("rebalance", env=other_controller(ctl))["notes"] == []
     assert versions(host) == {"2+": 2}
+
+
+def test_a_revision_that_exits_0_is_warned_of_and_leaves_running_workers_their_files(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    ctl.write(host, encode=app(per_gpu=1, ready=None))
+    ctl("top-up")
+    release(ctl, "quits", "sys.exit()")
+    ctl.write(host, encode=app(per_gpu=2, ready=None, settle=5))
+    assert "has never kept running here" in " ".join(ctl("rebalance", "--quiet").stdout.split())
+    assert "'good'" in host.path("/srv/app/app.py").read_text()
+    assert "nc-048b finished on revision" in ctl.json("rebalance")["notes"][0]
+    ctl("rollback")
+    assert versions(host) == {"good": 2}
+
+    release(ctl, "quits too", "sys.exit()")
+    halted = ctl.json("restart", "--outdated", status=1)["errors"][0]
+    assert "will still start revision" in halted["message"] and "`fleetctl rollback --pool encode`" in halted["fix"]
+    assert acted(ctl.json("rollback", "--pool", "encode"), "start") == []
+    ctl.write(host, encode=app(per_gpu=3, ready=None))
+    ctl("rebalance")
+    assert versions(host) == {"good": 3}
+
+
+def test_a_secret_can_be_changed_while_a_revision_is_rejected(lab, ctl):
+    host = lab.add()
+    release(ctl, "good")
+    ctl.write(host, encode=app(per_gpu=1, secrets=["TOKEN"]))
+    assert ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET-1").stderr == ""
+    ctl("top-up")
+    release(ctl, "bad", CRASH)
+    ctl("restart", "--outdated", status=1)
+    assert "keep the old TOKEN" in ctl("secret", "set", "TOKEN", "--store", "file", input="FAKE-SECRET-2").stderr
+    assert "`fleetctl stop --pool encode`, then `fleetctl top-up --pool encode`" in ctl.json("ps")["notes"][0]
+    ctl("stop", "--pool", "encode")
+    ctl("top-up", "--pool", "encode")
+    assert versions(host) == {"good": 1} and host.workers("app.py")[0].env["TOKEN"] == "FAKE-SECRET-2"
 
 
 def test_a_controller_killed_while_it_puts_back_is_made_good(lab, ctl):

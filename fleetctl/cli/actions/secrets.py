@@ -51,6 +51,9 @@ def import_file(path: str, kind: str, dry_run: bool) -> None:
 def _store(destination: secrets.Destination, values: Mapping[str, str], dry_run: bool) -> None:
     stored = asyncio.run(secrets.store(destination, values, dry_run))
     click.echo(f"{'Would store' if dry_run else 'Stored'} {some(stored.names)} in {stored.location}.")
+    if stored.changed:
+        how = "`fleetctl ps` says which they are, and `fleetctl restart --outdated` restarts them"
+        click.echo(f"Running workers keep the old {some(stored.changed)} until they are restarted: {how}.", err=True)
     for name, other in stored.shadowed_by.items():
         click.echo(f"But {name} is also in `{other}`, which is asked first. Remove it there.", err=True)
 
