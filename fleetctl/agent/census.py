@@ -8,6 +8,7 @@ import time
 from . import RequestError, adopt, gpu_users, pool_history, procs, tuning, unsaved
 from .environment import host_path
 from .gpus import read_gpus
+from .launchers import programs_named
 from .records import Records
 
 TYPE_CHECKING = False
@@ -155,6 +156,12 @@ class Census:
 
             holds, self.notes = examine(unsure, adopt.others(self.table, taken), self.gpus or [], self.view)
             self.uncounted.update(holds)
+        for way in ways:
+            hands_over = any(other.handover and other.pool["name"] == way.pool["name"] for other in ways)
+            if not hands_over and (names := programs_named(way.script)):
+                from .unexplained import run_without_launcher
+
+                self.notes = [*self.notes, *run_without_launcher(way, names, adopt.others(self.table, taken))][:10]
 
     def _add_adopted(self, launch: adopt.AdoptedWorker, taken: set[int]) -> LocalOccupant:
         occupant = self._adopted(launch)

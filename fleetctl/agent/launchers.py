@@ -32,18 +32,34 @@ class Handover:
         self.variables: dict[str, str] = {}
 
 
-def handovers(script: str, folder: str, arguments: list[str], depth: int = 0) -> list[Handover]:
-    """Return what a script may become when it is run in `folder`. Most scripts become nothing else."""
+def _text_of(script: str) -> bytes:
     try:
         if not os.path.isfile(script):
-            return []
+            return b""
         with open(script, "rb") as file:
             data = file.read(_MAX_BYTES)
     except OSError:
+        return b""
+    return b"" if b"\0" in data else data
+
+
+def _is_shell(script: str, data: bytes) -> bool:
+    return not script.endswith((".py", ".js", ".rb", ".pl", ".jl", ".R")) and bool(_SHELL_SCRIPT.match(data))
+
+
+def programs_named(script: str) -> set[str]:
+    """Return the names of the Python files that a shell script mentions outside its comments."""
+    data = _text_of(script) if _is_shell(script, b"") else b""
+    text = re.sub(r"(?m)(?<!\S)#.*", "", os.fsdecode(data)) if _is_shell(script, data) else ""
+    return {word for word in re.findall(r"[\w.-]+", text) if word.endswith(".py")}
+
+
+def handovers(script: str, folder: str, arguments: list[str], depth: int = 0) -> list[Handover]:
+    """Return what a script may become when it is run in `folder`. Most scripts become nothing else."""
+    data = _text_of(script)
+    if b"exec" not in data:
         return []
-    if b"exec" not in data or b"\0" in data:
-        return []
-    if script.endswith((".py", ".js", ".rb", ".pl", ".jl", ".R")) or not _SHELL_SCRIPT.match(data):
+    if not _is_shell(script, data):
         return [Handover("program", ANY, [])] if b"os.exec" in data else []
     found = _read(os.fsdecode(data), script, folder, list(arguments))
     for handover in list(found) if depth < _MAX_DEPTH else ():

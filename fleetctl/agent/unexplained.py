@@ -62,6 +62,24 @@ def examine(
     return holds, [note for name, note in notes.items() if name not in holds][:10]
 
 
+def run_without_launcher(way: Way, names: set[str], candidates: list[tuple[procs.Process, list[str]]]) -> list[str]:
+    """Return a note on the processes that run, in the pool's folder, one of the files that its launcher names."""
+    pool = way.pool
+    folders = (os.path.realpath(host_path(pool["folder"], host_path(pool["workdir"]))), os.path.dirname(way.script))
+    found = [
+        process
+        for process, argv in candidates
+        if (runs := program(argv))
+        and os.path.basename(runs[1]) in names
+        and folder_of(process) in folders
+        and procs.pid_namespace(process.pid) == procs.pid_namespace()
+    ]
+    if not found:
+        return []
+    note = f"The pool {pool['name']} does not count {_listed(found)}, which runs a file that its launcher names."
+    return [f"{note} If that is its worker, set `adopt:` to a pattern for its command line."[:300]]
+
+
 def _has_arguments_of(pool: PoolDescription, arguments: list[str], host: str) -> bool:
     """Whether a process was given a worker's name, or ends with the arguments that carry one in the pool's command."""
     wanted, given = split_options(pool["arguments"]), split_options(arguments)

@@ -63,7 +63,8 @@ def _describe(rollout: Rollout, pool: str, left: set[str]) -> str:
     targets = some(sorted({revision.name for host in hosts if (revision := host.revision(pool))}))
     names = some(sorted({subject.partition(".")[0] for subject in left}))
     goes, rejects = ("would go", "would reject") if rollout.session.dry_run else ("goes", "rejects")
-    return f"The pool {pool} {goes} back to {f'revision {targets}' if targets else 'an earlier revision'}, and this {rejects} {names}."
+    target = f"revision {targets}" if targets else "an earlier revision"
+    return f"The pool {pool} {goes} back to {target}, and this {rejects} {names}."
 
 
 async def _revisions_to_leave(session: Session, catalog: Catalog, rollout: Rollout) -> Changes:

@@ -40,7 +40,7 @@ class Catalog:
         self.withdrawn: dict[str, set[str]] = {}
         """By pool, the subjects that this pass is going back from, whether or not they are rejected."""
         self.excused: dict[str, set[str]] = {}
-        """By pool, the rejected subjects that this pass starts all the same. For every other pass they stay rejected."""
+        """By pool, the rejected subjects that this pass starts all the same. For other passes they stay rejected."""
         self.retried: dict[str, set[str]] = {}
         """By pool, the subjects that were rejected until a person had this pass try them again."""
         for pool, remembered in self._remembered.items():

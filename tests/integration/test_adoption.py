@@ -162,6 +162,9 @@ def test_what_a_launcher_hands_over_to_is_adopted_and_other_work_is_not(lab, ctl
     ctl.write(host, encode=pool(command="bash run.sh {worker}"))
     report = ctl.json("top-up")
     assert (acted(report, "start"), list(states(report)), report["notes"]) == (["nc-048b"], ["nc-048a", "nc-048b"], [])
+    host.path("/srv/app/run.sh").write_text("# worker.py\npython3 eval.py | tee log\n")
+    (note,) = ctl.json("top-up", "--dry-run")["notes"]
+    assert f"does not count pid {host.running('eval.py')[0].pid} (python3), which runs a file" in note
 
 
 def test_a_launcher_that_cannot_be_read_holds_only_for_what_looks_like_its_worker(lab, ctl):

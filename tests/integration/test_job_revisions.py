@@ -246,7 +246,7 @@ def test_output_that_an_attempt_did_not_write_is_noted_and_is_no_result_if_a_fai
 
     host = lab.add()
     ctl.write(host, jobs={"j": job(expect=["out{task}", "more{task}"])})
-    host.run("mkdir -p app/more0 app/more1; cd app; echo x | tee out1 more0/a more1/a")
+    host.run("mkdir -p ~/app/more0 ~/app/more1; cd ~/app; echo x | tee out1 more0/a more1/a")
     # Task 0 leaves half a file. Task 1 fails without touching its good outputs. Task 2 gets half way.
     run("run", "j", code="[ $1 = 1 ] || echo partial >out$1; exit 1", status=1)
     resume = "[ -e more$1 ] || cp -p /etc/passwd more$1"
@@ -256,7 +256,7 @@ def test_output_that_an_attempt_did_not_write_is_noted_and_is_no_result_if_a_fai
     assert [task["reason"].partition("was not written by it: ")[2] for task in tasks[1:]] == ["out1, more1", "out2"]
     for options in ([], ["--fresh"]):
         assert run("run", "j", *options, code=resume, status=1)[0]["state"] == "incomplete"
-    host.run("touch app/out0")
+    host.run("touch ~/app/out0")
     assert "j.1 is done, on output that is older" in ctl("run", "j", "--quiet").stderr
     tasks = run("run", "j", "--fresh", code="echo y >out$1; echo y >more$1/a || echo y >more$1", status=0)
     assert [task["reason"] for task in tasks] == [None] * 3

@@ -128,7 +128,8 @@ def test_locks_stay_off_a_home_that_is_not_local(lab, ctl):
     host = lab.add(late="mount -t ramfs ramfs /root")
     ctl.write(host, encode=pool())
     ctl("top-up")
-    assert host.state("locks") == [] and len(list(host.path("/tmp").glob("fleetctl-0-*/*"))) == 3
+    names = sorted(path.name for path in host.path("/tmp").glob("fleetctl-0-*/*"))
+    assert host.state("locks") == [] and names == ["host", "nc-048a.name", "nc-048b.name", "pools+history"]
 
 
 def test_a_progress_bar_of_many_megabytes_shows_as_its_last_state(lab, ctl):
