@@ -149,7 +149,8 @@ def test_rollback_goes_back_one_revision_and_restart_lifts_the_rejection(lab, ct
     assert "Restarted 2 workers" in ctl("rollback", "--pool", "encode", env=other_controller(ctl)).stdout
     assert versions(host) == {"1": 2} and "'2'" in (ctl.folder / "app.py").read_text()
     assert "it stays rejected" in ctl.json("restart", "nc-048a", "--dry-run")["notes"][-1]
-    assert "was rejected, and is tried again" in " ".join(ctl("restart", "nc-048a", "--quiet").stdout.split())
+    said = " ".join(ctl("restart", "nc-048a", "--quiet").stdout.split())
+    assert said.endswith(f"it is outdated; revision {second} was rejected, and is tried again")
     assert versions(host) == {"1": 1, "2+": 1}
     ctl("stop", "nc-048a")
     ctl("top-up", env=other_controller(ctl))

@@ -66,7 +66,8 @@ def _merge_restarts(steps: Sequence[Step]) -> tuple[Step, ...]:
         elif step.action == "start" and step.worker in stopped_at:
             # Only cosmetic: the STEP column already says "restart", so the reason need not repeat it.
             reason = merged.pop(stopped_at.pop(step.worker)).reason.removeprefix("restart: ")
-            step = replace(step, action="restart", reason=reason)
+            remarks = step.reason.partition("; restart; ")[2]
+            step = replace(step, action="restart", reason=f"{reason}; {remarks}" if remarks else reason)
         if steps[position].action == "start":
             step = replace(step, action="put back") if step.worker in started else step
             started.add(step.worker)
