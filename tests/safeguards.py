@@ -39,7 +39,7 @@ SAFEGUARDS = {
         _NO_WATCH,
     ],
     "put-back": [Patch("pools/put_back.py", "if changes and putting_back:", "if False:")],
-    "rejection": [Patch("commands/restart.py", " | to_blame(rollout, changes)", "")],
+    "rejection": [Patch("commands/restart.py", "blamed = to_blame(rollout, changes)", "blamed = {}")],
     "stop-stands": [Patch("plan/pools.py", "return worker.name in self.goal.revived", "return True")],
     # Outages.
     "failed-listing": [Patch("session/session.py", "may_stop=not self.listing.problems", "may_stop=True")],
