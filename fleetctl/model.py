@@ -302,6 +302,23 @@ class PoolHistory(Struct, frozen=True, kw_only=True):
     """The revision that last wrote files there."""
 
 
+class Usage(Struct, frozen=True, kw_only=True):
+    """What one look at a host found it to be in use for, and for how long it has been unused."""
+
+    uses: Annotated[tuple[Short, ...], Meta(max_length=100)]
+    """A phrase for each use that the host itself can see, and for anything that it could not read."""
+    idle_s: Seconds | None
+    """For how long looks at most 10 minutes apart have found it unused. None if it is in use."""
+    gap_s: Seconds | None
+    """The time since the previous counted look. None if there has been none since the host started."""
+    has_run: bool
+    """A worker, task or setup of ours has run here at some time."""
+    instance: Short | None
+    """The provider's id as the host itself gives it, in the form of `Rental.instance`."""
+    started: Short
+    """A mark that changes when the machine or the container is started again."""
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     """Everything that the agent observed on one host at one moment."""
 
@@ -333,6 +350,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """Sentences about processes that may be workers, and are not counted."""
     tuning: Short | None = None
     """The token of the `tune` that holds a lease on the host."""
+    release_hold: Short | None = None
+    """The token of the release that keeps anything from starting on the host."""
     uncounted: dict[str, Problem] = {}
     """The pools whose `adopt` pattern gave no answer, and why. They may have more workers than are listed."""
     no_workdir: tuple[str, ...] = ()

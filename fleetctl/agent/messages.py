@@ -207,6 +207,26 @@ class SetTuning(TypedDict):
     held: bool
 
 
+class SetReleaseHold(TypedDict):
+    token: str
+    lasts_s: float
+
+
+class Look(TypedDict):
+    view: View
+    count: bool
+    busy: bool
+
+
+class Usage(TypedDict):
+    uses: list[str]
+    idle_s: float | None
+    gap_s: float | None
+    has_run: bool
+    instance: str | None
+    started: str
+
+
 class Drain(TypedDict):
     drained: bool
 
@@ -258,6 +278,12 @@ class Reserve(TypedDict):
 class Claim(TypedDict):
     name: str
     owner: str | None
+
+
+class RenewClaim(TypedDict):
+    name: str
+    owner: str
+    under_way: bool
 
 
 class Mark(TypedDict):
@@ -355,6 +381,8 @@ class Chunk(TypedDict):
 class Put(TypedDict):
     folder: str | None
     chunks: list[Chunk]
+    more: bool
+    """Another `put` follows, as part of the same copy."""
 
 
 class Find(TypedDict):

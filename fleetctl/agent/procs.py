@@ -152,6 +152,17 @@ def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
+def start_mark() -> str:
+    """It changes when the machine or the container is started again. A container keeps its machine's boot id."""
+    first = find(1)
+    return f"{boot_id()} {first.ticks if first else 0}"
+
+
+def uptime_s() -> float:
+    """A monotonic clock that all processes share, and that goes on while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 def pid_namespace(pid: int | str = "self") -> str | None:
     return readlink(f"/proc/{pid}/ns/pid")
 

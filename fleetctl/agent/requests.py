@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 
+from . import activity
 from .environment import host_path
 from .records import Records
 
@@ -23,6 +24,7 @@ class Requests:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.records = Records()
+        self.activity = activity.Activity()
         self.receiver: Receiver | None = None
         self._locks: Locks | None = None
         self._leases: Leases | None = None
@@ -54,6 +56,7 @@ class Requests:
     def do_run(self, request: messages.Run) -> messages.CommandResult:
         from .command import run
 
+        self.activity.begin(activity.EXEC)
         return run(self.link, request["command"], request["timeout_s"])
 
     # Files.
@@ -75,14 +78,17 @@ class Requests:
     def do_put(self, request: messages.Put) -> None:
         from .transfer import Receiver
 
+        self.activity.begin(activity.PUSH)
         self.receiver = self.receiver or Receiver(self.link, self.leases.note_write)
         for chunk in request["chunks"]:
             self.receiver.put(f"{host_path(request['folder'])}/{chunk['name']}", chunk)
             self.link.pause(0)
+        self.activity.continues = request["more"]
 
     def do_find(self, request: messages.Find) -> list[messages.FoundFile]:
         from .transfer import list_files
 
+        self.activity.begin_reading(copies=False)
         found = list_files(self.link, request["pattern"])
         self._found = [(path, file["size"]) for path, file in found]
         return [file for _, file in found]
@@ -90,6 +96,7 @@ class Requests:
     def do_get(self, request: messages.Get) -> None:
         from .transfer import read_chunks
 
+        self.activity.begin_reading(copies=True)
         for index in request["indices"]:
             for data in filter(None, read_chunks(*self._found[index])):
                 self._send_chunk({"index": index, "data": data})
@@ -114,11 +121,15 @@ class Requests:
     def do_stage(self, request: messages.PoolFiles) -> list[int]:
         from .pool_files import Workdir
 
+        if not request["dry_run"]:
+            self.activity.begin(activity.PUSH)
         return Workdir(self.link, self.locks, request, self.leases.note_write).stage()
 
     def do_restore(self, request: messages.Restore) -> messages.Restored:
         from .pool_files import Workdir
 
+        if not request["dry_run"]:
+            self.activity.begin(activity.PUSH)
         return Workdir(self.link, self.locks, request, self.leases.note_write).restore(request)
 
     def do_describe_files(self, request: messages.DescribeFiles) -> list[messages.FoundVersion | None]:
@@ -137,6 +148,7 @@ class Requests:
     def do_set_up(self, request: messages.SetUp) -> messages.SetupResult:
         from .setups import ensure, make_folder, remember_edits
 
+        self.activity.begin(activity.SETUP)
         make_folder(request["spec"]["workdir"])
         result = ensure(self.link, self.locks, request["spec"], request["wait_s"])
         remember_edits(self.link, request["spec"], request["files"])
@@ -153,9 +165,14 @@ class Requests:
         self.leases.release(request["owner"])
 
     def do_claim(self, request: messages.Claim) -> None:
-        from .tasks import set_claim
+        from .claims import set_claim
 
         set_claim(request["name"], request["owner"])
+
+    def do_renew_claim(self, request: messages.RenewClaim) -> None:
+        from .claims import renew
+
+        renew(request["name"], request["owner"], request["under_way"])
 
     def do_missing(self, request: messages.FindMissing) -> list[int]:
         from .outputs import missing

@@ -6,7 +6,8 @@ import os
 import signal
 import sys
 
-from . import RequestError, procs, resources
+from . import RequestError, procs, release_hold, resources
+from .activity import restart_idle_count
 from .census import Census
 from .link import Link
 from .records import write_failure
@@ -94,7 +95,10 @@ class Server(Requests):
         from .changes import Changes
 
         census = self._locked_census()
-        changes = Changes(self.link, self.locks, census, request, self.lock_error)
+        error = self.lock_error or release_hold.refusal()
+        if request["stops"] or (request["starts"] and not error):
+            restart_idle_count()
+        changes = Changes(self.link, self.locks, census, request, error)
         self.unlock()
         changes.wait()
         self.census = Census(self.link, self.records, census.view, True)
@@ -115,14 +119,37 @@ class Server(Requests):
     def do_set_tuning(self, request: messages.SetTuning) -> None:
         from .tuning import set_lease
 
+        if request["held"]:
+            release_hold.refuse_if_held()
         set_lease(request["token"], request["held"])
         self.unlock()
+
+    def _require_lock(self) -> None:
+        self._locked_census()
+        if self.lock_error:
+            raise self.lock_error
+
+    def do_set_release_hold(self, request: messages.SetReleaseHold) -> None:
+        self._require_lock()
+        release_hold.set_hold(request["token"], request["lasts_s"])
+        self.activity.hold_token = request["token"]
+        self.unlock()
+
+    def do_usage(self, request: messages.Look) -> messages.Usage:
+        """The host lock stays as it is."""
+        from .usage import look
+
+        if request["count"]:
+            self._require_lock()
+        return look(self.link, request["view"], request["count"], request["busy"])[0]
 
     def do_start_tasks(self, request: messages.StartTasks) -> dict[str, messages.Problem | None]:
         from .tasks import start
 
-        census, error, specs = self._locked_census(), self.lock_error, request["specs"]
+        census, error, specs = self._locked_census(), self.lock_error or release_hold.refusal(), request["specs"]
         try:
+            if not error:
+                restart_idle_count()
             return (
                 {spec["name"]: error.problem for spec in specs}
                 if error
@@ -136,6 +163,7 @@ class Server(Requests):
         try:
             if self.lock_error:
                 raise self.lock_error
+            release_hold.refuse_if_held()
             conflict = self.leases.take(request)
         finally:
             self.unlock()
@@ -145,11 +173,14 @@ class Server(Requests):
         from .tasks import stop
 
         assert self.census
+        restart_idle_count()
         stop(self.link, self.locks, self.census, request["intents"])
 
     def do_reserve(self, request: messages.Reserve) -> str:
         from .tasks import reserve
 
+        release_hold.refuse_if_held()
+        restart_idle_count()
         launch = reserve(self._locked_census(), request)
         self.unlock()
         return launch
@@ -188,6 +219,7 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
                 line = trace and f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
                 message = f"the agent failed with {type(error).__name__} at {line}"
                 kind, body = "refused", {"code": "agent", "message": message, "fix": "report this as a bug in fleetctl"}
+            server.activity.end_request()
             if kind == "refused" and request["reply"]:
                 server.unlock()
             if request["reply"]:

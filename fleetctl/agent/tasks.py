@@ -72,15 +72,6 @@ def reserve(census: Census, spec: Reserve) -> str:
     return launch
 
 
-def set_claim(name: str, owner: str | None) -> None:
-    """Record which controller has claimed a job, or remove the claim if `owner` is None."""
-    records = Records("jobs")
-    try:
-        remove(records.path(name)) if owner is None else records.write({"name": name, "launch": owner})
-    except OSError as error:
-        raise write_failure(records.path(name), error) from None
-
-
 def read_rows(workdir: str | None, path: str) -> str | None:
     import binascii
 

@@ -137,6 +137,7 @@ class JobOnHost:
         self.host = visit.host
         self.claimed = False
         """The host carries the job's claim, and has been searched for outputs that exist already."""
+        self.claim_renewed_at = 0.0
         self.searched = False
         self.surveyed = False
         self.prepared: str | None = None
@@ -187,6 +188,8 @@ class JobOnHost:
         That is assumed if it has run some, or if nobody is there to run the job again.
         """
         self.refusals += 1
+        if problem.code == "releasing":
+            return  # The next count shows the hold, and the job waits for as long as that lasts.
         if problem.code in _DISK_PROBLEMS and (self.disk_trouble or self.job.is_unattended or self._has_worked()):
             self._disk_trouble_since = self._disk_trouble_since if self.disk_trouble else now
             if now - self._disk_trouble_since < DISK_PATIENCE_S:

@@ -34,6 +34,8 @@ async def claim(here: JobOnHost, agent: AgentClient) -> Snapshot:
         is_ours = lock.snapshot.claims.get(here.identity["claim"]) == job.entry.owner
         if not (job.error or job.cancelling or is_ours) and job.board.state() != "done":
             await agent.set_claim(here.identity["claim"], job.entry.owner)
+        elif is_ours and not job.error and job.board.state() in UNDER_WAY:
+            await agent.renew_claim(here.identity, under_way=True)
     return lock.snapshot
 
 

@@ -22,7 +22,10 @@ _BACKGROUND_JOURNAL_WAIT_S = 300.0
 
 
 async def release_hosts(session: Session, job: ActiveJob) -> None:
-    """Write the marker file, and remove the job's claims if it is done or cancelled."""
+    """Write the marker file, and remove the job's claims if it is done or cancelled.
+
+    A job that has failed keeps its claims, but they no longer keep its hosts in use.
+    """
     board, state, first = job.board, job.board.state(), job.board.first()
     unmarked = first.host if job.definition.markers and first and state not in UNDER_WAY else None
 
@@ -38,6 +41,8 @@ async def release_hosts(session: Session, job: ActiveJob) -> None:
             unmarked = None
         if state == "done" or job.cancelling:
             await agent.set_claim(here.identity["claim"], None)
+        elif state not in UNDER_WAY:
+            await agent.renew_claim(here.identity, under_way=False)
 
     visits = [here.visit for here in job.hosts.values() if here.visit.state == "up"]
     await asyncio.gather(*(fanout.on_host(session, visit, release) for visit in visits))

@@ -5,6 +5,7 @@ the host lock. And it is taken not to have happened only when a count under that
 """
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -28,6 +29,7 @@ POLL_S = 2.0
 _IDLE_POLL_S = 30.0
 _LONGEST_RETRY_S = 15.0
 _RETRY_AFTER_A_REFUSAL_S = 300.0
+_RENEW_CLAIMS_S = 3600.0
 Choices = dict[JobOnHost, list[Placement]]
 
 
@@ -94,7 +96,9 @@ class HostLoop:
                 here.offer(None)
                 here.files_in_use = None
             self._dispatcher.save()
-            await self._woken.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RENEW_CLAIMS_S):
+                    await self._woken.wait()
 
     async def _step(self, visit: Visit, agent: AgentClient) -> None:
         for here in self._jobs():
@@ -103,6 +107,7 @@ class HostLoop:
         jobs = [here for here in self._jobs() if here.claimed]
         refusals = {here: here.refusals for here in jobs}
         snapshot, unprepared = await self._count_and_start(jobs, agent)
+        await self._renew_claims(jobs, agent)
         for here in unprepared:
             await prepare_host(self._session, here, agent)
             if not here.files_in_use:
@@ -143,8 +148,15 @@ class HostLoop:
             if all(other.searched or other.visit.state != "up" for other in job.hosts.values()):
                 break
             await asyncio.sleep(0.02)
-        here.claimed = True
+        here.claimed, here.claim_renewed_at = True, self._session.clock.monotonic()
         self._woken.set()
+
+    async def _renew_claims(self, jobs: list[JobOnHost], agent: AgentClient) -> None:
+        now = self._session.clock.monotonic()
+        for here in jobs:
+            if now - here.claim_renewed_at >= _RENEW_CLAIMS_S and here.job.board.state() in UNDER_WAY:
+                await agent.renew_claim(here.identity, under_way=True)
+                here.claim_renewed_at = now
 
     async def _count_and_start(self, jobs: list[JobOnHost], agent: AgentClient) -> tuple[Snapshot, list[JobOnHost]]:
         """Wait for a change, and fill the free GPUs. Returns the count, and the jobs that the host is not ready for."""

@@ -22,6 +22,7 @@ class Unfit(enum.Enum):
     """Why a host gets no trial. Each value is its wording."""
 
     DRAINED = "it is drained"
+    RELEASING = "it is being released"
     FAULTY = "a GPU is faulty, or cannot be read"
     LEASED = "another `tune` is using it"
     SHARED = "it runs other work than this pool's own workers"
@@ -68,6 +69,7 @@ def why_unfit(pool: Pool, host: Host, snapshot: Snapshot, goal: Goal) -> Unfit |
     strangers = any(not gpu.shared and (room.others_mib(gpu.index) or 0) >= _OTHERS_MIB for gpu in gpus)
     checks = {
         Unfit.DRAINED: snapshot.drained,
+        Unfit.RELEASING: snapshot.release_hold is not None,
         Unfit.FAULTY: pool.per_host is None and (snapshot.gpus is None or any(gpu.fault for gpu in gpus)),
         Unfit.LEASED: snapshot.tuning is not None,
         Unfit.SHARED: (strangers and pool.per_host is None)

@@ -116,6 +116,8 @@ def find_placements(
     """Find room for up to `most` more tasks of the job whose tasks carry `label`."""
     if snapshot.drained:
         return Placements([], {None: SimpleObstacle.HOST_DRAINED})
+    if snapshot.release_hold is not None:
+        return Placements([], {None: SimpleObstacle.RELEASING})
     if snapshot.tuning:
         return Placements([], {None: SimpleObstacle.TUNING})
     if job.gpu_count == 0:
@@ -142,7 +144,9 @@ def placements_if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1)
     gpus = snapshot.gpus and tuple(
         replace(gpu, used_mib=gpu.total_mib and 0, free_mib=gpu.total_mib, util=0, processes=0) for gpu in snapshot.gpus
     )
-    return find_placements(job, "", host, replace(snapshot, gpus=gpus, workers=(), tasks=(), tuning=None), {}, most)
+    return find_placements(
+        job, "", host, replace(snapshot, gpus=gpus, workers=(), tasks=(), tuning=None, release_hold=None), {}, most
+    )
 
 
 def describe_obstacles(obstacles: Mapping[int | None, Obstacle]) -> list[str]:

@@ -142,6 +142,9 @@ def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> P
         if snapshot.tuning != (goal.tuning.token if goal.tuning else None):
             planner.hold_for_tuning(chosen)
             continue
+        if snapshot.release_hold is not None and goal.rollout:
+            planner.hold_for_release(chosen)
+            continue
         if goal.tuning:
             slots = chosen = _for_trial(slots, goal.tuning)
         if pool.runs_on(host) and pool.per_gpu and not goal.models and not any(slot.gpus for slot in slots):
@@ -234,6 +237,12 @@ class _PoolPlanner:
         for slot in slots:
             self._add("hold", slot, SimpleObstacle.TUNING, shortfall=problem if self.goal.rollout else None)
 
+    def hold_for_release(self, slots: list[Slot]) -> None:
+        """A rollout stops nothing that it could not replace."""
+        problem = Problem("releasing", str(SimpleObstacle.RELEASING), fix="run this again if the host stays")
+        for slot in slots:
+            self._add("hold", slot, SimpleObstacle.RELEASING, shortfall=problem)
+
     def explain_no_gpus(self) -> None:
         if self.snapshot.gpus is not None:
             reason = SimpleReason.NO_LISTED_GPU if self.snapshot.gpus else SimpleReason.NO_GPU
@@ -272,9 +281,10 @@ class _PoolPlanner:
         in_backoff = in_backoff[: max(0, (slot.wanted or 0) - slot.present + len(in_backoff))]
         ended = [*self._ended_replaceable(slot), *spares]
         missing = self._missing(slot) if self.goal.only is None else min(self._missing(slot), len(ended))
-        if self.snapshot.drained:
+        if self.snapshot.drained or self.snapshot.release_hold is not None:
+            closed = SimpleObstacle.HOST_DRAINED if self.snapshot.drained else SimpleObstacle.RELEASING
             if missing or in_backoff:
-                self._add("hold", slot, reasons.Held(status, SimpleObstacle.HOST_DRAINED))
+                self._add("hold", slot, reasons.Held(status, closed))
             return
         self._handle_not_running(slot, in_backoff)
         if blocker and (missing or in_backoff):

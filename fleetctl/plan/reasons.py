@@ -29,6 +29,7 @@ class _Sentence(enum.Enum):
 class SimpleObstacle(_Sentence):
     HOST_DRAINED = "the host is drained"
     TUNING = "`tune` is trying counts on this host"
+    RELEASING = "the host is being released"
     GPUS_UNREADABLE = "the GPUs cannot be read"
     DENIED = "this account has no permission to use the GPU"
     MIG = "the GPU is split by MIG"

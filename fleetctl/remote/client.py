@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from fleetctl.agent import messages
-from fleetctl.model import Snapshot
+from fleetctl.model import Snapshot, Usage
 from fleetctl.remote import replies
 from fleetctl.report import Problem
 from fleetctl.transport.channel import Channel
@@ -32,7 +32,10 @@ def _keeping_s(files: list[messages.FileFacts]) -> float:
 class HostLock:
     """A count of the host, and the right to act on it. Each action releases the lock, so there is at most one."""
 
-    def __init__(self, channel: Channel, snapshot: Snapshot, on_snapshot: Callable[[Snapshot], None]) -> None:
+    def __init__(
+        self, channel: Channel, view: messages.View, snapshot: Snapshot, on_snapshot: Callable[[Snapshot], None]
+    ) -> None:
+        self._view = view
         self.snapshot = snapshot
         self.held = snapshot.locked
         self._channel = channel
@@ -60,6 +63,18 @@ class HostLock:
         """Take or give up `tune`'s lease on the host. It also ends with the connection."""
         self.held = False
         await self._channel.do("set_tuning", **messages.SetTuning(token=token, held=held))
+
+    async def set_release_hold(self, token: str, lasts_s: float) -> None:
+        """Keep anything from starting for this long, or give that hold up with 0. It outlives the connection."""
+        self.held = False
+        await self._channel.do("set_release_hold", **messages.SetReleaseHold(token=token, lasts_s=lasts_s))
+
+    async def usage(self, count: bool, busy: bool = False) -> Usage:
+        """Look at whether the host is in use. This is no action, so the lock stays held.
+
+        With `count`, which needs the lock, the host stores the look. `busy` is a use that only the controller knows of.
+        """
+        return await self._channel.call("usage", Usage, **messages.Look(view=self._view, count=count, busy=busy))
 
     async def set_drained(self, drained: bool) -> None:
         self.held = False
@@ -91,7 +106,7 @@ class AgentClient:
 
         With `take` false, as in a dry run, the host is only counted. A `watch` may still take the lock if a task ends.
         """
-        lock = HostLock(self._channel, await self._observe(take, True, jobs, watch), self._on_snapshot)
+        lock = HostLock(self._channel, self._view, await self._observe(take, True, jobs, watch), self._on_snapshot)
         try:
             self._on_snapshot(lock.snapshot)
             yield lock
@@ -168,6 +183,11 @@ class AgentClient:
     async def set_claim(self, name: str, owner: str | None) -> None:
         await self._channel.do("claim", **messages.Claim(name=name, owner=owner))
 
+    async def renew_claim(self, job: messages.JobIdentity, under_way: bool) -> None:
+        """A claim keeps its host in use for a day after this, or not at all once its job has ended."""
+        request = messages.RenewClaim(name=job["claim"], owner=job["owner"], under_way=under_way)
+        await self._channel.do("renew_claim", **request)
+
     async def set_marker(self, workdir: str | None, stem: str, ending: str | None, text: str = "") -> None:
         """Leave the marker file `STEM.ENDING`. With no ending, remove both markers."""
         await self._channel.do("mark", **messages.Mark(workdir=workdir, stem=stem, ending=ending, text=text))
@@ -208,11 +228,13 @@ class AgentClient:
     def release_files(self, owner: str) -> None:
         self._channel.tell("release_files", **messages.ReleaseFiles(owner=owner))
 
-    async def put(self, folder: str | None, chunks: list[messages.Chunk], largest_bytes: int) -> None:
+    async def put(
+        self, folder: str | None, chunks: list[messages.Chunk], largest_bytes: int, more: bool = False
+    ) -> None:
         """`largest_bytes` is the size of the largest file that these chunks may complete. The host hashes it."""
         takes_s = sum(len(chunk["data"]) for chunk in chunks) / _SLOWEST_BYTES_PER_S
         takes_s += len(chunks) / 50 + largest_bytes / _HASHED_BYTES_PER_S
-        await self._channel.call("put", _NO_REPLY, takes_s, **messages.Put(folder=folder, chunks=chunks))
+        await self._channel.call("put", _NO_REPLY, takes_s, **messages.Put(folder=folder, chunks=chunks, more=more))
 
     async def find(self, pattern: str, limit: int) -> list[replies.FoundFile]:
         kind: Any = Annotated[list[replies.FoundFile], Meta(max_length=limit)]

@@ -56,11 +56,11 @@ async def send(agent: AgentClient, folder: str | None, files: Sequence[LocalFile
     batch_bytes = 0
     largest_bytes = max((file.size for file in files), default=0)
     for chunk in (chunk for file in files for chunk in _chunks(file)):
+        if batch_bytes >= _REQUEST_BYTES:
+            await agent.put(folder, batch, largest_bytes, more=True)
+            batch, batch_bytes = [], 0
         batch.append(chunk)
         batch_bytes += len(chunk["data"]) + 200
-        if batch_bytes >= _REQUEST_BYTES:
-            await agent.put(folder, batch, largest_bytes)
-            batch, batch_bytes = [], 0
     if batch:
         await agent.put(folder, batch, largest_bytes)
 

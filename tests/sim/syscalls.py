@@ -47,6 +47,8 @@ def _content(path):
         return process.descriptors[0].inode if process.alive else b""
     if what == "stat":
         return process.stat()
+    if what == "io":
+        return b"rchar: 0\nwchar: 0\n"
     words = process.argv if what == "cmdline" else map("=".join, process.env.items())
     return "\0".join(words).encode() if process.alive else b""
 
