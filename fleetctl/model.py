@@ -222,6 +222,28 @@ class Adoption(Struct, frozen=True, kw_only=True):
     """Nothing shows which GPU it uses, so its `gpus` is a guess."""
 
 
+class Tally(Struct, frozen=True, kw_only=True):
+    """A worker's work in all, up to a place in its log. The journal stores it, and the host carries it forward."""
+
+    total: Annotated[float, Meta(ge=0, le=1e30)]
+    counted: bool
+    """The work since the last tally is known, and is in the total."""
+    inode: int
+    offset: int
+    check: int
+    run: Short
+    count: Count | None
+    """The counter's latest value, which serves within one run if the place can no longer be found."""
+
+
+class CrashCount(Struct, frozen=True):
+    """How often a worker has crashed with one cause. The time, by the host's clock, and the line are the latest's."""
+
+    count: Amount
+    at: Seconds | None
+    line: Short | None
+
+
 class ObservedWorker(Occupant, frozen=True, kw_only=True):
     """A worker of a pool."""
 
@@ -231,6 +253,10 @@ class ObservedWorker(Occupant, frozen=True, kw_only=True):
     """Read from the host's clock, so it can only be compared with other workers of that host."""
     failures: Amount = 0
     """How many times in a row it has failed."""
+    crashes: Annotated[dict[Short, CrashCount], Meta(max_length=10)] = {}
+    """By cause, since it was launched."""
+    tally: Tally | None = None
+    """Only `rebalance` asks for it."""
     count: Count | None = None
     """The latest value of its `progress` counter in this run."""
     counted_at: Seconds | None = None

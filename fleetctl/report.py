@@ -236,6 +236,78 @@ class TuneReport(_Document, frozen=True, kw_only=True):
     """New counts were written into the inventory."""
 
 
+class PoolWork(Struct, frozen=True, kw_only=True):
+    """What a pool did in a period, in units of its `progress` counter."""
+
+    pool: str
+    units: float | None
+    per_usd: float | None
+    """Over the hosts and the time for which both the work and the price are known."""
+    crashes: int
+
+
+class ModelSpend(Struct, frozen=True, kw_only=True):
+    model: str
+    usd: float | None
+    idle_usd: float | None
+    pools: tuple[PoolWork, ...]
+
+
+class HostSpend(Struct, frozen=True, kw_only=True):
+    name: str
+    usd: float | None
+    idle_usd: float | None
+    observed_s: float
+    pools: tuple[PoolWork, ...]
+
+
+class Crash(Struct, frozen=True, kw_only=True):
+    """A pool's crashes with one cause on one host. The worker and the line of its log are those of the latest."""
+
+    host: str
+    pool: str
+    cause: str
+    count: int
+    last_at: float
+    worker: str
+    last_line: str | None
+
+
+class Happening(Struct, frozen=True, kw_only=True):
+    """An event of the journal."""
+
+    at: float
+    kind: str
+    host: str | None
+    message: str
+
+
+class Period(Struct, frozen=True, kw_only=True):
+    """Money is an estimate from listed prices. Neither it nor work includes the gaps. Times are Unix times."""
+
+    since: float
+    until: float
+    observed_s: float
+    gaps: tuple[tuple[float, float], ...]
+    usd: float | None
+    idle_usd: float | None
+    """Both are None if any host had no price."""
+    priced_usd: float | None
+    priced_idle_usd: float | None
+    """The same for only the hosts that had one."""
+    pools: tuple[PoolWork, ...]
+    models: tuple[ModelSpend, ...]
+    hosts: tuple[HostSpend, ...]
+    crashes: tuple[Crash, ...]
+    changes: tuple[Happening, ...]
+    """Rentals that joined, left or were released."""
+    jobs: tuple[Happening, ...]
+
+
+class PeriodReport(_Document, frozen=True, kw_only=True):
+    report: Period
+
+
 class LogLine(Struct, frozen=True):
     host: str
     worker: str

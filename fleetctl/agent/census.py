@@ -79,12 +79,21 @@ def occupant_from_record(record: Json, keeper: list[int] | None, table: procs.Pr
     return LocalOccupant(observed, record, pids, keeper)
 
 
+def _crashes(record: Json) -> Json:
+    """Keepers of release 0.1.0 count no crashes, so theirs are told from their restarts, with no time or cause."""
+    if "crashes" in record or not record.get("failures"):
+        return record.get("crashes") or {}
+    count = record["restarts"] + (record["state"] in ("backoff", "failed"))
+    return {"unknown": {"count": count, "at": None, "line": None}}
+
+
 def _worker_fields(record: Json) -> Json:
     """The fields that a worker has and a task does not."""
     return {
         "ordinal": record.get("place"),
         "launched_at": record.get("turn"),
         "failures": record.get("failures", 0),
+        "crashes": _crashes(record),
         "notes": [record["failure"]] if record.get("failure") else record.get("notes", []),
         "recipe": record.get("recipe"),
         "secret_stamp": record.get("secret_stamp"),

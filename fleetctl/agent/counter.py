@@ -27,6 +27,8 @@ _SEARCH_BYTES = 1 << 20
 """How far to look for the value at either end of a window."""
 _WHOLE_BYTES = 256 << 10
 """The most that is read in full, where probes will not do."""
+_TALLY_BYTES = 4 << 20
+"""The same for a tally, which cannot choose a shorter time."""
 _MOST_RESETS = 3
 """Probes that see more resets than this have probably missed others."""
 _SHORTEST_S = 1.0
@@ -96,6 +98,22 @@ class Counter:
         if "per_hour" not in rate and not found:
             return {"no_rate": "unmatched"}
         return {**found, **rate}
+
+    def work_from(self, start: int | None) -> tuple[float | None, float | None]:
+        """Return the units of work from this position on, and the latest value. None stands for unknown."""
+        log, run, values = self._log, self._log.run_start, None
+        latest = next((value for value in reversed(self._last_before(log.size)) if value is not None), None)
+        if start is None:
+            return None, latest
+        if log.size - start > _WHOLE_BYTES and not (run and run.position > start):
+            values = self._probe(start)
+        if values is None and log.size - start <= _TALLY_BYTES:
+            values = self._read(start, log.size)
+        if values is None:
+            return None, latest
+        # The values before the start show how large a step is, which decides whether a first value is work.
+        before = self._last_before(start) or [None]
+        return max(0, rise([*before, *values])[0] - rise(before)[0]), latest
 
     def _rate(self, points: list[Point], wanted_s: float, fewest_steps: int) -> Json:
         log, run = self._log, self._log.run_start

@@ -12,7 +12,7 @@ import select
 import signal
 import time
 
-from . import RequestError, procs, unsaved
+from . import RequestError, crashes, procs, resources, unsaved
 from .records import remove
 from .shell_report import DESCRIPTOR, MAX_NOTES, ShellReport
 from .stop_order import StopOrder
@@ -197,6 +197,8 @@ class Keeper(TreeStopper):
         self.exit_code: int | None = None
         self.last_output_at = 0.0
         self.interrupted = False
+        self.cause = ""
+        """Why the last run failed, if it did."""
         self.report = ShellReport([], [])
 
     def run(self) -> None:
@@ -212,6 +214,8 @@ class Keeper(TreeStopper):
                 break
             failures = 1 if time.monotonic() - began >= GOOD_RUN_S else failures + 1
             self.record["failures"] = 0 if succeeded else failures
+            if not succeeded and "crashes" in self.record:
+                crashes.note(self.record, self.cause)
             policy, limit = self.spec["restart"], self.spec["max_restarts"]
             if policy == "never" or (succeeded and policy != "always") or (limit is not None and failures > limit):
                 self.save_result(state="finished" if succeeded else "failed")
@@ -238,11 +242,12 @@ class Keeper(TreeStopper):
     def run_once(self) -> bool:
         """Run the command until it and all of its descendants have ended, and return whether it succeeded."""
         self.record.update(notes=[], failure=None)
+        oom_kills = resources.oom_kills()
         try:
             self.spawn()
         except OSError as error:
             self.log.note(f"cannot start: {error.strerror}")
-            self.record["exit_code"] = 126
+            self.record["exit_code"], self.cause = 126, "cannot start"
             return False
         cut_short = self.watch()
         grace_s, self.interrupted = self.record["stop_timeout_s"], self.child is not None
@@ -271,6 +276,7 @@ class Keeper(TreeStopper):
         path = f"; PATH was {self.command.env.get('PATH')}" if self.exit_code == 127 else ""
         self.log.note(f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
+        self.cause = cut_short or crashes.cause_of(self.exit_code, resources.oom_kills() > oom_kills)
         return self.exit_code == 0 and not cut_short and not self.record["failure"]
 
     def watch(self) -> str | None:

@@ -177,6 +177,8 @@ class Launcher:
         record: Json = {key: value for key, value in spec.items() if key in copied}
         record.update(launch=launch, state="starting", roots=[], restarts=0, port=port, turn=turn)
         record.update(log=path, log_start=log.size, **spec["extra"])
+        if self.records.kind == "workers":
+            record["crashes"] = {}
         return record, command, log
 
     def _free_port(self, preferred: int | None) -> int:

@@ -162,15 +162,20 @@ class LogHistory:
         ages = [point.longest_s for point in self.points if position <= point.position < self.size]
         return self._wall_now - max(ages) if ages and self.marked else self.latest_file.st_mtime
 
-    def _position(self, inode: int, offset: int) -> int | None:
+    def position_of(self, inode: int, offset: int) -> int | None:
         found = (first + offset for _, info, first in self._files if info.st_ino == inode and offset <= info.st_size)
         return next(found, None)
+
+    def place_of(self, position: int) -> tuple[int, int]:
+        """The inode and the offset of a position. Unlike the position, they outlast a rotation."""
+        _, info, first = next((file for file in self._files if position <= file[2] + file[1].st_size), self._files[-1])
+        return info.st_ino, position - first
 
     def _points(self, marks: list[Mark]) -> list[Point]:
         serials = {inode: serial for _, _, serial, inode, _ in marks}
         points = []
         for at, wrote_at, serial, inode, offset in marks:
-            position = self._position(inode, offset)
+            position = self.position_of(inode, offset)
             if position is not None and serial == serials[inode] and serial >= marks[-1][2] - 1:
                 points.append(Point(position, self._now - at, self._now - wrote_at))
         return points
@@ -185,7 +190,7 @@ class LogHistory:
             elif _appends(pid):
                 return None
             return Point(0, age_s, age_s)
-        position = self._position(*record.get("run_log") or (0, 0))
+        position = self.position_of(*record.get("run_log") or (0, 0))
         if position is None:
             return None
         # The keeper's own line shows that this is still the same file.

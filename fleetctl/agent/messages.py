@@ -44,6 +44,14 @@ class PoolDescription(TypedDict):
     progress: str | None
 
 
+class Tallies(TypedDict):
+    """Where the last `rebalance` left off counting this host's work."""
+
+    clock_s: float | None
+    """The host's time then. All the work of a worker that was launched later is new."""
+    workers: dict[str, dict[str, Any]]
+
+
 class View(TypedDict):
     """The host as the controller's inventory has it."""
 
@@ -53,6 +61,7 @@ class View(TypedDict):
     """The time over which rates are measured."""
     may_mark: bool
     """Whether a count may note the sizes of logs on the host, for later rates. A dry run may not."""
+    tallies: Tallies | None
     cpu_sample: CpuSample
 
 

@@ -121,6 +121,12 @@ def memory(root: str = "") -> Json:
     return {"total_memory_mib": total >> 20, "used_memory_mib": used >> 20, "free_memory_mib": free >> 20}
 
 
+def oom_kills(root: str = "") -> int:
+    """How many processes of this cgroup the kernel has killed for lack of memory. It stays 0 where nothing tells."""
+    files = (f"{group}/memory.{name}" for group in _groups(root, "memory") for name in ("events", "oom_control"))
+    return next((table["oom_kill"] for table in map(_table, files) if "oom_kill" in table), 0)
+
+
 def resident_mib(processes: list[procs.Process], exact: bool, root: str = "") -> int | None:
     """The memory of a process tree, in which the pages that forks share with their parents count once.
 

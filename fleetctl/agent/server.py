@@ -65,6 +65,10 @@ class Server(Requests):
             from .progress import add_counters
 
             add_counters(self.link, census)
+            if known := census.view.get("tallies"):
+                from .tally import add_tallies
+
+                add_tallies(self.link, census, known)
 
     def _lock(self) -> None:
         try:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.errors import UsageError
-from fleetctl.events import recording
+from fleetctl.events import bookkeeping, recording
 from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.confirm import confirm
@@ -49,6 +49,8 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
         _ = session.pool_files  # Hashing blocks, so it is done before any login can time out over it.
         catalog = Catalog(session)
         hosts = {visit: HostPools(session, catalog, visit) for visit in session.visits}
+        if rebalancing:
+            bookkeeping.ask_for_tallies(session)
         await fanout.on_each_host(session, fill_host, changes=True)
         await asyncio.gather(*(confirm_host(visit) for visit, host in hosts.items() if host.unconfirmed))
         await announce(session, catalog, {pool for host in hosts.values() for pool in host.lift_corrected()})

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fleetctl.errors import FleetError
-from fleetctl.events import conditions, notifications
+from fleetctl.events import bookkeeping, conditions, crashes, notifications, rentals
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.store import history
@@ -36,6 +36,17 @@ def _step_events(session: Session, now: float) -> list[Event]:
 def _announce(session: Session, journal: Journal, events: list[Event]) -> None:
     journal.add(events)
     journal.post(events if session.inventory.notify else [])
+
+
+def _account(session: Session, journal: Journal) -> None:
+    """Enter the pass into the ledger, and tell of crashes and of rentals that came or went."""
+    now = session.clock.time()  # It is read under the journal's lock, so that passes enter their times in order.
+    inventory, selectors = session.inventory, session.selection.selectors
+    _announce(session, journal, rentals.changes(journal, inventory, session.listing, selectors, session.began_at, now))
+    found = bookkeeping.enter(journal.ledger, session.visits, now)
+    events, news = crashes.announce(journal, found, now)
+    journal.add(events)
+    journal.post(news if inventory.notify else [])
 
 
 def _outcome(session: Session) -> tuple[bool, str]:
@@ -70,6 +81,7 @@ async def record_rebalance(session: Session) -> None:
                 conditions.forget_unlisted(journal, {host.name for host in session.listing.hosts})
             conditions.assign_to_pools(journal, session, by_host)
             _announce(session, journal, conditions.update(journal, by_host, now, looked=conditions.looked_for(session)))
+            _account(session, journal)
             journal.note_pass(now, *_outcome(session))
         if problem := await notifications.deliver(session.inventory, session.secrets):
             session.problems.append(problem)

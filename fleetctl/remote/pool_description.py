@@ -22,7 +22,14 @@ def view_of(
     cpu_sample: CpuSample = "none",
 ) -> View:
     described = [_describe(pool, host) for pool in pools]
-    return {"host": host.name, "pools": described, "window_s": window_s, "may_mark": may_mark, "cpu_sample": cpu_sample}
+    return {
+        "host": host.name,
+        "pools": described,
+        "window_s": window_s,
+        "may_mark": may_mark,
+        "tallies": None,
+        "cpu_sample": cpu_sample,
+    }
 
 
 def invocation_of(program: Program, host: Host) -> Invocation:

@@ -30,6 +30,7 @@ async def on_host(session: Session, visit: Visit, work: Work) -> None:
         async with connections.visit(host) as channel:
             pools = session.inventory.pools_on(host)
             view = view_of(host, pools, session.window_s, may_mark=not session.dry_run, cpu_sample=session.cpu_sample)
+            view["tallies"] = visit.tallies
             try:
                 await work(visit, AgentClient(channel, view, functools.partial(session.note_count, visit)))
             finally:

@@ -30,6 +30,7 @@ class Session:
     ) -> None:
         self.controller = controller
         self.clock = controller.clock
+        self.began_at = self.clock.time()
         self.inventory = controller.inventory
         self.pools = {pool.name: pool for pool in self.inventory.pools}
         self.listing = listing

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
+from fleetctl.agent.messages import Tallies
 from fleetctl.errors import FleetError
-from fleetctl.model import Host, Snapshot
+from fleetctl.model import Host, ObservedWorker, Snapshot
 from fleetctl.report import Problem, Step
 
 
@@ -23,6 +24,10 @@ class Visit:
         """The workers of the last count that were launched before one of their secrets changed."""
         self.endpoint: tuple[str | None, int | None, str | None] = (None, None, None)
         """The address, port and user that were dialled, or would be."""
+        self.tallies: Tallies | None = None
+        """If this is set, the host's counts carry these tallies of work forward."""
+        self.crashed: dict[str, tuple[ObservedWorker, Snapshot]] = {}
+        """By launch, the workers with crashes in any count of the pass. A replacement erases them on the host."""
         self.tried = False
         """The host has answered or failed at least once."""
         self.was_up = False
@@ -39,6 +44,7 @@ class Visit:
     def counted(self, snapshot: Snapshot) -> None:
         self.state, self.reason, self.snapshot = "up", None, snapshot
         self.tried = self.was_up = True
+        self.crashed |= {f"{w.name} {w.launched_at}": (w, snapshot) for w in snapshot.workers if w.crashes}
 
     def fail(self, error: FleetError) -> None:
         """The last count may be out of date by now, so it is dropped."""

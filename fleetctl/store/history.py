@@ -1,17 +1,17 @@
-"""The journal, `journal.sqlite`: events, the last pass, conditions and unsent notifications.
+"""The journal, `journal.sqlite`: events, the last pass, conditions, unsent notifications and the ledger.
 
 The hosts hold the truth about workers. Deleting the journal loses their history, and nothing else.
 """
 
 import contextlib
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from fleetctl import files
-from fleetctl.store import sqlite
+from fleetctl.store import ledger, sqlite
 
 MAX_EVENTS = 20_000
 MAX_MESSAGE_CHARACTERS = 500
@@ -19,7 +19,6 @@ MAX_UNSENT = 500
 PASS_WAIT_S = 3.0
 """How long a pass whose work is done waits for the journal's lock."""
 
-# Only release 0.1.0 uses the table `samples`. It stays, so that the two can share a journal.
 _VERSION_1 = """
 CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
@@ -29,7 +28,9 @@ CREATE TABLE IF NOT EXISTS unsent (
     id INTEGER PRIMARY KEY AUTOINCREMENT, inventory TEXT, at REAL, kind TEXT, host TEXT, worker TEXT, message TEXT);
 CREATE TABLE IF NOT EXISTS samples (run TEXT, at REAL, count REAL, PRIMARY KEY (run, at)) WITHOUT ROWID
 """
-MIGRATIONS = (_VERSION_1,)
+# Only release 0.1.0 used the table `samples`.
+_VERSION_2 = f"DROP TABLE IF EXISTS samples; CREATE INDEX events_by_kind ON events (kind); {ledger.VERSION_2}"
+MIGRATIONS = (_VERSION_1, _VERSION_2)
 
 
 class Event(Struct, frozen=True):
@@ -49,13 +50,21 @@ class Journal:
     def __init__(self, database: sqlite3.Connection, inventory: Path | None) -> None:
         self._database = database
         self._inventory = _text(inventory and inventory.resolve())
+        self.ledger = ledger.Ledger(database, self._inventory)
 
     def _insert(self, table: str, events: Iterable[Event], limit: int) -> None:
         rows = [
             (self._inventory, e.at, e.kind, e.host, e.worker, _text(e.message)[:MAX_MESSAGE_CHARACTERS]) for e in events
         ]
         self._database.executemany(f"INSERT INTO {table} VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
-        self._database.execute(f"DELETE FROM {table} WHERE id <= (SELECT max(id) FROM {table}) - ?", (limit,))
+        if rows:
+            # Crash loops must not push the other events out. The ledger keeps count of all crashes.
+            self._keep_latest(table, "kind = 'crash'", limit // 4)
+            self._keep_latest(table, "1", limit)
+
+    def _keep_latest(self, table: str, which: str, limit: int) -> None:
+        newest_to_go = f"SELECT id FROM {table} WHERE {which} ORDER BY id DESC LIMIT 1 OFFSET ?"
+        self._database.execute(f"DELETE FROM {table} WHERE {which} AND id <= ({newest_to_go})", (limit,))
 
     def _select(self, table: str) -> dict[int, Event]:
         query = f"SELECT id, at, kind, host, worker, message FROM {table} WHERE inventory = ? ORDER BY id"
@@ -66,6 +75,19 @@ class Journal:
 
     def events(self) -> list[Event]:
         return list(self._select("events").values())
+
+    def events_since(self, since: float, kinds: Sequence[str]) -> list[Event]:
+        """`kinds` are globs."""
+        query = (
+            "SELECT at, kind, host, worker, message FROM events WHERE inventory = ? AND at >= ? AND ({}) ORDER BY id"
+        )
+        query = query.format(" OR ".join(["kind GLOB ?"] * len(kinds)))
+        return [Event(*row) for row in self._database.execute(query, (self._inventory, since, *kinds))]
+
+    def events_lost_before(self) -> float | None:
+        """The time of the oldest event, if the journal is full."""
+        kept, oldest = self._database.execute("SELECT count(*), min(at) FROM events").fetchone()
+        return float(oldest) if kept >= MAX_EVENTS else None
 
     def note_pass(self, at: float, ok: bool, message: str) -> None:
         row = (self._inventory, at, ok, _text(message)[:MAX_MESSAGE_CHARACTERS])

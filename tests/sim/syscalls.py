@@ -345,6 +345,7 @@ def _await(readers, seconds):
 
 
 class Signal:
+    Signals = signal.Signals
     SIG_DFL, SIG_BLOCK, SIG_UNBLOCK, SIG_SETMASK = range(4)
     ITIMER_PROF = 2
 

@@ -29,8 +29,8 @@ def test_a_newer_or_damaged_journal_is_refused_and_left_alone():
     with history.opened():
         path = files.state_folder() / "journal.sqlite"
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    for content, words in ((path.read_bytes(), "format 2"), (b"not a database" * 99, "move it away")):
+        database.execute("PRAGMA user_version = 99")
+    for content, words in ((path.read_bytes(), "format 99"), (b"not a database" * 99, "move it away")):
         path.write_bytes(content)
         with pytest.raises(FleetError, match=words), history.opened():
             pass

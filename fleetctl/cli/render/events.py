@@ -9,8 +9,8 @@ from fleetctl.store.history import Event
 from fleetctl.text import plain
 
 _STYLES = {"start": "green", "back": "green", "stop": "yellow", "idle": "yellow", "job_done": "green"}
-_STYLES["job_resumed"] = "green"
-_STYLES |= dict.fromkeys(("copy", "setup", "drain", "undrain"), "")
+_STYLES |= dict.fromkeys(("job_resumed", "joined"), "green")
+_STYLES |= dict.fromkeys(("copy", "setup", "drain", "undrain", "digest"), "")
 
 
 def event_table(events: Sequence[Event], width: int | None) -> list[Line]:
