@@ -180,7 +180,8 @@ def _run(me, command, keys):
 def _exit(me, keys, status):
     run = me.run
     if me.role == "task" and status == 0:
-        run.worked = "expect" not in keys or bool(_read(me, f"{run.name}.out"))
+        # `expect` names the outputs of the rows' tasks, and none of `then`.
+        run.worked = "expect" not in keys or run.name.endswith(".then") or bool(_read(me, f"{run.name}.out"))
         # A real program may load a part of its code at any time.
         run.files_changed = _read_files(me, keys) != run.version.files
     me.end(status << 8)
