@@ -67,7 +67,7 @@ class Launcher:
         try:
             if lock is None or unless():
                 raise RequestError("name_taken", "its keeper has just restarted it", "see `fleetctl ps`")
-            if previous and previous.keeper:
+            if previous and (previous.keeper or previous.observed["state"] != "stopped"):
                 self._check_still_ended(name)
             record, command, log = self._prepare(spec)
             libc = ctypes.CDLL(None)
@@ -95,7 +95,8 @@ class Launcher:
     def _check_still_ended(self, name: str) -> None:
         """Refuse the start if the old worker has been stopped or restarted since it was observed.
 
-        The host lock does not pause keepers, so the old keeper may have acted in the meantime.
+        The host lock does not pause keepers, so the old keeper may have acted in the meantime. So may one that was
+        forked to stop the worker on a read-only disk, and that its record could not name.
         """
         found = record_and_keeper(self.records, name)
         occupant = found and occupant_from_record(*found, procs.ProcessTable())

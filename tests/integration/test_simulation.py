@@ -26,6 +26,7 @@ FOUND_WITH_RELEASES = {
 }
 FOUND_WITH_OUTAGES = {
     353: "a keeper crashed when it could not delete a surplus worker's record",
+    1535: "rebalance replaced a lost worker whose stop had been waiting for a read-only disk",
 }
 FOUND_IN_SWEEPS = {
     46: "a task failed because the disk turned read-only before it could begin",
