@@ -148,6 +148,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     per_hour: float | None = None
     per_usd: float | None = None
     """Units of the pool's `progress` counter, in an hour and for a dollar."""
+    backlog: float | None = None
+    """The units that are left. Like the next two, it is the whole pool's, and the same in each of the pool's rows."""
+    eta_s: float | None = None
+    usd_to_finish: float | None = None
 
 
 class _Document(Struct, frozen=True, kw_only=True):

@@ -20,6 +20,10 @@ tests:
       - {series: 'fleetctl_workers_target{pool="ending", model="L4"}', values: 4x40}
       - {series: 'fleetctl_workers{pool="ending", model="L4", state="running"}', values: 3x40}
       - {series: 'fleetctl_workers{pool="ending", model="L4", state="finished"}', values: 1x40}
+      - {series: 'fleetctl_pool_backlog{pool="short"}', values: 9x40}
+      - {series: 'fleetctl_workers_target{pool="empty", model="L4"}', values: 4x40}
+      - {series: 'fleetctl_workers{pool="empty", model="L4", state="running"}', values: 0x40}
+      - {series: 'fleetctl_pool_backlog{pool="empty"}', values: 0x40}
 
       - {series: 'fleetctl_worker_restarts_total{worker="gpu1a"}', values: 0+1x40}
       - {series: 'fleetctl_worker_restarts_total{worker="gpu1b"}', values: 9x35 0x4}

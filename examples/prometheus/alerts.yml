@@ -33,11 +33,12 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.host }} cannot be used."
 
-      # Workers that have finished, or that a person stopped, are no shortfall.
+      # Workers that have finished, or that a person stopped, are no shortfall. Nor is a pool with no work left.
       - alert: PoolShort
         expr: >
           fleetctl_workers_target
           - sum without (state) (fleetctl_workers{state=~"starting|running|finished|stopped"}) > 0
+          unless ignoring (model) fleetctl_pool_backlog == 0
         for: 15m
         annotations:
           summary: "The pool {{ $labels.pool }} is {{ $value }} short of its target."

@@ -14,6 +14,7 @@ from fleetctl.pools.confirm import confirm
 from fleetctl.pools.host import HostPools
 from fleetctl.pools.reconcile import reconcile, remove_rejected_files
 from fleetctl.pools.unproven import take_back_unproven_files
+from fleetctl.pools.waking import resting
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Report
 from fleetctl.session import fanout
@@ -34,9 +35,8 @@ async def rebalance(controller: Controller, selection: Selection, dry_run: bool)
 async def _fill(controller: Controller, selection: Selection, dry_run: bool, rebalancing: bool) -> Report:
     async def fill_host(visit: Visit, agent: AgentClient) -> None:
         host = hosts[visit]
-        goal = replace(
-            session.goal(visit.host, rebalancing), tried=frozenset(name for name, _ in host.started.values())
-        )
+        tried = frozenset(name for name, _ in host.started.values())
+        goal = replace(session.goal(visit.host, rebalancing), tried=tried, resting=resting(session, visit))
         await reconcile(host, agent, goal)
         await remove_rejected_files(host, agent, goal)
 
@@ -47,6 +47,8 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
         raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
     async with open_session(controller, selection, dry_run) as session:
         _ = session.pool_files  # Hashing blocks, so it is done before any login can time out over it.
+        if rebalancing:
+            await session.read_backlogs()
         catalog = Catalog(session)
         hosts = {visit: HostPools(session, catalog, visit) for visit in session.visits}
         if rebalancing:

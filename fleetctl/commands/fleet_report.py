@@ -17,6 +17,7 @@ from fleetctl.plan.subjects import subjects
 from fleetctl.report import Cpu, Gpu, GpuHolder, HostReport, Memory, Report, Worker
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
+from fleetctl.telemetry.forecast import with_forecasts
 from fleetctl.telemetry.host_rates import far_behind, host_rates
 from fleetctl.telemetry.idle import gpu_is_idle
 from fleetctl.telemetry.limits import limit_of
@@ -62,7 +63,7 @@ def report_of(session: Session) -> Report:
             *disk_notes(session.visits),
             *notes_on_inventory(session),
         ),
-        summary=tuple(summarise(*key, by_model[key]) for key in keys),
+        summary=with_forecasts(session, [summarise(*key, by_model[key]) for key in keys]),
     )
 
 

@@ -35,7 +35,7 @@ async def metrics(controller: Controller, selection: Selection, window_s: float 
     async with open_session(controller, selection) as session:
         session.cpu_sample = "brief"
         session.window_s = window_s or session.window_s
-        await fanout.on_each_host(session, fanout.observe)
+        await asyncio.gather(fanout.on_each_host(session, fanout.observe), session.read_backlogs())
     return _reading_of(session)
 
 
@@ -47,7 +47,7 @@ async def readings(controller: Controller, select: Callable[[], Selection], ever
             began = controller.clock.monotonic()
             async with open_session(controller, select()) as session:
                 session.cpu_sample = "brief"
-                await rounds.count(session)
+                await asyncio.gather(rounds.count(session), session.read_backlogs())
             try:
                 # A selector may yet match something on a host that has not answered.
                 if all(visit.state != "listed" for visit in session.visits):

@@ -1,5 +1,7 @@
 """`ps` and `gpus`: the GPUs and workers as they are now."""
 
+import asyncio
+
 from fleetctl.agent.messages import CpuSample
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.report import Report
@@ -14,5 +16,5 @@ async def ps(
 ) -> Report:
     async with open_session(controller, selection) as session:
         session.window_s, session.cpu_sample = window_s or session.window_s, cpu_sample
-        await fanout.on_each_host(session, fanout.observe)
+        await asyncio.gather(fanout.on_each_host(session, fanout.observe), session.read_backlogs())
     return report_of(session)

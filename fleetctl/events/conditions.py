@@ -63,6 +63,8 @@ def fleet_conditions(session: Session) -> Conditions:
     found: Conditions = {}
     if bad_edit := session.controller.bad_edit:
         found[Condition("problem", f"{bad_edit.code} {STALE_INVENTORY}")] = bad_edit.message
+    for pool, problem in session.backlog_problems.items():
+        found[Condition("problem", f"{problem.code} {pool}")] = problem.message
     names = collections.Counter(map(journal_name, session.inventory.sources))
     for (name, nth), problem in session.listing.failures.items():
         found[Condition("problem", f"{problem.code} {name}", nth=str(nth) if names[name] > 1 else "")] = problem.message

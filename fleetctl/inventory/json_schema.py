@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from fleetctl.inventory import values
+from fleetctl.inventory.backlog import Backlog
 from fleetctl.inventory.job import Expect, Job, Then
 from fleetctl.inventory.override import Override
 from fleetctl.inventory.pool import Pool
@@ -118,6 +119,9 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "settle": (_AMOUNT, "How long a new worker must live to be called started."),
     "ready": (_TEXT, "A regular expression for the log line that a restart waits for."),
     "progress": (_TEXT, "A regular expression whose group is a rising counter in the log."),
+    "backlog": (_ref("backlog"), "How much work is left. At 0, rebalance starts no workers."),
+    "Backlog.command": (_SCALAR, "A shell command on the controller that prints how many units are left."),
+    "Backlog.timeout": (_AMOUNT, "How long the command may run. Default: 30s."),
     "each": (
         _any_of(_TEXT, _map(_one_or_list(_ARGUMENTS)), {"type": "array", "items": _map(_ARGUMENTS)}),
         "The tasks' values. A list in place of a value is that many arguments.",
@@ -161,6 +165,7 @@ def schema_text() -> str:
     structs: dict[str, type[msgspec.Struct]] = {
         "pool": Pool,
         "override": Override,
+        "backlog": Backlog,
         "job": Job,
         "expect": Expect,
         "then": Then,

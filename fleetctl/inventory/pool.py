@@ -8,6 +8,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from fleetctl.inventory import counts, values
+from fleetctl.inventory.backlog import Backlog, read_backlog
 from fleetctl.inventory.document import Node
 from fleetctl.inventory.gpu_names import best_key
 from fleetctl.inventory.override import Override, read_overrides
@@ -41,6 +42,7 @@ class Pool(Program, frozen=True, kw_only=True):
     settle_s: Annotated[float, values.duration] = field(default=2.0, name="settle")
     ready: Annotated[str | None, values.pattern] = None
     progress: Annotated[str | None, _progress] = None
+    backlog: Annotated[Backlog | None, read_backlog] = None
     overrides: Annotated[tuple[Override, ...], read_overrides] = ()
     shared_env: dict[str, str] | None = None
     """The pool's own `env`, if overrides have changed it for one host."""

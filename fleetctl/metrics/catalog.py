@@ -20,6 +20,9 @@ class Metric(enum.Enum):
     POOL_UNITS_PER_SECOND = _POOL, "The sum of the workers' rates that are known."
     POOL_UNITS_PER_USD = _POOL, "Units of work for a dollar."
     POOL_USD_PER_HOUR = _POOL, "The price of the pool's GPUs."
+    POOL_BACKLOG = ("pool",), "The units of work that are left, as the pool's `backlog` command prints them."
+    POOL_ETA_SECONDS = ("pool",), "How long the backlog will take at the pool's present rate."
+    POOL_USD_TO_FINISH = ("pool",), "What the pool's GPUs will cost in that time."
 
     HOST_UP = _HOST, "1 if the host was read, and 0 if that failed."
     HOST_DRAINED = _HOST, "1 if the host is drained."

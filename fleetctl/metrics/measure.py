@@ -25,6 +25,9 @@ def measure(session: Session, report: Report) -> Samples:
                 Metric.HOST_USD_PER_HOUR, (host.name,), None if host.name in listed_twice else host.usd_per_hour
             )
             measure_host(samples, host)
+    for pool, backlog in session.backlogs.items():
+        if pool in (session.selection.pools or [pool]):
+            samples.set(Metric.POOL_BACKLOG, (pool,), backlog)
     # Without the whole listing, nothing could say how many hosts a total lacks.
     if not session.listing.problems:
         _pools(samples, session, report)
@@ -103,6 +106,8 @@ def _pools(samples: Samples, session: Session, report: Report) -> None:
         samples.set(Metric.POOL_UNITS_PER_SECOND, labels, _per_second(row.per_hour))
         samples.set(Metric.POOL_UNITS_PER_USD, labels, row.per_usd)
         samples.set(Metric.POOL_USD_PER_HOUR, labels, row.usd_per_hour)
+        samples.set(Metric.POOL_ETA_SECONDS, (row.pool,), row.eta_s)
+        samples.set(Metric.POOL_USD_TO_FINISH, (row.pool,), row.usd_to_finish)
 
 
 def _slots(samples: Samples, visit: Visit, pool: str, slots: list[Slot]) -> None:

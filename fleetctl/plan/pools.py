@@ -93,6 +93,14 @@ class Goal(Struct, frozen=True, kw_only=True):
     tuning: Tuning | None = None
     budgeted: frozenset[str] = frozenset()
     """Workers whose replacements a rollout has already found room for, all together."""
+    backlogs: Mapping[str, float | None] = {}
+    """By pool, the units of work that are left, or None if that is unknown."""
+    resting: frozenset[str] = frozenset()
+    """Finished workers that a backlog does not wake yet, because it has just done so."""
+
+    def backlog_of(self, pool: str) -> float | None:
+        """Only `rebalance` obeys a backlog. A trial of `tune` sets its own counts."""
+        return self.backlogs.get(pool) if self.rebalance and not self.tuning else None
 
     def leaves_alone(self, worker: str) -> bool:
         return worker in self.tried or (self.spared is not None and self.spared(worker))
@@ -201,6 +209,7 @@ class _PoolPlanner:
         self.workers = [worker for worker in snapshot.workers if worker.pool == pool.name]
         self.present = sum(worker.present for worker in self.workers)
         self.kept = goal.tuning.kept if goal.tuning else frozenset()
+        self.backlog = goal.backlog_of(pool.name)
         self.handled: set[str] = set()
         self.ordinals = {worker.ordinal for worker in self.workers}
         # An adopted worker has no recorded ordinal. Reserve a low one, since it probably uses one of the first ports.
@@ -252,8 +261,9 @@ class _PoolPlanner:
     def _replaceable(self, worker: ObservedWorker) -> bool:
         """Whether a new worker may take over from this one.
 
-        top-up replaces any worker that is not running. rebalance replaces only lost or outdated ones, and never one
-        that a person stopped. A rollout replaces a stopped one only if it was named, and was stopped already then.
+        top-up replaces any worker that is not running. rebalance replaces lost or outdated ones, and finished ones
+        while there is a backlog, but never one that a person stopped. A rollout replaces a stopped one only if it was
+        named, and was stopped already then.
         """
         if worker.running or worker.state == "stopping" or self.goal.leaves_alone(worker.name):
             return False
@@ -262,6 +272,8 @@ class _PoolPlanner:
         if self.goal.rollout and worker.state == "stopped":
             return worker.name in self.goal.revived
         if not self.goal.rebalance or worker.state == "lost":
+            return True
+        if worker.state == "finished" and self.backlog and worker.name not in self.goal.resting:
             return True
         return worker.state != "stopped" and is_outdated(worker, self.goal)
 
@@ -287,6 +299,10 @@ class _PoolPlanner:
                 self._add("hold", slot, reasons.Held(status, closed))
             return
         self._handle_not_running(slot, in_backoff)
+        if self.backlog == 0:
+            if missing or in_backoff:
+                self._add("hold", slot, reasons.Held(status, SimpleReason.NO_BACKLOG))
+            return
         if blocker and (missing or in_backoff):
             self._add("hold", slot, reasons.Held(status, reasons.PoolBlocked(blocker)), shortfall=blocker)
             return
@@ -334,6 +350,8 @@ class _PoolPlanner:
                 self._add("hold", slot, SimpleReason.STILL_STOPPING, worker, shortfall=problem)
             elif worker.state in ("backoff", "failed") and worker not in replaced and not self._replaceable(worker):
                 self._hold_crashing(slot, worker)
+            elif worker.state == "finished" and self.backlog and not self._replaceable(worker):
+                self._add("hold", slot, SimpleReason.RESTING, worker)
 
     def _hold_crashing(self, slot: Slot, worker: ObservedWorker) -> None:
         if len(slot.workers) > (slot.wanted or 0) and worker in self._surplus(slot):
@@ -426,7 +444,7 @@ class _PoolPlanner:
                 worker=name,
                 gpus=gpus,
                 reason=reason,
-                shortfall=shortfall,
+                shortfall=None if self.backlog == 0 else shortfall,
                 intent=intent,
             )
         )

@@ -189,6 +189,8 @@ class SimpleReason(_Sentence):
     STILL_STOPPING = "it is still stopping, and keeps its place"
     KEEPS_EXITING = "it keeps exiting"
     OUT_OF_RESTARTS = "it has failed, and is out of restarts"
+    NO_BACKLOG = "the pool's backlog is 0"
+    RESTING = "it has finished again, and is started for the backlog at most once a minute"
     BEYOND_TARGET = "it is beyond the target"
     NO_GPU = "the host has no NVIDIA GPU"
     NO_LISTED_GPU = "the host has none of the GPUs that its `gpus` lists"

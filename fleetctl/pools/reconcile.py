@@ -7,6 +7,7 @@ from fleetctl.plan.pools import Goal, Plan, plan
 from fleetctl.plan.revisions import history_of
 from fleetctl.pools.apply import apply_moves, report_moves
 from fleetctl.pools.host import HostPools
+from fleetctl.pools.waking import note_woken
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import WHOLE_SETUP_S
 
@@ -63,6 +64,7 @@ async def _plan_and_apply(host: HostPools, agent: AgentClient, goal: Goal) -> Pl
             if have_secrets and not unchosen and not unprepared:
                 if not session.dry_run:
                     moves = [move for move in planned.moves if move.action != "hold"]
+                    note_woken(session, visit, moves, goal)
                     await apply_moves(host, lock, moves, planned.awaited, goal)
                 return planned
         if unchosen:

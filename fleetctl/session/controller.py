@@ -35,6 +35,8 @@ class Controller:
         self.addresses: Addresses = {}
         self.bad_edit: Problem | None = None
         """Why the inventory could not be read again, if it could not."""
+        self.woken_at: dict[str, dict[str, float]] = {}
+        """By host and worker, when a backlog last had a finished worker started again, by the monotonic clock."""
         self._listing: tuple[float, Listing] | None = None
 
     async def __aenter__(self) -> Self:

@@ -1,5 +1,6 @@
 """One pass over the fleet: the listed hosts, the selected ones, and what happened on each."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from fleetctl.agent.messages import CpuSample
 from fleetctl.errors import FleetError
+from fleetctl.inventory.backlog import Backlog
 from fleetctl.inventory.program import Program
 from fleetctl.model import Host, LocalFile, Snapshot, Verdict
 from fleetctl.plan.pools import Goal
@@ -17,6 +19,7 @@ from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import Preparer
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets, changes
+from fleetctl.session.backlogs import read_backlog
 from fleetctl.session.controller import Controller
 from fleetctl.session.pool_files import PoolFiles
 from fleetctl.session.selection import Selection
@@ -49,6 +52,11 @@ class Session:
         """The pools and revisions that some host has shown as good."""
         self.secret_changes = changes.read(secrets.backends)
         """They are read before any secret is, so that a worker's stamp is never newer than its values."""
+        self.backlogs: dict[str, float | None] = {}
+        """After `read_backlogs`, the units left for each pool that has a `backlog`. None means unknown."""
+        self.backlog_problems: dict[str, Problem] = {}
+        """By pool, why its backlog is unknown."""
+        self._reading_backlogs = asyncio.Lock()
         self._accounts: dict[str, Host] = {}
 
     def select_hosts(self, workers: bool) -> None:
@@ -61,6 +69,24 @@ class Session:
     async def list_again(self) -> None:
         self.listing = await list_hosts(self.inventory, self.secrets, self.controller.addresses)
         self.problems = list(self.listing.problems)
+
+    async def read_backlogs(self) -> None:
+        """Run every pool's `backlog` command, once in a pass. A selected pool's failure is a problem of the pass."""
+        async with self._reading_backlogs:
+            unread = {name: p.backlog for name, p in self.pools.items() if p.backlog and name not in self.backlogs}
+            if unread:
+                found = await asyncio.gather(*(self._read_backlog(*entry) for entry in unread.items()))
+                self.backlogs.update(zip(unread, found, strict=True))
+                selected = (name for name in unread if name in (self.selection.pools or [name]))
+                self.problems += filter(None, map(self.backlog_problems.get, selected))
+
+    async def _read_backlog(self, pool: str, backlog: Backlog) -> float | None:
+        try:
+            return await read_backlog(backlog, self.inventory.path.parent)
+        except FleetError as error:
+            message = f"the `backlog` command of the pool {pool} gave no answer: {error.message}"
+            self.backlog_problems[pool] = Problem("backlog", message, fix=error.fix)
+            return None
 
     def note_count(self, visit: Visit, snapshot: Snapshot) -> None:
         """Take in a count from a host. Two entries that reach one account would do everything twice, so one fails."""
@@ -122,6 +148,7 @@ class Session:
                 for name, shared in self.pool_files.revisions.items()
             },
             blocked=self.pool_files.unreadable,
+            backlogs=self.backlogs,
         )
 
     def preparer(self, visit: Visit, agent: AgentClient) -> Preparer:

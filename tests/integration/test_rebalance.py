@@ -1,8 +1,10 @@
 """A fleet that looks after itself."""
 
+import asyncio
 import json
 import signal
 
+from fleetctl import Fleet
 from tests.driver import acted, codes, pool, states, steps
 from tests.lab import L40S, RTX_4090, until
 from tests.lab.provider import KEY, vast_row
@@ -220,3 +222,29 @@ def test_throughput_and_units_per_dollar_by_model(lab, ctl):
         assert age_s - 1 < units / row["per_hour"] * 3600 < age_s + 1
         assert abs(row["per_usd"] - row["per_hour"] / host["usd_per_hour"]) < 0.1
     assert "UNITS/$" in ctl("ps").stdout
+
+
+def test_a_backlog_holds_starts_at_0_and_wakes_finished_workers(lab, ctl):
+    host, left = lab.add(), ctl.folder / "left"
+    ctl.write(
+        host, notify=NOTIFY, encode=pool(command="test -e done || exec sleep 600", backlog={"command": "cat left"})
+    )
+    left.write_text("0\n")
+    report = ctl.json("rebalance")
+    assert (states(report), report["summary"][0]["eta_s"], told(ctl)) == ({}, 0, [])
+    ctl("top-up", "--quiet")
+    ctl("stop", "--all")
+    host.run("touch /srv/app/done")
+    assert states(ctl.json("top-up", "nc-048a"))["nc-048a"] == "finished"
+    left.write_text("ERR no such key\n")
+    report = ctl.json("rebalance", status=1)
+    assert (codes(report), acted(report, "start"), report["summary"][0]["backlog"]) == ([(None, "backlog")], [], None)
+    assert sum("ERR no such key" in line for line in told(ctl)) == 1
+    left.write_text("1,200\n")
+
+    async def two_passes():
+        async with Fleet(ctl.folder / "inventory.yaml") as fleet:
+            return [(await fleet.rebalance()).to_dict() for _ in range(2)]
+
+    assert [acted(report, "start") for report in asyncio.run(two_passes())] == [["nc-048a"], []]
+    assert "Backlog of encode: 1,200" in ctl("ps").stdout

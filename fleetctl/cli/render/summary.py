@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fleetctl.cli.render.lines import Cell, Line, bar, hanging
 from fleetctl.cli.render.tables import table
 from fleetctl.report import HostReport, Report, Summary
-from fleetctl.text import count, some
+from fleetctl.text import count, duration, some
 
 
 def amount(units: float | None) -> str:
@@ -73,7 +73,22 @@ def summary_table(report: Report, width: int | None, with_starts: bool = False) 
         rows.append(_row(_total(report.summary, hosts), False, new.total()))
     started = ">TO START" if report.dry_run else ">STARTED"
     headers = ["POOL", "MODEL|cut", ">HOSTS", ">GPUS", "|bar", ">RUNNING", started, ">$/H", ">UNITS/H", ">UNITS/$"]
-    return table(headers, rows, width, ["|bar", "HOSTS"]) + uncounted(report, width) + _idle_cost(report, width)
+    below = _backlogs(report, width) + uncounted(report, width) + _idle_cost(report, width)
+    return table(headers, rows, width, ["|bar", "HOSTS"]) + below
+
+
+def _backlogs(report: Report, width: int | None) -> list[Line]:
+    """A backlog belongs to a pool and not to a model, so it has a line of its own."""
+    lines = []
+    for row in {row.pool: row for row in report.summary if row.backlog is not None}.values():
+        text = f"Backlog of {row.pool}: {amount(row.backlog)}"
+        if row.backlog and row.eta_s is None:
+            text += "; a time to finish needs a rate from every running worker, on all of the pool's hosts"
+        elif row.eta_s:
+            cost = "" if row.usd_to_finish is None else f" and ${row.usd_to_finish:,.2f}"
+            text += f", about {duration(row.eta_s)}{cost} to finish"
+        lines += hanging([], text, width)
+    return lines
 
 
 def _billed(host: HostReport) -> float:
