@@ -94,7 +94,9 @@ class JobChecks:
         if order.command == "retry" or not begun:
             return True
         cancels = [cancel for cancel in self._given(job, "cancel") if cancel.began < order.ended]
-        return any(all(other.began < cancel.settled for other in begun) for cancel in cancels)
+        # A `retry` that names its tasks leaves the others cancelled, so the next `run` still comes after the `cancel`.
+        resuming = [other for other in begun if not other.options.get("tasks")]
+        return any(all(other.began < cancel.settled for other in resuming) for cancel in cancels)
 
     def _could_freeze(self, job, order):
         """A command reads the inventory and the files at some time before it starts a task, perhaps not together."""
