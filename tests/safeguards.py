@@ -20,7 +20,7 @@ SAFEGUARDS = {
     "start-time": [Patch("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]")],
     "setup-again": [Patch("remote/launch_spec.py", "[(file.name, file.digest) for file in files]", "[]")],
     # Jobs.
-    "expected-outputs": [Patch("jobs/results.py", "if outputs.found == outputs.expected:", "if True:")],
+    "expected-outputs": [Patch("jobs/results.py", "if outputs.found != outputs.expected:", "if False:")],
     "frozen-files": [Patch("commands/run.py", "refreeze=bool(cancelled)", "refreeze=True")],
     "changed-job": [Patch("jobs/entries.py", "if keys := changed_keys(entry, resolved.job):", "if keys := ():")],
     "taking-turns": [Patch("agent/leases.py", "for other, job in in_use.items():", "for other, job in ():")],

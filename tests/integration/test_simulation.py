@@ -58,7 +58,7 @@ NOTICED_IN_SWEEPS = [
     ("failed-listing", "an outage stops nothing", 9),
     ("doubted-listing", "an outage repeats no task", 0),
     ("held-result", "a result outlasts a read-only disk", 1),
-    ("patient-saving", "a job finishes unattended", 2),
+    ("patient-saving", "a job finishes unattended", 17),
     ("unbegun-task", "a job finishes unattended", 46),
     ("leaving-host", "a job finishes unattended", 745),
     ("store-notice", "trouble is notified", 12),
