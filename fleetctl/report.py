@@ -229,8 +229,10 @@ class TuneGroup(Struct, frozen=True, kw_only=True):
     gain: float | None = None
     """0.39 is 39 % more work than at `before`."""
     usd_saved_per_hour: float | None = None
-    """On all the group's hosts, for the same work."""
+    """On all the group's hosts, for the same work. It is None unless the gain is larger than its noise."""
     reason: str
+    doubt: str | None = None
+    """Why `best` may be no better than `before`. Such a count is not written into the inventory."""
     trials: tuple[Trial, ...] = ()
 
 

@@ -189,7 +189,7 @@ async def examine(controller: Controller, selection: Selection) -> tuple[list[Ch
         if found.loses_shared_memory:
             notes[_LINGER].append(host.name)
 
-    async with open_session(controller, selection, workers=False) as session:
+    async with open_session(controller, selection, workers=False, only_reads=True) as session:
         await fanout.on_each_host(session, examine_host)
         secrets = await _check_secrets(session, notes)
         _check_selectors(session)

@@ -14,7 +14,7 @@ from fleetctl.transport.pins import Pins
 
 
 async def list_hosts(controller: Controller, selection: Selection) -> Report:
-    async with open_session(controller, selection, workers=False) as session:
+    async with open_session(controller, selection, workers=False, only_reads=True) as session:
         if not selection.selectors:
             session.visits += [Visit(host) for host in session.listing.excluded]
         await fanout.resolve_endpoints(session)

@@ -28,7 +28,9 @@ async def logs(
     task_logs, selectors = find_logs(controller.inventory.path, selection.included)
     others = bool(selectors) or not task_logs
     selectors += (f"!{selector}" for selector in selection.excluded)
-    async with open_session(controller, Selection(selectors, selection.pools, selection.models)) as session:
+    async with open_session(
+        controller, Selection(selectors, selection.pools, selection.models), only_reads=True
+    ) as session:
         task_logs = _without_excluded(session, task_logs)
         async with contextlib.aclosing(_stream(session, lines, follow, grep, task_logs, others)) as stream:
             async for item in stream:

@@ -32,7 +32,7 @@ def _reading_of(session: Session) -> Reading:
 
 
 async def metrics(controller: Controller, selection: Selection, window_s: float | None = None) -> Reading:
-    async with open_session(controller, selection) as session:
+    async with open_session(controller, selection, only_reads=True) as session:
         session.cpu_sample = "brief"
         session.window_s = window_s or session.window_s
         await asyncio.gather(fanout.on_each_host(session, fanout.observe), session.read_backlogs())
@@ -45,7 +45,7 @@ async def readings(controller: Controller, select: Callable[[], Selection], ever
     async with contextlib.aclosing(Rounds(fanout.observe)) as rounds:
         while True:
             began = controller.clock.monotonic()
-            async with open_session(controller, select()) as session:
+            async with open_session(controller, select(), only_reads=True) as session:
                 session.cpu_sample = "brief"
                 await asyncio.gather(rounds.count(session), session.read_backlogs())
             try:

@@ -14,7 +14,7 @@ from fleetctl.session.session import open_session
 async def ps(
     controller: Controller, selection: Selection, window_s: float | None = None, cpu_sample: CpuSample = "none"
 ) -> Report:
-    async with open_session(controller, selection) as session:
+    async with open_session(controller, selection, only_reads=True) as session:
         session.window_s, session.cpu_sample = window_s or session.window_s, cpu_sample
         await asyncio.gather(fanout.on_each_host(session, fanout.observe), session.read_backlogs())
     return report_of(session)

@@ -53,6 +53,10 @@ async def tune(
     pools = _pools_to_tune(controller, selection)
     file = InventoryFile(controller.inventory) if apply else None
     async with open_session(controller, selection, dry_run, workers=False) as session:
+        if session.listing.problems:
+            message = "no trial begins while a source cannot be listed, because hosts and tags may be missing"
+            session.problems.append(Problem("no_host", message, fix="run `tune` again when the source works"))
+            return _report(session, [])
         catalog = Catalog(session)
         await fanout.on_each_host(session, fanout.observe)
         groups = await _find_groups(session, catalog, pools)
@@ -79,7 +83,14 @@ async def tune(
         if result.tried_on and result.best is None:
             message = f"no count of the pool {result.pool} could be measured on {some(result.tried_on)}"
             session.problems.append(Problem("no_result", message, fix="see whether `fleetctl top-up` finds room there"))
-    changes = [(found, r.best) for found, r in zip(groups, results, strict=True) if r.best and r.best != r.before]
+    sure = [(found, result.best) for found, result in zip(groups, results, strict=True) if not result.doubt]
+    changes = [(found, best) for found, best in sure if best and best != found.before]
+    if file:
+        session.notes += [
+            f"In {result.pool}, {result.best} for each {result.model or 'host'} is in doubt, and was not written."
+            for result in results
+            if result.doubt
+        ]
     applied = await _apply(session, file, changes) if file and changes else False
     return _report(session, results, applied)
 
@@ -100,8 +111,11 @@ async def _apply(session: Session, file: InventoryFile, changes: list[tuple[Grou
         session.notes.append("Hosts that you did not select get a model's new count at their next `rebalance`.")
     controller.reload()
     pools = list(dict.fromkeys(found.pool.name for found, _ in changes))
-    report = await rebalance(controller, Selection(selection.selectors, pools, selection.models), dry_run=False)
-    session.problems += report.errors
+    try:
+        report = await rebalance(controller, Selection(selection.selectors, pools, selection.models), dry_run=False)
+        session.problems += report.errors
+    except FleetError as error:
+        session.problems.append(error.problem())
     return True
 
 

@@ -101,7 +101,10 @@ def _crash_loops(snapshot: Snapshot, problems: Collection[Problem]) -> Condition
     for worker in snapshot.workers:
         condition, failed_start = Condition("crash_loop", str(worker.pool)), failed_starts.get(worker.name)
         looping = _crashed_lately(worker) and worker.failures >= CRASHES_IN_A_LOOP
-        if failed_start or looping or worker.state == "failed":
+        # `tune` takes the count so high that workers crash, and then puts that right itself.
+        if snapshot.tuning:
+            found[condition] = None
+        elif failed_start or looping or worker.state == "failed":
             status = "" if worker.exit_code is None else f" with status {worker.exit_code}"
             last_line = f": {failed_start.log[-1]}" if failed_start and failed_start.log else ""
             message = f"{worker.name} of the pool {worker.pool} keeps exiting{status}{last_line}"

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.selectors import selects
-from fleetctl.model import Host, ObservedGpu, Snapshot
+from fleetctl.model import Host, ObservedGpu, ObservedWorker, Snapshot
 from fleetctl.plan.pools import Goal, is_outdated, on_model
 from fleetctl.plan.room import Room
 from fleetctl.plan.slots import Slot, slots_of
@@ -60,6 +60,16 @@ class Group(Struct, frozen=True):
         return targets.most_common(1)[0][0]
 
 
+def is_at_work(worker: ObservedWorker) -> bool:
+    """It runs, or it has ended well and `restart: always` is about to run it again."""
+    return worker.running or (worker.state == "backoff" and not worker.failures and worker.exit_code == 0)
+
+
+def has_faulty_gpu(pool: Pool, host: Host, snapshot: Snapshot) -> bool:
+    faulty = (gpu.fault for gpu in snapshot.gpus or () if host.gpus is None or gpu.index in host.gpus)
+    return pool.per_host is None and (snapshot.gpus is None or any(faulty))
+
+
 def why_unfit(pool: Pool, host: Host, snapshot: Snapshot, goal: Goal) -> Unfit | None:
     gpus = [gpu for gpu in snapshot.gpus or () if host.gpus is None or gpu.index in host.gpus]
     room = Room(snapshot, {pool.name: pool.on(host).vram_mib})
@@ -70,12 +80,12 @@ def why_unfit(pool: Pool, host: Host, snapshot: Snapshot, goal: Goal) -> Unfit |
     checks = {
         Unfit.DRAINED: snapshot.drained,
         Unfit.RELEASING: snapshot.release_hold is not None,
-        Unfit.FAULTY: pool.per_host is None and (snapshot.gpus is None or any(gpu.fault for gpu in gpus)),
+        Unfit.FAULTY: has_faulty_gpu(pool, host, snapshot),
         Unfit.LEASED: snapshot.tuning is not None,
         Unfit.SHARED: (strangers and pool.per_host is None)
         or any(task.holds_gpus for task in snapshot.tasks)
         or any(worker.pool != pool.name or worker.adopted for worker in present),
-        Unfit.CRASHING: not all(worker.running for worker in present) or any(w.state == "lost" for w in ours),
+        Unfit.CRASHING: not all(map(is_at_work, present)) or any(w.state == "lost" for w in ours),
         Unfit.OUTDATED: any(is_outdated(worker, goal) for worker in present),
     }
     return next((why for why, holds in checks.items() if holds), None)

@@ -155,9 +155,9 @@ def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> P
             continue
         if goal.tuning:
             slots = chosen = _for_trial(slots, goal.tuning)
-        if pool.runs_on(host) and pool.per_gpu and not goal.models and not any(slot.gpus for slot in slots):
+        elif pool.runs_on(host) and pool.per_gpu and not goal.models and not any(slot.gpus for slot in slots):
             planner.explain_no_gpus()
-        planner.run(slots, chosen, _blocker(pool, pools, snapshot, goal))
+        planner.run(slots, chosen, start_blocker(pool, pools, snapshot, goal))
     return result
 
 
@@ -175,7 +175,7 @@ def _for_trial(slots: list[Slot], tuning: Tuning) -> list[Slot]:
     ]
 
 
-def _blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) -> Problem | None:
+def start_blocker(pool: Pool, pools: Sequence[Pool], snapshot: Snapshot, goal: Goal) -> Problem | None:
     """Return the problem that keeps this pool from starting anything on the host, if there is one."""
     if pool.name in snapshot.uncounted:
         return snapshot.uncounted[pool.name]

@@ -186,6 +186,7 @@ class SimpleReason(_Sentence):
     RESTART_PUT_BACK = "restart: back to the last good revision"
     HAS_LEFTOVERS = "it is dead, and its children must end before it is replaced"
     CRASHED_IN_TRIAL = "it crashed while `tune` tried a count"
+    TRIAL_IS_OVER = "`tune` started it, and its trial is over"
     STILL_STOPPING = "it is still stopping, and keeps its place"
     KEEPS_EXITING = "it keeps exiting"
     OUT_OF_RESTARTS = "it has failed, and is out of restarts"

@@ -66,6 +66,14 @@ class Session:
                 fix = "give each its own name or label; nothing is done on either until then"
                 visit.fail(FleetError("duplicate_name", f"more than one host is called {visit.host.name}", fix))
 
+    def leave_doubtful_hosts(self) -> None:
+        """A source that has failed may be the one that gives a host the tag by which it is excluded."""
+        tags = [selector for selector in self.selection.excluded if selector.startswith("tag:")]
+        if tags and self.listing.problems and self.visits:
+            message = f"nothing was done, because a source has failed, and so any host may have the excluded {tags[0]}"
+            self.problems.append(Problem("no_match", message, fix="correct the source, or select hosts without it"))
+            self.visits = []
+
     async def list_again(self) -> None:
         self.listing = await list_hosts(self.inventory, self.secrets, self.controller.addresses)
         self.problems = list(self.listing.problems)
@@ -157,7 +165,7 @@ class Session:
 
 @contextlib.asynccontextmanager
 async def open_session(
-    controller: Controller, selection: Selection, dry_run: bool = False, workers: bool = True
+    controller: Controller, selection: Selection, dry_run: bool = False, workers: bool = True, only_reads: bool = False
 ) -> AsyncIterator[Session]:
     """List the hosts and select among them. `workers` says whether selectors may name workers as well as hosts."""
     inventory = controller.inventory
@@ -166,4 +174,6 @@ async def open_session(
         controller.connections.begin_pass(listing.hosts, forget=not listing.problems)
         session = Session(controller, listing, secrets, selection, dry_run)
         session.select_hosts(workers)
+        if not only_reads:
+            session.leave_doubtful_hosts()
         yield session

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import statistics
 from collections.abc import Callable
 
@@ -56,15 +57,22 @@ class GroupSearch:
         return {count for count, results in self._rounds() if any(isinstance(r, Crashed) for r in results)}
 
     @property
+    def stalled(self) -> set[int]:
+        """The counts that failed without a worker's exit."""
+        return self.crashed - {count for count, results in self._rounds() if Crashed() in results}
+
+    @property
     def search(self) -> Search:
-        windows, room = [], float(self._settings.most)
+        windows, room, memory = [], float(self._settings.most), math.inf
         for count, results in self._rounds():
             measured = [result for result in results if isinstance(result, Measured)]
             room = min([room, *(result.fits for result in results if isinstance(result, NoRoom))])
             if len(measured) == len(results):
                 rate = statistics.fmean(result.per_hour for result in measured)
                 windows.append(Window(count, max(rate, 1e-9), max(result.new_share for result in measured)))
-                room = min(room, *(result.memory_allows for result in measured))
+                memory = min(memory, *(result.memory_allows for result in measured))
+        # A few workers each seem to need more RAM than many do, since they share some. A count that has run fits.
+        room = min(room, max([memory, *(window.count for window in windows)]))
         return Search(self.group.before, self._settings.most, windows, self.crashed, int(room))
 
     async def run(self, visits: dict[str, Visit]) -> None:

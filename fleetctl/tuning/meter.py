@@ -16,16 +16,21 @@ class _Counter:
         self.last_step_at = 0.0
         self.units = 0.0
         self.steps = 0
+        self._rising_s = 0.0
+        self._falls_s: list[float] = []
+        """How long each step took in which the counter fell."""
 
     def read(self, value: float | None, at: float) -> None:
         if value is None or value == self.value:
             return
         if self.first_step_at is None:
             self.first_step_at = at
-        else:
-            # A counter that falls has been reset, and has counted from 0 since.
-            self.units += value - self.value if self.value is not None and value > self.value else value
+        elif self.value is not None and value > self.value:
+            self.units += value - self.value
+            self._rising_s += at - self.last_step_at
             self.steps += 1
+        else:
+            self._falls_s.append(at - self.last_step_at)
         self.value, self.last_step_at = value, at
 
     def per_second(self, now: float) -> float:
@@ -33,7 +38,11 @@ class _Counter:
         span_s = self.last_step_at - self.first_step_at
         # A worker that is long overdue with its next step has stalled, and that time counts.
         overdue = now - self.last_step_at > 3 * span_s / self.steps
-        return self.units / max(1e-3, now - self.first_step_at if overdue else span_s)
+        # A counter that falls was reset, or went back to a checkpoint, and neither value says what was done between
+        # them. So that counts as work at the usual pace, for at most the time of a usual step.
+        rising_s = max(1e-3, self._rising_s)
+        falling_s = sum(min(seconds, rising_s / self.steps) for seconds in self._falls_s)
+        return self.units * (1 + falling_s / rising_s) / max(1e-3, now - self.first_step_at if overdue else span_s)
 
 
 class Meter:

@@ -4,6 +4,7 @@ import statistics
 
 from msgspec.structs import replace
 
+from fleetctl.plan.doubt import doubt_about, least_gain
 from fleetctl.plan.groups import Group
 from fleetctl.plan.search import Search, choose
 from fleetctl.report import Trial, TuneGroup
@@ -44,23 +45,29 @@ def result_of(run: GroupSearch) -> TuneGroup:
     best, before = choice.best, group.before
     gain = rates[best] / rates[before] - 1 if before in choice.rates else None
     prices = [member.usd_per_hour for member in group.members]
-    saved = sum(filter(None, prices)) * gain / (1 + gain) if gain and gain > 0 and None not in prices else None
+    saved = None
+    if gain and gain > 0 and None not in prices and least_gain(search, best, before) > 0:
+        saved = sum(filter(None, prices)) * gain / (1 + gain)
     return replace(
-        describe(group, _reason(best, search, choice.rates, run.crashed), run.hosts),
+        describe(group, _reason(best, search, choice.rates, run.stalled), run.hosts),
         best=best,
+        doubt=doubt_about(search, best),
         gain=None if gain is None else round(gain, 3),
         usd_saved_per_hour=saved and round(saved, 4),
         trials=trials,
     )
 
 
-def _reason(best: int, search: Search, rates: dict[int, float], crashed: set[int]) -> str:
+def _reason(best: int, search: Search, rates: dict[int, float], stalled: set[int]) -> str:
     """Why more workers are not chosen."""
     more = min((number for number in rates if number > best), default=None)
     if more is not None:
         return f"{more} workers are {'slower' if rates[more] < 0.98 * rates[best] else 'no faster'}"
-    if best + 1 in crashed:
-        return f"{best + 1} workers crash"
+    if best + 1 in stalled:
+        return f"{best + 1} workers stall, or count too rarely for this --window"
+    if best + 1 in search.failed:
+        worked = max(window.count for window in search.windows)
+        return f"{best + 1} workers crash" + (f", although {worked} had worked" if worked > best + 1 else "")
     if best >= search.limit:
         return f"--max is {search.limit}, and more may be faster"
     return (

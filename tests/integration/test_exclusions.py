@@ -44,3 +44,11 @@ def test_pools_jobs_and_task_logs_take_exclusions(lab, ctl):
     assert [task["host"] for task in job_of(report)["tasks"]] == ["nc-001"] * 2 and f"In j, {note}" in report["notes"]
     said = ctl("logs", "j", "!j.0").stdout
     assert "ran 2" in said and "ran 1" not in said
+
+
+def test_nothing_is_changed_by_an_excluded_tag_while_a_source_that_may_give_it_fails(lab, ctl):
+    host, other = lab.add(), {"name": "other", "address": "127.0.0.1", "port": 1, "tags": ["prod"]}
+    ctl.write(host, other, encode=pool(), sources=[{"type": "command", "command": "false", "tags": ["prod"]}])
+    assert "may have the excluded tag:prod" in ctl("top-up", "!tag:prod", status=1).stderr
+    assert not host.workers()
+    assert [found["name"] for found in ctl.json("ps", "!tag:prod", status=1)["hosts"]] == [host.name]

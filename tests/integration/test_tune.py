@@ -171,6 +171,24 @@ def test_hosts_with_far_fewer_cores_for_each_gpu_get_an_override(lab, ctl):
     assert (counts(small), counts(large)) == ([3], [1, 1])
 
 
+def test_a_count_that_was_not_compared_with_the_present_one_is_not_written(ctl, host):
+    inventory = (ctl.folder / "inventory.yaml").read_bytes()
+    output = ctl("tune", *QUICK, "--max", 1, "--apply").stdout
+    assert "2 stays" in output and "was not written" in output
+    assert (ctl.folder / "inventory.yaml").read_bytes() == inventory and counts(host) == [2]
+
+
+def test_no_worker_is_stopped_while_a_secret_or_a_listing_is_missing(lab, ctl):
+    host, encode = lab.add(), counting("--vram 100", secrets=["TOKEN"])
+    ctl.write(host, encode=encode)
+    ctl("top-up", env={"TOKEN": "a value"})
+    pids = [worker.pid for worker in host.workers()]
+    assert codes(ctl.json("tune", *QUICK, "--max", 1, status=1)) == [("nc-048", "secret_missing")]
+    ctl.write(host, encode=encode, sources=[{"type": "command", "command": "false"}])
+    assert (None, "no_host") in codes(ctl.json("tune", *QUICK, "--max", 1, status=1, env={"TOKEN": "a value"}))
+    assert [worker.pid for worker in host.workers()] == pids
+
+
 def test_without_a_counter_that_moves_it_says_what_to_add_and_changes_nothing(ctl, host):
     pids = [worker.pid for worker in host.workers()]
     ctl.write(host, encode=pool("--every 0.1 --vram 100"))

@@ -99,10 +99,13 @@ def metered(readings, now):
         ([(1, None), (2, 900), (3, 910), (4, 920)], 4, 10),
         ([(1, 0), (7, 64), (8, 64), (15, 128), (23, 192)], 30, 8),
         ([(1, 80), (2, 90), (3, 100), (4, 10), (5, 20)], 5, 10),
+        ([(1, 50_000), (2, 50_010), (3, 50_020), (4, 49_000), (5, 49_010)], 5, 10),
+        ([(0, 0), (2, 20), (4, 40), (6, 60), (8, 5), (10, 25)], 10, 10),
+        ([(1, 80), (2, 90), (3, 100), (7, 10), (8, 20), (9, 30)], 9, 40 / 7),
         ([(1, 0), (2, 10), (3, 20), (4, 30)], 22, 1),
         ([(1, 5), (2, 5)], 9, 0),
     ],
-    ids=["resumed", "loading", "large steps", "reset", "stalled", "never moves"],
+    ids=["resumed", "loading", "large steps", "reset", "checkpoint", "reset unseen", "pause", "stalled", "never moves"],
 )
 def test_the_meter_times_work_from_step_to_step(readings, now, per_second):
     assert metered(readings, now) == pytest.approx(per_second)

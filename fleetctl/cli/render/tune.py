@@ -37,7 +37,7 @@ def proposal_lines(proposal: Proposal, width: int | None) -> list[Line]:
 
 
 def progress_line(group: TuneGroup) -> Line:
-    so_far = "  ".join(f"{t.per_gpu}: {'crash' if t.failed else amount(t.per_hour)}" for t in group.trials)
+    so_far = "  ".join(f"{t.per_gpu}: {'failed' if t.failed else amount(t.per_hour)}" for t in group.trials)
     state = (f"best {group.best}", "green") if group.best else (group.reason, "cyan")
     return [(f"{_title(group)}  ", "bold"), state, (f"  {so_far}" if so_far else "", "dim")]
 
@@ -51,7 +51,7 @@ def _curve(group: TuneGroup, width: int | None) -> list[Line]:
             [
                 f"  {trial.per_gpu}",
                 bar(trial.per_hour / top, _BAR, "green" if is_best else "cyan"),
-                [("crashed", "red")] if trial.failed else f"{amount(trial.per_hour)}/h",
+                [("failed", "red")] if trial.failed else f"{amount(trial.per_hour)}/h",
                 [(", ".join(marks), "green" if is_best else "dim")],
             ]
         )
@@ -66,12 +66,15 @@ def _outcome(group: TuneGroup) -> str:
         return f"{group.before} stays; {group.reason}"
     gain = "" if group.gain is None else f", {group.gain:+.0%} work"
     saved = f", saves ${group.usd_saved_per_hour:,.2f} an hour" if group.usd_saved_per_hour else ""
+    if group.doubt:
+        return f"{group.before} stays; {group.best} may be better, but {group.doubt}"
     return f"{group.before} -> {group.best}{gain}{saved}; {group.reason}"
 
 
 def results(report: TuneReport, width: int | None, quiet: bool) -> list[Line]:
-    changed = [group for group in report.groups if group.best not in (None, group.before)]
-    groups: Sequence[TuneGroup] = () if report.dry_run else changed if quiet else report.groups
+    changed = [group for group in report.groups if group.best not in (None, group.before) and not group.doubt]
+    shown = [group for group in report.groups if not quiet or group in changed or group.doubt]
+    groups: Sequence[TuneGroup] = () if report.dry_run else shown
     notes = [line for note in report.notes for line in hanging([], [(plain(note), "yellow")], width)]
     closing: list[Line] = []
     if report.dry_run and report.ok:
