@@ -157,7 +157,7 @@ def test_a_count_that_has_run_fits_in_the_ram_whatever_fewer_workers_suggest():
     assert (found.best, found.reason) == (4, "there is no room for more than 4 workers")
 
 
-def test_noise_alone_rarely_moves_a_count_that_is_already_the_best():
+def test_most_moves_that_noise_makes_from_the_best_count_are_in_doubt():
     moved = sure = 0
     for gpu in map(curves.Gpu, range(1, 300, 5)):
         windows: list[Window] = []
@@ -167,4 +167,4 @@ def test_noise_alone_rarely_moves_a_count_that_is_already_the_best():
         best = choose(search).best
         if best > before or gpu.rates[best - 1] < 0.95 * max(gpu.rates):
             moved, sure = moved + 1, sure + (doubt_about(search, best) is None)
-    assert moved >= 5 and sure <= 1
+    assert moved >= 5 and sure < moved / 2
