@@ -16,6 +16,7 @@ from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.logs import logs
 from fleetctl.commands.metrics import metrics
 from fleetctl.commands.ps import ps
+from fleetctl.commands.release import release
 from fleetctl.commands.restart import restart
 from fleetctl.commands.retry import retry
 from fleetctl.commands.rollback import rollback
@@ -170,6 +171,10 @@ class Fleet:
         """Find the best count for each GPU model by trial, without asking. If cancelled, it restores the counts."""
         selection = Selection(selectors, pool, gpu)
         return await tuning.tune(self._controller, selection, window_s, max, apply, dry_run, tuning.Hooks())
+
+    async def release(self, *hosts: str, destroy: bool = False, force: bool = False, dry_run: bool = False) -> Report:
+        """Stop rentals, or destroy them, without asking. Unless forced, one that is in use or unreadable stays."""
+        return await release(self._controller, Selection(hosts), destroy, force, dry_run)
 
     async def drain(self, *hosts: str, dry_run: bool = False) -> Report:
         """Start nothing new on these hosts, from any controller. What runs there goes on."""

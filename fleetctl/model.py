@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from fleetctl.report import Problem
+from fleetctl.report import Rental as Rental
 
 Amount = Annotated[int, Meta(ge=0, le=1 << 40)]
 Short = Annotated[str, Meta(max_length=300)]
@@ -68,22 +69,30 @@ class Route(Struct, frozen=True):
     port: int | None = None
 
 
-class Rental(Struct, frozen=True):
-    """Which provider a machine is rented from, and the id that it has there."""
-
-    provider: str
-    id: str
-
-    @property
-    def instance(self) -> str:
-        """Such as `vast-9000048`. Providers reuse addresses, so pinned host keys and stored jobs use this instead."""
-        return f"{self.provider}-{self.id}"
-
-
 class BilledDisk(Struct, frozen=True):
     """The disk of a stopped rental, which the provider keeps and charges for."""
 
     usd_per_hour: float | None
+
+
+class Collect(Struct, frozen=True):
+    """A path on a host, and the folder on the controller that it is fetched into."""
+
+    remote: str
+    folder: str
+
+
+class IdlePolicy(Struct, frozen=True):
+    """What happens to a rental that nothing has used for `after_s`."""
+
+    after_s: float
+    action: str
+    """`notify`, `stop`, `destroy` or `command`."""
+    command: str | None = None
+    collect: tuple[Collect, ...] | None = None
+    """None if the key is missing, and empty for `collect: none`."""
+    keep: int = 0
+    self_stop: bool = False
 
 
 class Host(Struct, frozen=True, kw_only=True):
@@ -97,7 +106,12 @@ class Host(Struct, frozen=True, kw_only=True):
     """The indices of the GPUs that fleetctl may use. None means all of them."""
     usd_per_hour: float | None = None
     rental: Rental | None = None
-    """Set if a provider listed this host."""
+    """Set if a provider listed this host, or if its entry names the instance."""
+    api_url: str | None = None
+    """The `url` of the provider's source that listed it."""
+    idle: IdlePolicy | None = None
+    kept: bool = False
+    """The `keep` of an idle policy protects it."""
     source: str = "inventory"
     listed_gpus: str | None = None
     skipped: str | None = None

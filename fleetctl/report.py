@@ -105,6 +105,18 @@ class Memory(Struct, frozen=True, kw_only=True):
     used_mib: int
 
 
+class Rental(Struct, frozen=True):
+    """Which provider a machine is rented from, and the id that it has there."""
+
+    provider: str
+    id: str
+
+    @property
+    def instance(self) -> str:
+        """Such as `vast-9000048`. Providers reuse addresses, so pinned host keys and stored jobs use this instead."""
+        return f"{self.provider}-{self.id}"
+
+
 class HostReport(Struct, frozen=True, kw_only=True):
     name: str
     address: str | None
@@ -124,6 +136,7 @@ class HostReport(Struct, frozen=True, kw_only=True):
     source: str | None = None
     listed_gpus: str | None = None
     """What the provider says the host has, such as `2 x RTX 4090`."""
+    rental: Rental | None = None
     rates: tuple[Rate, ...] | None = None
     """One for each pool that has `progress` and a running worker here."""
     limit: str | None = None

@@ -102,6 +102,20 @@ class Requests:
                 self._send_chunk({"index": index, "data": data})
             self._send_chunk({"index": index, "data": None})
 
+    def do_digests(self, request: messages.Get) -> list[str]:
+        from .transfer import file_digest
+
+        digests = []
+        for index in request["indices"]:
+            self.link.pause(0)
+            digests.append(file_digest(self._found[index][0], lambda: self.link.pause(0)))
+        return digests
+
+    def do_seal(self, request: messages.Find) -> str:
+        from .transfer import seal
+
+        return seal(self.link, request["pattern"])
+
     def _send_chunk(self, chunk: messages.FileChunk) -> None:
         self.link.send("event", chunk)
         self.link.pause(0)

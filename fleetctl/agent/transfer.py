@@ -117,6 +117,16 @@ def list_files(link: Link, pattern: str) -> list[tuple[str, FoundFile]]:
     return found
 
 
+def seal(link: Link, pattern: str) -> str:
+    """A hash of the files' names, inodes, sizes and times. No program can set the time of an inode's last change."""
+    digest = blake2b(digest_size=16)
+    for path, file in sorted(list_files(link, pattern), key=lambda found: found[0]):
+        info = os.stat(path) if file["kind"] == "file" else None
+        facts = info and (info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+        digest.update(repr((path, file["kind"], facts)).encode())
+    return digest.hexdigest()
+
+
 def _printable(name: str) -> str:
     """The controller removes unprintable characters from replies, which could give two files one name."""
     if name.isprintable():

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import click
 
 from fleetctl import __version__
-from fleetctl.cli.declarations import automation, jobs, metrics, remote, secrets, setup, status, tune, workers
+from fleetctl.cli.declarations import automation, jobs, metrics, remote, rentals, secrets, setup, status, tune, workers
 from fleetctl.cli.declarations.options import inventory_option
 from fleetctl.cli.invocation import Invocation
 
@@ -20,7 +20,7 @@ _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Begin": (setup.demo, setup.init, secrets.secret, setup.doctor, setup.completion, setup.schema),
     "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events),
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.rollback, workers.drain, workers.undrain),
-    "Get more work per dollar": (tune.tune,),
+    "Get more work per dollar": (tune.tune, rentals.release),
     "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),
     "Leave it running": (automation.rebalance, automation.cron, metrics.metrics),
     "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull),

@@ -39,11 +39,13 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
         goal = replace(session.goal(visit.host, rebalancing), tried=tried, resting=resting(session, visit))
         await reconcile(host, agent, goal)
         await remove_rejected_files(host, agent, goal)
+        if policies:
+            await policies.look(visit, agent)
 
     async def confirm_host(visit: Visit) -> None:
         await confirm(hosts[visit], session.goal(visit.host, rebalancing), functools.partial(fill_host, visit))
 
-    if not controller.inventory.pools:
+    if not controller.inventory.pools and not (rebalancing and controller.inventory.has_idle_policy):
         raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
     async with open_session(controller, selection, dry_run) as session:
         _ = session.pool_files  # Hashing blocks, so it is done before any login can time out over it.
@@ -51,14 +53,19 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
             await session.read_backlogs()
         catalog = Catalog(session)
         hosts = {visit: HostPools(session, catalog, visit) for visit in session.visits}
+        policies = None
         if rebalancing:
+            from fleetctl.releasing.policy import IdlePolicies  # Slow to import, and `top-up` does not need it.
+
             bookkeeping.ask_for_tallies(session)
+            policies = IdlePolicies(session, catalog)
         await fanout.on_each_host(session, fill_host, changes=True)
         await asyncio.gather(*(confirm_host(visit) for visit, host in hosts.items() if host.unconfirmed))
         await announce(session, catalog, {pool for host in hosts.values() for pool in host.lift_corrected()})
         await take_back_unproven_files(catalog, hosts.values())
         catalog.remember_pass()
-        if rebalancing:
+        if policies:
+            await policies.act()
             await recording.record_rebalance(session)
         else:
             recording.record_steps(session)

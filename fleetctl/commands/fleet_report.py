@@ -185,6 +185,7 @@ def _host(session: Session, visit: Visit, slots: Slots) -> HostReport:
         gpu_count=len(snapshot.gpus) if snapshot and snapshot.gpus is not None else None,
         source=host.source,
         listed_gpus=host.listed_gpus,
+        rental=host.rental,
         rates=rates,
         limit=limit_of(snapshot) if snapshot else None,
         cpu=_cpu(snapshot) if snapshot else None,

@@ -85,7 +85,9 @@ def host_conditions(visit: Visit, problems: Collection[Problem]) -> Conditions:
         if gpu.fault and (host.gpus is None or gpu.index in host.gpus):
             found[Condition("sick_card", str(gpu.index))] = f"{host.name}: GPU {gpu.index} is faulty: {gpu.fault}"
     found |= _crash_loops(snapshot, problems)
-    if host_is_idle(snapshot):
+    if visit.idle_notice:
+        found[Condition("idle", "policy")] = visit.idle_notice
+    if host_is_idle(snapshot) and not host.idle:
         cost = f", and it costs ${host.usd_per_hour:.2f} an hour" if host.usd_per_hour else ""
         found[Condition("idle")] = f"{host.name} is idle: its workers have all finished{cost}"
     return found

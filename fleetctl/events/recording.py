@@ -76,7 +76,8 @@ async def record_rebalance(session: Session) -> None:
             by_host[visit.host.name] = conditions.host_conditions(visit, session.problems_of(visit))
     with _reporting_errors(session):
         with history.opened(session.inventory.path, history.PASS_WAIT_S) as journal:
-            journal.add(_step_events(session, now))
+            journal.add(steps := _step_events(session, now))
+            journal.post([event for event in steps if event.kind == "release" and session.inventory.notify])
             if not session.listing.problems:
                 conditions.forget_unlisted(journal, {host.name for host in session.listing.hosts})
             conditions.assign_to_pools(journal, session, by_host)

@@ -13,6 +13,7 @@ from fleetctl.inventory.backlog import Backlog
 from fleetctl.inventory.job import Expect, Job, Then
 from fleetctl.inventory.override import Override
 from fleetctl.inventory.pool import Pool
+from fleetctl.inventory.rentals import TERMS, CollectEntry, IdleEntry, RentalEntry
 from fleetctl.inventory.schema import LOGIN_KEYS, SOURCE_TYPES, HostEntry, Inventory, Notify, Webhook
 
 Json = dict[str, Any]
@@ -77,6 +78,20 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "tags": (_one_or_list(_SCALAR), "For selectors such as tag:eu."),
     "gpus": ({"type": "array", "items": _WHOLE}, "The indices of the GPUs to use."),
     "usd_per_hour": ({"type": ["number", "string"]}, "What the host costs."),
+    "rental": (_ref("rental"), "Which instance this host is, so that it can be released."),
+    "provider": (_choice(*TERMS), "Whom it is rented from."),
+    "id": (_SCALAR, "The provider's id of the instance."),
+    "idle": (_ref("idle"), "What rebalance does with a rental that nothing uses."),
+    "after": ({"type": "string", "pattern": r"^[0-9.]"}, "How long it must have been unused. Default: 30m."),
+    "action": (
+        _any_of(_choice("notify", "stop", "destroy"), _ref("action")),
+        "Default: notify. A command runs on the controller, with {host}, {provider} and {id}.",
+    ),
+    "collect": (_any_of(_choice("none"), _one_or_list(_ref("collect"))), "What to fetch and check before a release."),
+    "from": (_TEXT, "A file, folder or glob on the host."),
+    "to": (_TEXT, "A folder here. The files go into HOST-ID inside it."),
+    "keep": (_WHOLE, "This many running hosts, those with the lowest ids, are never released."),
+    "self_stop": (_FLAG, "Leave a watcher on a Vast host that stops it with no controller."),
     "label": (_SCALAR, "A glob that a rental's label must match."),
     "name_from": (_TEXT, "A regular expression for the part of the label that names the host."),
     "url": (_TEXT, "An address that begins with https://."),
@@ -166,6 +181,9 @@ def schema_text() -> str:
         "pool": Pool,
         "override": Override,
         "backlog": Backlog,
+        "rental": RentalEntry,
+        "idle": IdleEntry,
+        "collect": CollectEntry,
         "job": Job,
         "expect": Expect,
         "then": Then,
@@ -175,6 +193,7 @@ def schema_text() -> str:
     definitions = {
         "ssh": _object(None, login=True),
         "host": _object(HostEntry, login=True),
+        "action": _object(None, command=_TEXT),
         "store": _object(None, file=_TEXT, command=_TEXT),
         **{name: _object(kind, login=True, type={"const": name}) for name, kind in SOURCE_TYPES.items()},
         **{name: _object(kind) for name, kind in structs.items()},

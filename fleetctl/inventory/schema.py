@@ -20,8 +20,9 @@ from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_use
 from fleetctl.inventory.job import Job, read_job
 from fleetctl.inventory.pool import Pool, read_pool
 from fleetctl.inventory.program import Program, check_placeholders
+from fleetctl.inventory.rentals import TERMS, check_policy, read_idle, read_rental
 from fleetctl.inventory.selectors import idle_exclusions, names_of
-from fleetctl.model import DEFAULT_STORES, Host, Login, Route, Store
+from fleetctl.model import DEFAULT_STORES, Host, IdlePolicy, Login, Rental, Route, Store
 from fleetctl.text import nearest
 
 T = TypeVar("T")
@@ -81,6 +82,8 @@ class HostEntry(Struct, frozen=True, kw_only=True):
     tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
     gpus: Annotated[tuple[int, ...] | None, values.gpu_indices] = None
     usd_per_hour: Annotated[float | None, values.price] = None
+    rental: Annotated[Rental | None, read_rental] = None
+    idle: Annotated[IdlePolicy | None, read_idle] = None
 
 
 def _host(node: Node) -> list[Host]:
@@ -96,9 +99,20 @@ def _host(node: Node) -> list[Host]:
         raise node.value["name"].error(f"one name cannot serve {len(hosts)} hosts", "leave it out")
     if entry.port:
         hosts = [_on_port(host, entry.port, rename=bool(entry.address)) for host in hosts]
-    login = _login(node)
-    shared = {"tags": entry.tags, "gpus": entry.gpus, "usd_per_hour": entry.usd_per_hour}
-    return [replace(host, name=name or host.name, login=login.over(host.login), **shared) for host in hosts]
+    _check_rental(node, entry, len(hosts))
+    login, kept = _login(node), bool(entry.idle and entry.idle.keep)
+    shared = {name: getattr(entry, name) for name in ("tags", "gpus", "usd_per_hour", "rental", "idle")}
+    return [replace(host, name=name or host.name, login=login.over(host.login), kept=kept, **shared) for host in hosts]
+
+
+def _check_rental(node: Node, entry: HostEntry, hosts: int) -> None:
+    if entry.rental and hosts > 1:
+        raise node.mapping()["rental"].error(f"one instance cannot be {hosts} hosts", "give each host its own entry")
+    if entry.rental:
+        check_policy(node, entry.idle, entry.rental.provider)
+    elif entry.idle and entry.idle.action != "notify":
+        fix = "add `rental: {provider: vast, id: ...}`"
+        raise node.mapping()["idle"].error("this policy cannot tell which instance to release", fix)
 
 
 def _on_port(host: Host, port: int, rename: bool) -> Host:
@@ -114,6 +128,7 @@ class Source(Struct, frozen=True, kw_only=True):
     label: Annotated[str | None, values.words] = None
     name_from: Annotated[str | None, values.pattern] = None
     tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
+    idle: Annotated[IdlePolicy | None, read_idle] = None
 
 
 class ProviderSource(Source, frozen=True, kw_only=True):
@@ -129,7 +144,7 @@ class CommandSource(Source, frozen=True, kw_only=True):
 
 
 SOURCE_TYPES: dict[str, type[Source]] = {
-    **dict.fromkeys(("vast", "runpod", "lambda"), ProviderSource),
+    **dict.fromkeys(TERMS, ProviderSource),
     "file": FileSource,
     "command": CommandSource,
 }
@@ -141,7 +156,9 @@ def _source(node: Node) -> Source:
     if "type" not in node.mapping():
         raise node.error("this source has no `type`", f"add one of {', '.join(SOURCE_TYPES)}")
     kind = values.one_of(*SOURCE_TYPES)(node.mapping()["type"])
-    return values.read_struct(SOURCE_TYPES[kind], node, also=["type", *LOGIN_KEYS], type=kind, login=_login(node))
+    source = values.read_struct(SOURCE_TYPES[kind], node, also=["type", *LOGIN_KEYS], type=kind, login=_login(node))
+    check_policy(node, source.idle, kind)
+    return source
 
 
 def _store(node: Node) -> Store:
@@ -215,6 +232,10 @@ class Inventory(Struct, frozen=True, kw_only=True):
         if self.notify and self.notify.webhook and self.notify.webhook.secret:
             names.append(self.notify.webhook.secret)
         return list(dict.fromkeys(names))
+
+    @property
+    def has_idle_policy(self) -> bool:
+        return any(host.idle for host in self.hosts) or any(source.idle for source in self.sources)
 
     def pools_on(self, host: Host) -> list[Pool]:
         """The pools that run on a host, each with its overrides applied."""

@@ -185,6 +185,7 @@ class SimpleReason(_Sentence):
     RESTART_OUTDATED = "restart: it is outdated"
     RESTART_PUT_BACK = "restart: back to the last good revision"
     HAS_LEFTOVERS = "it is dead, and its children must end before it is replaced"
+    RELEASING = "the host is being released"
     CRASHED_IN_TRIAL = "it crashed while `tune` tried a count"
     TRIAL_IS_OVER = "`tune` started it, and its trial is over"
     STILL_STOPPING = "it is still stopping, and keeps its place"

@@ -5,12 +5,12 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fleetctl.errors import FleetError
 from fleetctl.files import MAX_FILE_BYTES
 from fleetctl.providers import rate_limits
-from fleetctl.providers.instance import Addresses
+from fleetctl.providers.instance import Addresses, Answer, Call
 from fleetctl.providers.rows import Json, instance_id, malformed
 from fleetctl.text import duration, excerpt
 from fleetctl.version import __version__
@@ -104,11 +104,40 @@ class Client:
                 await asyncio.sleep(wait_s)
         raise failure
 
-    async def _request(self, path: str, query: dict[str, str]) -> "tuple[httpx.Response, bytes]":
+    async def change(self, call: Call) -> Answer:
+        """Send a request that changes something, once."""
+        import httpx
+
+        if left_s := rate_limits.paused_s(f"{self._base} {self._key}"):
+            return Answer("refused", _asked_to_wait(left_s).message, _asked_to_wait(left_s).fix)
+        try:
+            response, body = await self._request(call.path, {}, call.method, call.body)
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, FleetError) as error:
+            detail = excerpt(redact(str(error), self._key)) or "no answer in time"
+            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.InvalidURL):
+                return Answer("refused", f"cannot reach the provider: {detail}", "check the network")
+            return Answer("unclear", f"the provider's answer was lost: {detail}")
+        status, failure = response.status_code, self._failure(response.status_code, body)
+        if not response.is_success:
+            refused = 300 <= status < 500 and status != 408
+            outcome: Literal["too_soon", "refused", "unclear"] = "refused" if refused else "unclear"
+            fix = failure.fix if "API key" in failure.message else None
+            return Answer("too_soon" if status == 429 else outcome, failure.message, fix)
+        try:
+            succeeded = call.succeeded(_document(body) if body.strip() else {})
+        except FleetError:
+            succeeded = None
+        if succeeded is None:
+            return Answer("unclear", "the provider's answer does not say whether it has acted")
+        return Answer("accepted", "") if succeeded else Answer("refused", failure.message)
+
+    async def _request(
+        self, path: str, query: dict[str, str], method: str = "GET", document: Json | None = None
+    ) -> "tuple[httpx.Response, bytes]":
         body = bytearray()
         async with (
             asyncio.timeout(REQUEST_TIMEOUT_S),
-            self._http.stream("GET", self._base + path, params=query) as reply,
+            self._http.stream(method, self._base + path, params=query, json=document) as reply,
         ):
             async for chunk in reply.aiter_bytes():
                 body += chunk

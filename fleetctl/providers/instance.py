@@ -1,4 +1,7 @@
-"""A rented machine as its provider lists it, reduced to the fields that fleetctl uses."""
+"""A rented machine as its provider lists it, reduced to the fields that fleetctl uses, and calls that end it."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -21,3 +24,22 @@ class Instance(Struct, frozen=True, kw_only=True):
     gpu_count: float | None
     usd_per_hour: float | None
     billed_disk: BilledDisk | None = None
+    state: Literal["billed", "exited", "stopped", "gone"] = "billed"
+    """An instance has `exited` if its container has ended though nobody has stopped it."""
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    body: dict[str, Any] | None
+    succeeded: Callable[[dict[str, Any]], bool | None]
+    """What a reply with a status of 2xx says. None if it does not say."""
+    intervals: int = 1
+    """How many request intervals the provider wants between two such calls."""
+
+
+class Answer(NamedTuple):
+    outcome: Literal["accepted", "refused", "too_soon", "unclear"]
+    """Only after `refused` and `too_soon` is it certain that nothing has happened."""
+    detail: str
+    fix: str | None = None

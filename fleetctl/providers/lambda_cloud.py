@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 from fleetctl import files
+from fleetctl.errors import FleetError
 from fleetctl.model import Rental
 from fleetctl.providers.client import Client
-from fleetctl.providers.instance import Instance
+from fleetctl.providers.instance import Call, Instance
 from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, object_at, rows_of
 
 NAME = "lambda"
@@ -38,6 +39,22 @@ async def fetch(client: Client) -> list[Instance]:
     return [to_instance(row) for row in rows]
 
 
+def release_call(instance_id: str, action: str) -> Call:
+    """Lambda has no stop. A stop must never become a destroy, so it is refused here too."""
+    if action != "destroy":
+        raise FleetError("usage", "Lambda cannot stop an instance", "destroy it instead")
+
+    def succeeded(reply: Json) -> bool | None:
+        rows = object_at(reply, "data").get("terminated_instances")
+        return (
+            any(isinstance(row, dict) and row.get("id") == instance_id for row in rows)
+            if isinstance(rows, list)
+            else None
+        )
+
+    return Call("POST", "/api/v1/instance-operations/terminate", {"instance_ids": [instance_id]}, succeeded)
+
+
 def to_instance(row: Json) -> Instance:
     status, kind = as_text(row.get("status")) or "unknown", object_at(row, "instance_type")
     cents = as_number(kind.get("price_cents_per_hour"))
@@ -50,4 +67,5 @@ def to_instance(row: Json) -> Instance:
         gpu_model=as_text(kind.get("gpu_description")),
         gpu_count=as_number(object_at(kind, "specs").get("gpus")),
         usd_per_hour=None if cents is None else cents / 100,
+        state="gone" if status in ("terminating", "terminated") else "billed",
     )

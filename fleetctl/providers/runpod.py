@@ -9,7 +9,7 @@ from fleetctl.errors import FleetError
 from fleetctl.inventory.hosts import is_user
 from fleetctl.model import BilledDisk, Rental, Route
 from fleetctl.providers.client import Client
-from fleetctl.providers.instance import Instance
+from fleetctl.providers.instance import Call, Instance
 from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
 
 NAME = "runpod"
@@ -63,6 +63,11 @@ async def fetch(client: Client) -> list[Instance]:
     return instances
 
 
+def release_call(instance_id: str, action: str) -> Call:
+    body = {"action": "stop" if action == "stop" else "terminate"}
+    return Call("POST", f"/v2/pods/{instance_id}/action", body, lambda reply: not reply or "id" in reply or None)
+
+
 def _exposes_ssh(row: Json) -> bool:
     return isinstance(row.get("ports"), list) and "22/tcp" in row["ports"]
 
@@ -93,4 +98,5 @@ def to_instance(row: Json, address: tuple[str, tuple[Route, ...]] | None = None)
         gpu_count=as_number(gpu.get("count", 1)),
         usd_per_hour=as_number(row.get("cost")),
         billed_disk=BilledDisk(volume_gb * _STOPPED_USD_PER_GB_HOUR) if volume_gb and status == "EXITED" else None,
+        state="stopped" if status == "EXITED" else "gone" if status == "TERMINATED" else "billed",
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from fleetctl import files
 from fleetctl.model import BilledDisk, Rental
 from fleetctl.providers.client import Client
-from fleetctl.providers.instance import Instance
+from fleetctl.providers.instance import Call, Instance
 from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
 
 NAME = "vast"
@@ -49,6 +49,18 @@ async def fetch(client: Client) -> list[Instance]:
     return [to_instance(row) for row in rows]
 
 
+def release_call(instance_id: str, action: str) -> Call:
+    def succeeded(reply: Json) -> bool | None:
+        return reply["success"] if isinstance(reply.get("success"), bool) else None
+
+    path = f"/api/v0/instances/{instance_id}/"
+    return (
+        Call("PUT", path, {"state": "stopped"}, succeeded)
+        if action == "stop"
+        else Call("DELETE", path, {}, succeeded, 3)
+    )
+
+
 def to_instance(row: Json) -> Instance:
     status = as_text(row.get("actual_status")) or "provisioning"
     mapped = object_at(row, "ports").get("22/tcp")
@@ -56,6 +68,7 @@ def to_instance(row: Json) -> Instance:
     direct = as_routes(row.get("public_ipaddr"), first.get("HostPort"))
     # In a Jupyter image the listed proxy port is Jupyter's, and sshd has the next one.
     proxy = as_routes(row.get("ssh_host"), row.get("ssh_port"), offset=int("jupyter" in str(row.get("image_runtype"))))
+    ended, meant_to_run = status in ("stopped", "exited"), row.get("intended_status") == "running"
     return Instance(
         rental=Rental(NAME, instance_id(row)),
         label=as_text(row.get("label")),
@@ -65,5 +78,6 @@ def to_instance(row: Json) -> Instance:
         gpu_model=as_text(row.get("gpu_name")),
         gpu_count=as_number(row.get("num_gpus")),
         usd_per_hour=as_number(row.get("dph_total")),
-        billed_disk=BilledDisk(as_number(row.get("storage_total_cost"))) if status in ("stopped", "exited") else None,
+        billed_disk=BilledDisk(as_number(row.get("storage_total_cost"))) if ended else None,
+        state="billed" if not ended else "exited" if meant_to_run and status == "exited" else "stopped",
     )

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from fleetctl.agent import messages
-from fleetctl.model import Snapshot, Usage
+from fleetctl.model import Route, Snapshot, Usage
 from fleetctl.remote import replies
 from fleetctl.report import Problem
 from fleetctl.transport.channel import Channel
@@ -89,6 +89,11 @@ class AgentClient:
         self._channel = channel
         self._view = view
         self._on_snapshot = on_snapshot
+
+    @property
+    def route(self) -> Route | None:
+        """Which of the host's addresses has answered."""
+        return self._channel.route
 
     # Counting.
 
@@ -240,6 +245,17 @@ class AgentClient:
         kind: Any = Annotated[list[replies.FoundFile], Meta(max_length=limit)]
         found: list[replies.FoundFile] = await self._channel.call("find", kind, 600, **messages.Find(pattern=pattern))
         return found
+
+    async def digests(self, indices: list[int], size: int) -> list[str]:
+        """The hashes of files from the last `find`, which have `size` bytes in all."""
+        kind: Any = Annotated[list[str], Meta(min_length=len(indices), max_length=len(indices))]
+        takes_s = size / _HASHED_BYTES_PER_S + len(indices) / 100
+        found: list[str] = await self._channel.call("digests", kind, takes_s, **messages.Get(indices=indices))
+        return found
+
+    async def seal(self, pattern: str) -> str:
+        """A hash that changes when any file that `find` would list is added, removed or written."""
+        return await self._channel.call("seal", str, 600, **messages.Find(pattern=pattern))
 
     def get(self, indices: list[int]) -> AsyncGenerator[replies.FileChunk]:
         """The content of files from the last `find`."""

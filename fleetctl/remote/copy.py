@@ -78,7 +78,7 @@ async def fetch(
             for index in files.keys() - wanted.keys():
                 folder.confirm(names[index], files[index])
             if wanted:
-                await _download(agent, wanted, names, folder)
+                await download(agent, wanted, names, folder)
     except OSError as error:
         raise cannot_write(Path(error.filename2 or error.filename or folder.path), error) from None
     finally:
@@ -93,9 +93,7 @@ async def fetch(
     return {names[index]: file.size for index, file in wanted.items()}
 
 
-async def _download(
-    agent: AgentClient, wanted: dict[int, FoundFile], names: dict[int, str], folder: PullFolder
-) -> None:
+async def download(agent: AgentClient, wanted: dict[int, FoundFile], names: dict[int, str], folder: PullFolder) -> None:
     folder.path.mkdir(parents=True, exist_ok=True)
     if sum(file.size for file in wanted.values()) > shutil.disk_usage(folder.path).free:
         raise FleetError("disk_full", f"its files would not fit in {folder.path.parent}", "free some space here")

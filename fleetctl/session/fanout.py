@@ -34,7 +34,7 @@ async def on_host(session: Session, visit: Visit, work: Work) -> None:
             try:
                 await work(visit, AgentClient(channel, view, functools.partial(session.note_count, visit)))
             finally:
-                visit.endpoint = await connections.whereabouts(host, channel)
+                visit.endpoint = await connections.whereabouts(host, channel.route)
     except FleetError as error:
         visit.fail(error)
         session.controller.addresses.pop(host.instance or "", None)

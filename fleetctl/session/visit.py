@@ -22,6 +22,8 @@ class Visit:
         """Sentences for the report, such as which line of a setup failed."""
         self.old_secrets: frozenset[str] = frozenset()
         """The workers of the last count that were launched before one of their secrets changed."""
+        self.idle_notice: str | None = None
+        """What an idle policy has to tell about a host that it leaves running."""
         self.endpoint: tuple[str | None, int | None, str | None] = (None, None, None)
         """The address, port and user that were dialled, or would be."""
         self.tallies: Tallies | None = None

@@ -22,6 +22,7 @@ from fleetctl.report import Problem
 from fleetctl.secrets import Secrets
 from fleetctl.sources.conversion import to_host
 from fleetctl.sources.formats import read_listing, read_listing_file
+from fleetctl.sources.policies import agreed, with_policy
 from fleetctl.text import excerpt
 
 __all__ = ["Addresses", "Listing", "journal_name", "list_hosts"]
@@ -75,15 +76,16 @@ async def _list(source: Source, inventory: Inventory, accounts: Accounts) -> lis
         entries = await _read(source, inventory.path.parent, accounts)
     except FleetError as error:
         return Problem("source", f"source {describe(source)}: {error.message}", fix=error.fix)
-    listed = []
+    listed, api_url = [], source.url if isinstance(source, ProviderSource) else None
     for entry in entries:
         host, wanted = to_host(entry, source)
         # A provider's user name is only a default, while the settings in a host file's entry override all others.
         login = source.login.over(inventory.ssh)
         login = login.over(host.login) if isinstance(entry, Instance) else host.login.over(login)
         tags = tuple(dict.fromkeys(host.tags + source.tags))
-        listed.append((replace(host, login=login, tags=tags, source=describe(source)), wanted))
-    return listed
+        listed.append((replace(host, login=login, tags=tags, source=describe(source), api_url=api_url), wanted))
+    chosen = with_policy([host for host, wanted in listed if wanted], source.idle)
+    return [*((host, True) for host in chosen), *(entry for entry in listed if not entry[1])]
 
 
 def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
@@ -96,10 +98,13 @@ def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
     return tuple(merged.values())
 
 
-async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresses) -> Listing:
+async def list_hosts(
+    inventory: Inventory, secrets: Secrets, addresses: Addresses, accounts: Accounts | None = None
+) -> Listing:
+    """A caller that passes `accounts` can read the providers' own listings from it afterwards."""
     entries = [(replace(host, login=host.login.over(inventory.ssh)), True) for host in inventory.hosts]
     problems, failures = [], {}
-    accounts, alike = Accounts(secrets, addresses), collections.Counter[str]()
+    accounts, alike = accounts or Accounts(secrets, addresses), collections.Counter[str]()
     results = await asyncio.gather(*(_list(source, inventory, accounts) for source in inventory.sources))
     for source, result in zip(inventory.sources, results, strict=True):
         name = journal_name(source)
@@ -109,7 +114,7 @@ async def list_hosts(inventory: Inventory, secrets: Secrets, addresses: Addresse
             failures[name, alike[name]] = result
         else:
             entries += result
-    hosts = _merged(host for host, wanted in entries if wanted)
+    hosts = _merged(agreed([host for host, wanted in entries if wanted]))
     excluded = {host.instance or host.name: host for host, wanted in entries if not wanted}
     for host in hosts:
         excluded.pop(host.instance or host.name, None)  # Another source includes it.

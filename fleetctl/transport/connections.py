@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fleetctl import shell
 from fleetctl.errors import FleetError
-from fleetctl.model import Host
+from fleetctl.model import Host, Route
 from fleetctl.transport import bootstrap
 from fleetctl.transport.channel import Channel
 from fleetctl.transport.openssh_backend import OpensshBackend
@@ -58,13 +58,13 @@ class Connections:
         for transport in self._transports.values():
             transport.begin_pass()
 
-    async def whereabouts(self, host: Host, agent: Channel | None = None) -> tuple[str | None, int | None, str | None]:
+    async def whereabouts(self, host: Host, answered: Route | None = None) -> tuple[str | None, int | None, str | None]:
         """The address, port and user that were used to connect to a host, or that would be."""
         if host.local:
             return "local", None, shell.user_name()
         if not host.routes:
             return None, None, None
-        route = agent.route if agent and agent.route else host.routes[0]
+        route = answered or host.routes[0]
         try:
             endpoint = await self.resolver.resolve(route, host.login)
         except FleetError:

@@ -1,19 +1,17 @@
 """`tune`: ask, show the trials as they go, and draw the curves."""
 
 import contextlib
-import signal
-import sys
 from collections.abc import Callable, Iterator
 
 import click
 
+from fleetctl.cli.asking import approved
 from fleetctl.cli.context import with_controller
 from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.output import print_report, unread_output_ignored
 from fleetctl.cli.render.screen import Screen
 from fleetctl.cli.render.tune import progress_line, proposal_lines, results
 from fleetctl.commands.tune import Hooks, Proposal, tune
-from fleetctl.errors import UsageError
 from fleetctl.report import TuneGroup
 from fleetctl.session.selection import Selection
 
@@ -32,15 +30,8 @@ def tune_pools(
     stderr = Screen(stderr=True)
 
     def confirm(proposal: Proposal) -> bool:
-        asks = not (yes or dry_run)
-        if asks and not sys.stdin.isatty():
-            raise UsageError(
-                "usage", "`tune` stops and starts workers, and there is no terminal to ask on", "add --yes"
-            )
-        if asks or not (quiet or current().as_json):
-            screen = Screen() if dry_run else stderr
-            screen.show([*proposal_lines(proposal, screen.width), []])
-        return not asks or _ask("Go on?")
+        what = "`tune` stops and starts workers"
+        return approved(what, lambda width: proposal_lines(proposal, width), yes, dry_run, quiet)
 
     def on_restoring() -> None:
         on_progress([])
@@ -51,18 +42,6 @@ def tune_pools(
         selection, hooks = Selection(selectors, pool, gpu), Hooks(confirm, on_progress, on_restoring)
         report = with_controller(lambda controller: tune(controller, selection, window_s, most, apply, dry_run, hooks))
     return print_report(report, lambda _, width: results(report, width, quiet))
-
-
-def _ask(question: str) -> bool:
-    """asyncio's own handler would keep Ctrl-C waiting until the question is answered."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        return click.confirm(question, err=True)
-    except click.Abort:
-        click.echo(err=True)
-        raise
-    finally:
-        signal.signal(signal.SIGINT, handler)
 
 
 @contextlib.contextmanager

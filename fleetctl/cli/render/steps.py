@@ -26,6 +26,8 @@ _PAST_TENSE = {
     "setup": "set up",
     "drain": "drained",
     "undrain": "undrained",
+    "collect": "collected",
+    "release": "released",
 }
 _COUNTED_NOUNS = {
     "start": "worker",
@@ -34,6 +36,7 @@ _COUNTED_NOUNS = {
     "stop": "worker",
     "drain": "host",
     "undrain": "host",
+    "release": "host",
 }
 
 

@@ -1,0 +1,105 @@
+"""Fetching a rental's outputs, and proving that the copies are whole, before its disk may be erased."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from fleetctl.agent.transfer import MAX_FILES, file_digest
+from fleetctl.errors import FleetError
+from fleetctl.files import cannot_write
+from fleetctl.model import Collect, Host
+from fleetctl.remote import copy
+from fleetctl.remote.client import AgentClient
+from fleetctl.remote.pull_folder import PullFolder
+from fleetctl.text import encodable, some
+from fleetctl.transport.channel import Refused
+
+
+class Collected(Struct, frozen=True):
+    remote: str
+    seal: str
+    """It changes when any file under `remote` is added, removed or written."""
+    folder: Path
+    files: int
+
+
+def folder_of(host: Host, collect: Collect) -> Path:
+    """The id is in the name, since a later rental may get the same host name."""
+    assert host.rental
+    return Path(collect.folder) / f"{host.name}-{host.rental.id}"
+
+
+async def seal_of(agent: AgentClient, collect: Collect) -> str:
+    try:
+        return await agent.seal(collect.remote)
+    except Refused as error:
+        fix = "correct `collect`, or create the folder if there is nothing to fetch"
+        raise FleetError("collect", f"its outputs cannot be fetched: {error.message}", fix) from None
+
+
+async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable[[str], None]) -> Collected:
+    seal, listed = await seal_of(agent, collect), await agent.find(collect.remote, MAX_FILES)
+    if links := [file.path for file in listed if file.kind in ("folder_link", "broken_link")]:
+        fix = "remove the link; if it leads to a folder of outputs, add that folder to `collect`"
+        raise FleetError("collect", f"fetching its outputs would pass over the link {some(links, 3)}", fix)
+    files = {index: file for index, file in enumerate(listed) if file.kind == "file"}
+    folder = PullFolder(folder_of(host, collect), host.instance)
+    digests = await agent.digests(list(files), sum(file.size for file in files.values()))
+    wanted = dict(zip(files, digests, strict=True))
+    try:
+        names = dict(zip(files, folder.names_for(list(files.values())), strict=True))
+        paths = {index: folder.path / name for index, name in names.items()}
+        if stale := await asyncio.to_thread(_differing, paths, wanted):
+            await copy.download(agent, {index: files[index] for index in stale}, names, folder)
+        await asyncio.to_thread(_flush, paths.values())
+        damaged = await asyncio.to_thread(_differing, {index: paths[index] for index in stale}, wanted)
+    except OSError as error:
+        raise cannot_write(Path(error.filename2 or error.filename or folder.path), error) from None
+    finally:
+        folder.save()
+        if folder.kept:
+            note(f"Files that were in {folder.path} already, and differ, are kept as {some(folder.kept, 3)}.")
+    # A disk that ignores case gives two names one file.
+    if damaged or len({path.stat().st_ino for path in paths.values()}) < len(paths):
+        which = some([files[index].path for index in damaged], 3) or "a file"
+        raise FleetError(
+            "collect", f"the copy of {which} differs from the host's", "try again once nothing writes there"
+        )
+    return Collected(collect.remote, seal, folder.path, len(files))
+
+
+async def check_unchanged(agent: AgentClient, collected: Iterable[Collected]) -> None:
+    for one in collected:
+        if await agent.seal(one.remote) != one.seal:
+            message = f"{encodable(one.remote)} has changed since it was fetched"
+            raise FleetError("collect", message, "try again once nothing writes there")
+
+
+def _differing(paths: dict[int, Path], digests: dict[int, str]) -> list[int]:
+    """A link here is no copy, since it may lead to a mount of the host itself."""
+    return [
+        i
+        for i, path in paths.items()
+        if path.is_symlink() or not path.is_file() or file_digest(str(path)) != digests[i]
+    ]
+
+
+def _flush(paths: Collection[Path]) -> None:
+    """The folders are flushed too, or a power cut could lose the files' names. Some file systems cannot do that."""
+    for path in paths:
+        _sync(path)
+    for folder in {parent for path in paths for parent in path.parents}:
+        with contextlib.suppress(OSError):
+            _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,61 @@
+"""Finding out whether a host is in use, from what it shows and from what this controller has planned for it."""
+
+import contextlib
+import functools
+
+from fleetctl.errors import FleetError
+from fleetctl.inventory.job import Job
+from fleetctl.jobs.board import UNDER_WAY, Board
+from fleetctl.jobs.resolved import ResolvedJob
+from fleetctl.model import Host, Snapshot
+from fleetctl.plan.placement import placements_if_empty
+from fleetctl.plan.release import Look, needs_of_pools
+from fleetctl.pools.catalog import Catalog
+from fleetctl.pools.host import HostPools
+from fleetctl.remote.client import AgentClient, HostLock
+from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
+from fleetctl.store.jobs import JobStore
+
+
+class Looker:
+    def __init__(self, session: Session, catalog: Catalog) -> None:
+        self._session = session
+        self._catalog = catalog
+
+    async def look(self, visit: Visit, agent: AgentClient, lock: HostLock, count: bool) -> Look:
+        """With `count`, the look adds to the time for which the host has been idle."""
+        session, snapshot = self._session, lock.snapshot
+        pools = HostPools(session, self._catalog, visit)
+        await pools.choose_revisions(agent)
+        goal = pools.refine(session.goal(visit.host, rebalance=True))
+        needs = (*needs_of_pools(pools.pools(), visit.host, snapshot, goal), *self._needs_of_jobs(visit.host, snapshot))
+        return Look(snapshot, await lock.usage(count, busy=bool(needs)), needs)
+
+    def forget_jobs(self) -> None:
+        """Have the next look read the job store again."""
+        self.__dict__.pop("_jobs_under_way", None)
+
+    @functools.cached_property
+    def _jobs_under_way(self) -> dict[str, Job] | FleetError:
+        inventory = self._session.inventory
+        try:
+            with contextlib.closing(JobStore(inventory.path)) as store:
+                return {
+                    entry.label: ResolvedJob.of_entry(inventory, entry).job
+                    for entry in store.jobs()
+                    if Board(store.tasks(entry)).state() in UNDER_WAY
+                }
+        except FleetError as error:
+            return error
+
+    def _needs_of_jobs(self, host: Host, snapshot: Snapshot) -> list[str]:
+        """A job that has only running tasks counts too, because one may fail and be retried here."""
+        jobs = self._jobs_under_way
+        if isinstance(jobs, FleetError):
+            return [f"it is not known which tasks wait ({jobs.message})"]
+        return [
+            f"tasks of the job {label} could run there"
+            for label, job in jobs.items()
+            if job.runs_on(host) and placements_if_empty(job, host, snapshot).free
+        ]
