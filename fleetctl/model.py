@@ -359,6 +359,14 @@ class Usage(Struct, frozen=True, kw_only=True):
     """A mark that changes when the machine or the container is started again."""
 
 
+class SelfStop(Struct, frozen=True):
+    """A live watcher that stops its own rental once that has been idle for `after_s`."""
+
+    owner: Short
+    """Identifies the inventory that set it."""
+    after_s: Seconds
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     """Everything that the agent observed on one host at one moment."""
 
@@ -392,6 +400,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The token of the `tune` that holds a lease on the host."""
     release_hold: Short | None = None
     """The token of the release that keeps anything from starting on the host."""
+    self_stop: SelfStop | None = None
     uncounted: dict[str, Problem] = {}
     """The pools whose `adopt` pattern gave no answer, and why. They may have more workers than are listed."""
     no_workdir: tuple[str, ...] = ()

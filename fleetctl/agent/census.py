@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from . import RequestError, adopt, gpu_users, pool_history, procs, release_hold, tuning, unsaved
+from . import RequestError, adopt, gpu_users, pool_history, procs, release_hold, self_stop, tuning, unsaved
 from .environment import host_path
 from .gpus import read_gpus
 from .launchers import programs_named
@@ -224,6 +224,7 @@ class Census:
             "notes": self.notes,
             "tuning": tuning.holder(),
             "release_hold": release_hold.holder(),
+            "self_stop": self_stop.described(),
             "drained": os.path.exists(f"{self.records.folder}/drained"),
             "no_workdir": [p["name"] for p in self.view["pools"] if not os.path.isdir(host_path(p["workdir"]))],
         }

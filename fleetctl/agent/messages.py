@@ -221,6 +221,14 @@ class SetReleaseHold(TypedDict):
     lasts_s: float
 
 
+class SetSelfStop(TypedDict):
+    view: View
+    owner: str
+    after_s: float | None
+    instance: str
+    url: str
+
+
 class Look(TypedDict):
     view: View
     count: bool

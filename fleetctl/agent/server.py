@@ -139,6 +139,19 @@ class Server(Requests):
         self.activity.hold_token = request["token"]
         self.unlock()
 
+    def do_set_self_stop(self, request: messages.SetSelfStop) -> None:
+        """It takes the host lock for itself, unless this agent holds it already."""
+        from .watcher import set_watcher
+
+        was_locked = bool(self.lock or self.lock_error)
+        if not was_locked:
+            self._lock()
+        if self.lock_error and request["after_s"] is not None:
+            raise self.lock_error
+        set_watcher(self.link, self.locks, request)
+        if not was_locked:
+            self.unlock()
+
     def do_usage(self, request: messages.Look) -> messages.Usage:
         """The host lock stays as it is."""
         from .usage import look

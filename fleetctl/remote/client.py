@@ -143,6 +143,16 @@ class AgentClient:
         """A request that only reads. As the first of a visit, it reopens a connection that has died while idle."""
         await self._channel.do("nothing")
 
+    # Ending the bill.
+
+    async def set_self_stop(self, owner: str, after_s: float | None, instance: str, url: str) -> None:
+        """Leave or update the watcher that stops the rental `instance` through the API at `url`. None removes it.
+
+        Another owner's watcher stays as it is: removing it does nothing, and updating it is refused.
+        """
+        request = messages.SetSelfStop(view=self._view, owner=owner, after_s=after_s, instance=instance, url=url)
+        await self._channel.do("set_self_stop", **request)
+
     # Revisions of pools.
 
     async def note_pools(self, notes: list[messages.PoolNote]) -> None:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from fleetctl.agent import claims, procs, rental, uses
+from fleetctl.agent import RequestError, claims, procs, rental, uses, vast_stop, watcher
 from fleetctl.agent.process_readings import Reading
 from fleetctl.agent.records import Records
 from fleetctl.inventory.job import Job
@@ -167,3 +167,43 @@ def test_the_release_hold_allows_stops_and_no_starts():
     assert groups.why_unfit(pool, host, held(""), Goal()) is groups.Unfit.RELEASING
     assert find_placements(job, "j", host, held(""), {}, 1).obstacles == {None: SimpleObstacle.RELEASING}
     assert placements_if_empty(job, host, held("")).free
+
+
+@pytest.mark.parametrize(
+    ("changes", "drained", "states", "why"),
+    [
+        ({}, False, {"finished", "failed"}, None),
+        ({"idle_s": 59}, False, set(), "it has not yet been idle for 60 s"),
+        ({"uses": ["GPU 0 is 9 % busy"], "idle_s": None}, False, set(), "it is in use: GPU 0 is 9 % busy"),
+        ({"has_run": False}, False, set(), "nothing of fleetctl's has run here"),
+        ({}, True, set(), "it is drained"),
+        ({}, False, {"finished", "stopped"}, "it has a stopped worker"),
+        ({}, False, {"lost"}, "it has a lost worker"),
+    ],
+)
+def test_when_a_host_may_stop_itself(changes, drained, states, why):
+    assert watcher.why_it_stays({"uses": [], "has_run": True, "idle_s": 60, **changes}, 60, drained, states) == why
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "outcome"),
+    [
+        (200, b'{"success": true}', "accepted"),
+        (200, b'{"success": false, "error": "FAKE-SECRET"}', "refused"),
+        (200, b"<html>", "unclear"),
+        (200, b"[]", "unclear"),
+        (302, b"", "refused"),
+        (429, b"", "refused"),
+        (502, b'{"success": true}', "unclear"),
+    ],
+)
+def test_vasts_answers_to_a_stop(status, body, outcome):
+    assert vast_stop.read_answer(status, body) == (outcome, f"status {status}")
+
+
+def test_the_instances_key_is_never_sent_in_the_clear(monkeypatch):
+    monkeypatch.setattr(procs, "environ_of", lambda _: {"CONTAINER_ID": "7", "CONTAINER_API_KEY": "FAKE-SECRET"})
+    monkeypatch.delenv("CONTAINER_ID", raising=False)
+    vast_stop.check("vast-7", "https://vast.invalid")
+    with pytest.raises(RequestError, match="https://"):
+        vast_stop.check("vast-7", "http://vast.invalid")
