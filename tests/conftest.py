@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from tests import lab as labs
 from tests.driver import ROOT, Driver, require
+from tests.forking import Forker
 from tests.lab.provider import Provider
 from tests.lab.relay import Relay
 
@@ -42,7 +43,9 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def lab_tools(tmp_path_factory):
     require(not labs.unavailable(), labs.unavailable())
-    return labs.build_tools(tmp_path_factory.mktemp("tools"))
+    tools = labs.build_tools(tmp_path_factory.mktemp("tools"))
+    labs.compile_agent(tools)
+    return tools
 
 
 @pytest.fixture
@@ -51,9 +54,16 @@ def lab(tmp_path, lab_tools):
         yield raised
 
 
+@pytest.fixture(scope="session")
+def forker():
+    """macOS's system libraries do not survive a fork, so there every command starts afresh."""
+    with contextlib.closing(Forker()) as made:
+        yield made if sys.platform == "linux" and not os.environ.get("TEST_NO_FORK") else None
+
+
 @pytest.fixture
-def ctl(tmp_path):
-    with contextlib.closing(Driver(tmp_path / "work", tmp_path / "lab/id_ed25519")) as driver:
+def ctl(tmp_path, forker):
+    with contextlib.closing(Driver(tmp_path / "work", tmp_path / "lab/id_ed25519", forker=forker)) as driver:
         yield driver
 
 

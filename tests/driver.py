@@ -63,8 +63,9 @@ def codes(report):
 
 
 class Driver:
-    def __init__(self, folder, key, program=(FLEETCTL,)):
-        self.folder, self.key, self.program = folder, key, program
+    def __init__(self, folder, key, program=(FLEETCTL,), forker=None):
+        """With a `forker` from tests/forking, the commands that are waited for skip Python's start and the imports."""
+        self.folder, self.key, self.program, self.forker = folder, key, program, forker
         self.env = {}
         self.via = None
         self._started = []
@@ -85,19 +86,14 @@ class Driver:
 
     def __call__(self, *arguments, status=0, input="", env=None, limits=None):
         """`limits` are options of `ulimit`."""
-        done = subprocess.run(
-            [
-                *(["bash", "-c", f'ulimit {limits}; exec "$@"', "bash"] if limits else []),
-                *self.program,
-                *map(str, arguments),
-            ],
-            input=input,
-            capture_output=True,
-            text=True,
-            cwd=self.folder,
-            env={**os.environ, **self.env, **(env or {})},
-            timeout=200,
-        )
+        limiting = ["bash", "-c", f'ulimit {limits}; exec "$@"', "bash"] if limits else []
+        command = [*limiting, *self.program, *map(str, arguments)]
+        env = {**os.environ, **self.env, **(env or {})}
+        options = {"input": input, "cwd": self.folder, "env": env, "timeout": 200}
+        if self.forker and command[0] == FLEETCTL and self.forker.suits(env):
+            done = self.forker.run(command, **options)
+        else:
+            done = subprocess.run(command, capture_output=True, text=True, **options)
         done.output = done.stdout + done.stderr
         assert "Traceback" not in done.stderr.replace("       Traceback", ""), done.output
         assert "fleetctl failed with" not in done.output, done.output

@@ -42,7 +42,7 @@ def test_python_is_found_under_conda_and_its_absence_is_explained(lab, ctl, pyth
 
 
 def test_the_cache_is_used_only_if_it_is_whole_and_the_users_own(lab, ctl):
-    host = lab.add()
+    host = lab.add(cached_agent=False)
     ctl.write(host)
     ctl("ps")
     (cached,) = host.path("/root/.cache/fleetctl/agent").iterdir()

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetctl.demo import rig
+from fleetctl.transport import bootstrap
 
 HERE = Path(__file__).parent
 RIG = Path(rig.__file__).parent
@@ -98,6 +99,18 @@ def build_tools(tools):
     return tools
 
 
+def compile_agent(tools):
+    """Hosts with these tools begin with the agent in root's cache, as after a first contact."""
+    subprocess.run(
+        ["sh", "-c", bootstrap.script("/usr/bin/python3")],
+        input=bootstrap.loader("token", 60) + bootstrap.payload(),
+        env={"HOME": str(tools), "PATH": "/usr/bin:/bin"},
+        capture_output=True,
+        check=True,
+    )
+    assert any((tools / ".cache/fleetctl/agent").iterdir())
+
+
 def _project_mounts():
     """The project and its Python may lie where a host cannot see, or only root can read, so it gets them in /mnt."""
     packages = next(path for path in sys.path if path.endswith("site-packages"))
@@ -130,6 +143,7 @@ class Host:
         late="",
         env=None,
         with_fleetctl=False,
+        cached_agent=True,
     ):
         """`early` and `late` are shell lines for the boot, before and after the host's own folders are mounted."""
         self.lab, self.name, self.nvml, self.env = lab, name, nvml, env or {}
@@ -141,6 +155,8 @@ class Host:
             (folder / part).mkdir(parents=True)
         for part in ("tmp", "srv/app", "lab/claims"):
             (folder / part).chmod(0o1777)
+        if cached_agent and (lab.tools / ".cache").exists():
+            shutil.copytree(lab.tools / ".cache", folder / "root/.cache")
         accounts = [f"root:*:0:0::/root:{shell}", "sshd:*:999:65534::/run/sshd:/usr/sbin/nologin"]
         for user, uid in USERS.items():
             (folder / "home" / user).mkdir()
