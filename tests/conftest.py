@@ -27,6 +27,15 @@ def pytest_configure(config):
             compileall.compile_dir(ROOT / folder, quiet=2)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """xdist gives each process one stretch of the list. Each begins with heavy tests and ends with short ones."""
+    if count := getattr(config, "workerinput", {}).get("workercount"):
+        items.sort(key=lambda item: (not item.get_closest_marker("heavy"), item.path.parent.name == "unit"))
+        # If the stretches differ in length, the last ones are the longer.
+        items[:] = [item for first in reversed(range(count)) for item in items[first::count]]
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     outside = r"(FLEETCTL|XDG|SSH|VAST|RUNPOD|LAMBDA|DBUS|CUDA)_.*|.*_proxy|(WAYLAND_)?DISPLAY|COLUMNS|(NO|FORCE)_COLOR"
@@ -42,7 +51,9 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def lab_tools(tmp_path_factory):
+    """It also moves the tests to a mount namespace of their own, so that they can mount disks."""
     require(not labs.unavailable(), labs.unavailable())
+    labs.keep_mounts_private()
     tools = labs.build_tools(tmp_path_factory.mktemp("tools"))
     labs.compile_agent(tools)
     return tools

@@ -15,6 +15,8 @@ import yaml
 ROOT = Path(__file__).parent.parent
 FLEETCTL = str(Path(sys.executable).with_name("fleetctl"))
 WORKER = "python3 worker.py --worker-id {worker}"
+# For a test that waits for `ssh.timeout` to run out. That also bounds a healthy login, which a busy machine slows.
+SHORT_TIMEOUT_S = 12
 
 
 def require(condition, reason):

@@ -1,7 +1,6 @@
 """What the faults happen to: two rented hosts, their provider, and controllers with small disks of their own."""
 
 import contextlib
-import ctypes
 import os
 import subprocess
 import sys
@@ -10,12 +9,11 @@ from pathlib import Path
 
 from tests.chaos.sweep import Sweep
 from tests.driver import FLEETCTL, Driver
-from tests.lab import RTX_4090, Lab, build_tools, reserve_port, unavailable
+from tests.lab import RTX_4090, Lab, build_tools, keep_mounts_private, reserve_port, unavailable
 from tests.lab.provider import KEY, Provider, vast_row
 from tests.lab.relay import Relay
 
 SECRET = "FAKE-SECRET-of-the-chaos"
-_CLONE_NEWNS = 0x20000
 
 
 class Site(contextlib.ExitStack):
@@ -73,20 +71,12 @@ class Site(contextlib.ExitStack):
         return driver
 
 
-def _keep_mounts_private():
-    """From now on, only this process and its children see what it mounts, and the mounts end with them."""
-    # Python has os.unshare only from 3.12.
-    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNS):
-        sys.exit(f"the OpenSSH lab needs a mount namespace of its own: {os.strerror(ctypes.get_errno())}")
-    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-
-
 @contextlib.contextmanager
 def temporary_lab():
     """A lab and a folder. The whole process loses this machine's settings, and moves to a new mount namespace."""
     if reason := unavailable():
         sys.exit(reason)
-    _keep_mounts_private()
+    keep_mounts_private()
     for name in list(os.environ):
         if name.upper().startswith(("FLEETCTL_", "SSH_", "VAST_")) or name.upper().endswith("_PROXY"):
             del os.environ[name]

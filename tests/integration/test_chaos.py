@@ -14,11 +14,13 @@ def chaos(*arguments):
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.heavy
 def test_a_short_chaos_run_breaks_no_promise(lab_tools):
     done = chaos("--faults", "50", "--seed", "1")
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.heavy
 def test_the_chaos_run_notices_a_task_that_is_done_without_its_output(lab_tools):
     done = chaos("--faults", "6", "--without", "expected-outputs")
     assert done.returncode == 1 and "tasks lost: 5\n" in done.stdout, done.stdout

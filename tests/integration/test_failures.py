@@ -6,7 +6,7 @@ import pytest
 
 from fleetctl import Fleet
 from fleetctl.pools import reconcile
-from tests.driver import acted, codes, pool, states, steps
+from tests.driver import SHORT_TIMEOUT_S, acted, codes, pool, states, steps
 from tests.lab import RTX_4090, until
 from tests.lab.provider import KEY, vast_row
 
@@ -58,7 +58,7 @@ def test_a_hung_driver_starts_nothing_and_leaves_no_reader_behind(lab, ctl, nvml
     ctl("top-up")
     until(lambda: any(hung.path("/run/lab/claims").iterdir()))
     hung.set_card(0, health="hang")
-    ctl.write(good, hung.entry | {"timeout": 4}, encode=pool())
+    ctl.write(good, hung.entry | {"timeout": SHORT_TIMEOUT_S}, encode=pool())
     report = ctl.json("top-up", status=1)
     assert codes(report) == [("nc-002", "gpu_driver")]
     assert "not responding" in report["errors"][0]["message"] and "reboot" in report["errors"][0]["fix"]

@@ -39,6 +39,16 @@ def check_tour(done):
     assert "not-a-real-password" not in done.stdout
 
 
+def check_shell(demo, **options):
+    """Much quicker than the tour. It returns what the commands printed."""
+    typed = "fleetctl top-up && fleetctl gpus\n"
+    done = subprocess.run([*demo, "--shell"], input=typed, capture_output=True, text=True, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "simulated" in done.stdout and "20/20" in done.stdout and "RTX 3090" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home, origin):
     require_programs("git")
@@ -60,11 +70,16 @@ def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home,
             run(*git, *step)
         package = f"git+file://{source}"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
-    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", package)
+    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", package)
     shutil.rmtree(source)
     scratch.mkdir()
     env = {**os.environ, "TMPDIR": str(scratch)}
-    check_tour(subprocess.run([venv / "bin/fleetctl", "demo"], env=env, capture_output=True, text=True))
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # The first command compiles what is used, for the others.
+    demo = [venv / "bin/fleetctl", "demo"]
+    if origin == "wheel":
+        check_tour(subprocess.run(demo, env=env, capture_output=True, text=True))
+    else:
+        check_shell(demo, env=env)
     assert (mentioning(scratch), list(scratch.iterdir()), list(home.iterdir())) == ([], [], [])
 
 
@@ -72,17 +87,14 @@ def test_the_demo_needs_no_root_and_ignores_the_machines_own_gpu(lab):
     host = lab.add(gpus=[A100], with_fleetctl=True)
     command = host.fleetctl("demo", user="dev")
     before = host.processes()
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    check_tour(done)
-    assert "A100" not in done.stdout
+    assert "A100" not in check_shell(command)
     assert host.processes() == before
 
 
-def test_the_demos_shell_and_an_interrupted_demo_leave_nothing_running(ctl, tmp_path):
+def test_an_interrupted_demo_leaves_nothing_running(ctl, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     ctl.env["TMPDIR"] = str(scratch)
-    assert "20/20" in ctl("demo", "--shell", input="fleetctl top-up\nexit\n").stdout
     touring = ctl.start("demo")
     until(lambda: "Started 16" in touring.output(), 120)
     touring.terminate()

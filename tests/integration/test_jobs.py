@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.driver import acted, codes, job_of, pool, task_states
+from tests.driver import SHORT_TIMEOUT_S, acted, codes, job_of, pool, task_states
 from tests.lab import RTX_4090, until
 from tests.lab.provider import KEY, vast_row
 
@@ -56,19 +56,26 @@ def test_however_often_the_controller_is_killed_every_task_runs_once(lab, ctl, r
 def test_a_silent_hosts_task_is_lost_and_runs_elsewhere_only_when_asked(lab, ctl, relay):
     quiet, other = lab.add_many(["nc-001", "nc-002"])
     line = relay(quiet)
-    ctl.write(quiet.entry | {"port": line.ports[0], "timeout": 3}, other, jobs={"j": {"command": GATED, "shards": 2}})
+
+    def write(timeout_s):
+        entry = quiet.entry | {"port": line.ports[0], "timeout": timeout_s}
+        ctl.write(entry, other, jobs={"j": {"command": GATED, "shards": 2}})
+
+    write(SHORT_TIMEOUT_S)
     run = ctl.start("run", "j")
     until(lambda: len(began(quiet)) == len(began(other)) == 1)
     line.silent = True
-    until(lambda: "lost" in task_states(ctl.json("jobs")))
+    until(lambda: "lost" in task_states(ctl.json("jobs")), 90)
     go(other)
     assert run.wait() == 1 and "fleetctl retry j --lost" in run.output()
+    write(1)  # No login to it is meant to succeed now.
     assert sorted(task_states(ctl.json("retry", "j", status=1))) == ["done", "lost"]
     assert len(began(other)) == 1
     assert task_states(ctl.json("retry", "j", "--lost", status=None)) == ["done", "done"]
     assert began(other) == ["0", "1"]
     # The copy that lost the race is stopped once its host is back.
     line.silent = False
+    write(60)
     ctl("run", "j")
     assert not quiet.keepers()
 

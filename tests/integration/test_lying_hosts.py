@@ -24,7 +24,7 @@ def liar(lab, lie, honest_count=False):
     host = lab.add("liar")
     host.path("/root/liar").write_text(LIAR.replace("HONEST", str(honest_count)).replace("LIE", lie))
     host.path("/root/liar").chmod(0o755)
-    return host.entry | {"python": "/root/liar", "timeout": 3}
+    return host.entry | {"python": "/root/liar"}
 
 
 LIES = {
@@ -43,7 +43,8 @@ LIES = {
 @pytest.mark.parametrize("lie", LIES.values(), ids=LIES)
 def test_whatever_a_host_sends_costs_only_that_host(lab, ctl, lie):
     good = lab.add()
-    ctl.write(liar(lab, lie), good, encode=pool())
+    # Some lies end only with the timeout. A login that it cuts short costs only that host too.
+    ctl.write(liar(lab, lie) | {"timeout": 3}, good, encode=pool())
     report = ctl.json("top-up", status=1, limits="-v 1500000 -t 30")
     assert up(report) in (["error", "up"], ["unreachable", "up"])
     assert codes(report) in ([("liar", "bad_reply")], [("liar", "unreachable")])

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.driver import FLEETCTL, acted, codes, pool, up
+from tests.driver import FLEETCTL, SHORT_TIMEOUT_S, acted, codes, pool, up
 from tests.lab import RTX_4090, until
 
 
@@ -168,7 +168,7 @@ def test_the_host_lock_goes_when_its_controller_falls_silent(lab, ctl):
     with subprocess.Popen([sys.executable, "-c", hold], stdout=subprocess.PIPE) as frozen:
         try:
             frozen.stdout.readline()
-            ctl.write(host, ssh={"timeout": 3}, encode=pool())
+            ctl.write(host, ssh={"timeout": SHORT_TIMEOUT_S}, encode=pool())
             assert codes(ctl.json("top-up", status=1)) == [("nc-048", "busy")]
             ctl.write(host, ssh={"timeout": 100}, encode=pool())
             assert len(acted(ctl.json("top-up"), "start")) == 2

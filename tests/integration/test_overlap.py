@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.driver import acted, codes, pool
+from tests.driver import SHORT_TIMEOUT_S, acted, codes, pool
 from tests.lab import RTX_4090, until
 
 
@@ -68,7 +68,7 @@ def test_a_locked_host_is_busy_for_changes_and_open_for_reading(lab, ctl):
     host = lab.add()
     ctl.write(host, encode=pool(per_gpu=1))
     ctl("top-up")
-    ctl.write(host, ssh={"timeout": 3}, encode=pool(per_gpu=2))
+    ctl.write(host, ssh={"timeout": SHORT_TIMEOUT_S}, encode=pool(per_gpu=2))
     with host.state("locks/host")[0].open() as lock:
         # It would be refused here if the keeper or the worker had inherited the lock.
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

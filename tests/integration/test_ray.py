@@ -61,6 +61,7 @@ def of_ray(host):
     return [p.argv for p in host.processes() if p.pid != 1 and "sshd" not in p.argv[0]]
 
 
+@pytest.mark.heavy
 def test_a_pool_keeps_rays_nodes_running(ray_hosts, ctl):
     head, first, second = ray_hosts
     pools = yaml.safe_load((ROOT / "examples/ray.yaml").read_text().replace("10.0.0.10", "127.0.0.1"))["pools"]

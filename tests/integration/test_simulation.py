@@ -76,6 +76,7 @@ def simulate(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("first", [0, 100, 200])
 def test_no_seed_breaks_a_promise(first):
     done = simulate(f"{first}..{first + 99}")

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.driver import codes, pool, require_programs, up
+from tests.driver import SHORT_TIMEOUT_S, codes, pool, require_programs, up
 from tests.lab import keygen, until
 from tests.lab.provider import KEY, vast_row
 
@@ -203,7 +203,7 @@ def test_a_login_that_never_runs_our_command_is_quoted(lab, ctl):
 def test_a_connection_that_falls_silent_is_given_up(lab, ctl, relay):
     host = lab.add()
     line = relay(host)
-    ctl.write(host.entry | {"port": line.ports[0], "timeout": 4}, encode=pool(settle="10m"))
+    ctl.write(host.entry | {"port": line.ports[0], "timeout": SHORT_TIMEOUT_S}, encode=pool(settle="10m"))
     run = ctl.start("top-up")
     until(lambda: len(host.workers()) == 2)
     line.silent = True

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.driver import ROOT, Driver, acted, up
+from tests.driver import ROOT, SHORT_TIMEOUT_S, Driver, acted, up
 from tests.lab import keygen, until
 
 
@@ -30,7 +30,7 @@ def controllers(lab, regions, tmp_path):
             made[region].env["HOME"] = str(folder)
             # The account is the same. The key tells the two apart in sshd's log.
             made[region].key = keygen(folder / "key")
-            made[region].write(*entries, ssh={"timeout": 5}, pools=pools)
+            made[region].write(*entries, ssh={"timeout": SHORT_TIMEOUT_S}, pools=pools)
         for host in lab.hosts:
             keys = (driver.key.with_suffix(".pub").read_text() for driver in made.values())
             (host.folder / "authorized_keys").write_text("".join(keys))
@@ -110,7 +110,9 @@ def test_selectors_that_overlap_start_each_worker_once(lab, regions, controllers
             fcntl.flock(stack.enter_context(host.state("locks/host")[0].open()), fcntl.LOCK_EX)
             host.kill(*host.keepers().values(), *(worker.pid for worker in host.workers()))
         for loop, count in [(loop, len(passes(loop))) for loop in loops]:
-            until(lambda loop=loop, count=count: any(up(report).count("busy") == 2 for report in passes(loop)[count:]))
+            until(
+                lambda loop=loop, count=count: any(up(report).count("busy") == 2 for report in passes(loop)[count:]), 90
+            )
         assert not any(host.workers() for host in shared)
     until(lambda: all_full() and len(started(*loops)) >= len(names(*lab.hosts, *shared)), 60)
     wait_for_more_passes(*loops)

@@ -7,6 +7,7 @@ NVML is `nvml.c`, which the real nvidia-ml-py loads. nvidia-smi and the worker a
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -29,6 +30,7 @@ RTX_3090 = ("NVIDIA GeForce RTX 3090", 24576)
 L40S = ("NVIDIA L40S", 46068)
 A6000 = ("NVIDIA RTX A6000", 49140)
 A100 = ("NVIDIA A100-SXM4-80GB", 81920)
+_CLONE_NEWNS = 0x20000
 
 BOOT = """
 set -e
@@ -57,6 +59,14 @@ def unavailable():
         return "the OpenSSH lab needs root"
     missing = [tool for tool in ("/usr/sbin/sshd", "gcc", "unshare", "nsenter", "setpriv") if not shutil.which(tool)]
     return f"the OpenSSH lab needs {', '.join(missing)}" if missing else None
+
+
+def keep_mounts_private():
+    """From now on, only this thread and what it starts see what it mounts, and the mounts end with them."""
+    # Python has os.unshare only from 3.12.
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNS):
+        sys.exit(f"the OpenSSH lab needs a mount namespace of its own: {os.strerror(ctypes.get_errno())}")
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
 
 
 def until(condition, timeout_s=30):

@@ -76,6 +76,7 @@ def test_on_any_curve_the_search_ends_within_its_limits_and_below_every_crash(ra
     assert best is not None or 1 in crashed
 
 
+@pytest.mark.heavy
 def test_the_search_meets_its_targets_on_a_sample_of_the_benchmarks_noisy_curves():
     found = curves.score(curves.tune, range(150))
     assert found.within_5 >= 0.92 and found.within_10 >= 0.96
