@@ -52,6 +52,7 @@ def test_a_changed_host_key_gets_no_secret_until_it_is_forgotten(lab, ctl):
 
 
 @pytest.mark.parametrize("nvml", [True, False], ids=["nvml", "nvidia-smi"])
+@pytest.mark.heavy
 def test_a_hung_driver_starts_nothing_and_leaves_no_reader_behind(lab, ctl, nvml):
     good, hung = lab.add("nc-001"), lab.add("nc-002", nvml=nvml)
     ctl.write(hung, encode=pool(per_gpu=1))

@@ -53,6 +53,7 @@ def test_however_often_the_controller_is_killed_every_task_runs_once(lab, ctl, r
     assert sum(host.path("/root/m.complete").exists() for host in hosts) == 1
 
 
+@pytest.mark.heavy
 def test_a_silent_hosts_task_is_lost_and_runs_elsewhere_only_when_asked(lab, ctl, relay):
     quiet, other = lab.add_many(["nc-001", "nc-002"])
     line = relay(quiet)

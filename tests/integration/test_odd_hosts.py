@@ -148,6 +148,7 @@ def test_sixteen_logs_are_followed_through_one_channel(lab, ctl):
     until(lambda: len({line for line in following.output().splitlines() if line.endswith("| tick")}) == 16)
 
 
+@pytest.mark.heavy
 def test_the_host_lock_goes_when_its_controller_falls_silent(lab, ctl):
     host = lab.add()
     ctl.write(host)
