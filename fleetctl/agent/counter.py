@@ -31,6 +31,7 @@ _TALLY_BYTES = 4 << 20
 """The same for a tally, which cannot choose a shorter time."""
 _MOST_RESETS = 3
 """Probes that see more resets than this have probably missed others."""
+_LEAP = 20
 _SHORTEST_S = 1.0
 _STEPS_AFTER_A_CHANGE = 3
 
@@ -52,9 +53,10 @@ def parse_count(text: str) -> float | None:
 def rise(values: Values) -> tuple[float, int]:
     """Return the units of work that these values show, and the number of steps in which the counter rose.
 
-    The first value after a start or a reset is work only if it is about one step. A larger one has been resumed.
+    The first value after a start or a reset is work only if it is about one step. A larger one has been resumed. So
+    has a counter that shows 0, as a new progress bar does, and then leaps by far more than any other step.
     """
-    steps, firsts = [], []
+    steps, firsts, from_zero = [], [], []
     for position, value in enumerate(values):
         before = values[position - 1] if position else value
         if value is None or value == before:
@@ -62,7 +64,9 @@ def rise(values: Values) -> tuple[float, int]:
         if before is None or value < before:
             firsts.append(value)
         else:
-            steps.append(value - before)
+            (steps if before else from_zero).append(value - before)
+    largest = max(steps, default=0)
+    steps += [step for step in from_zero if step <= _LEAP * largest or not largest]
     usual = sorted(steps)[len(steps) // 2] if steps else 0
     return sum(steps) + sum(value for value in firsts if value <= 1.5 * usual), len(steps)
 

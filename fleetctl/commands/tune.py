@@ -20,10 +20,10 @@ from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import Session, open_session
-from fleetctl.text import some
+from fleetctl.text import count, some
 from fleetctl.tuning.applying import InventoryFile
 from fleetctl.tuning.group import GroupSearch, Settings
-from fleetctl.tuning.results import describe, result_of
+from fleetctl.tuning.results import NO_HOST, describe, result_of
 
 MAX_COUNT = 64
 _TYPICAL_WINDOWS = 10
@@ -80,7 +80,10 @@ async def tune(
             recording.record_steps(session)
     results = [result_of(search) for search in searches]
     for result in results:
-        if result.tried_on and result.best is None:
+        if result.reason == NO_HOST:
+            message = f"no host with {result.model or 'the pool ' + result.pool} can be used for a trial"
+            session.problems.append(Problem("no_host", message, fix="the notes say why each host is left out"))
+        elif result.tried_on and result.best is None:
             message = f"no count of the pool {result.pool} could be measured on {some(result.tried_on)}"
             session.problems.append(Problem("no_result", message, fix="see whether `fleetctl top-up` finds room there"))
     sure = [(found, result.best) for found, result in zip(groups, results, strict=True) if not result.doubt]
@@ -113,9 +116,14 @@ async def _apply(session: Session, file: InventoryFile, changes: list[tuple[Grou
     pools = list(dict.fromkeys(found.pool.name for found, _ in changes))
     try:
         report = await rebalance(controller, Selection(selection.selectors, pools, selection.models), dry_run=False)
-        session.problems += report.errors
     except FleetError as error:
         session.problems.append(error.problem())
+        return True
+    session.problems += report.errors
+    done = collections.Counter(step.action for host in report.hosts for step in host.steps if step.ok)
+    session.notes.append(f"The rebalance started {count(done['start'], 'worker')}, and stopped {done['stop']}.")
+    if held := [host.name for host in report.hosts if any(step.action == "hold" for step in host.steps)]:
+        session.notes.append(f"It held back on {some(held)}. `fleetctl rebalance --dry-run` says why.")
     return True
 
 
@@ -157,7 +165,7 @@ def _proposal(groups: list[Group], window_s: float) -> Proposal:
     ]
     turns = max(collections.Counter(member.host.name for member in tried).values(), default=0)
     settle_s = max((found.pool.settle_s for found in groups), default=0)
-    described = [describe(found, "not tried yet" if found.tried else "no host can be used") for found in groups]
+    described = [describe(found, "not tried yet" if found.tried else NO_HOST) for found in groups]
     return Proposal(described, workers, turns * _TYPICAL_WINDOWS * (window_s + settle_s))
 
 

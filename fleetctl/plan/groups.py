@@ -6,13 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.selectors import selects
 from fleetctl.model import Host, ObservedGpu, ObservedWorker, Snapshot
-from fleetctl.plan.pools import Goal, is_outdated, on_model
+from fleetctl.plan.pools import Goal, Tuning, is_outdated, on_model
 from fleetctl.plan.room import Room
 from fleetctl.plan.slots import Slot, slots_of
+from fleetctl.plan.stops import plan_restart
 
 MAX_TRIAL_HOSTS = 3
 _OTHERS_MIB = 1024
@@ -27,6 +29,7 @@ class Unfit(enum.Enum):
     LEASED = "another `tune` is using it"
     SHARED = "it runs other work than this pool's own workers"
     CRASHING = "a worker there is crashing, stopping or lost; see `fleetctl ps`"
+    CROWDED = "it runs more workers than `vram` or `max_per_host` would let a trial start again"
     OUTDATED = "its workers are outdated; run `fleetctl restart --outdated` first"
 
 
@@ -70,6 +73,15 @@ def has_faulty_gpu(pool: Pool, host: Host, snapshot: Snapshot) -> bool:
     return pool.per_host is None and (snapshot.gpus is None or any(faulty))
 
 
+def _could_be_restored(pool: Pool, host: Host, snapshot: Snapshot) -> bool:
+    running = [worker for worker in snapshot.workers if worker.pool == pool.name and is_at_work(worker)]
+    others = frozenset(worker.name for worker in snapshot.workers if worker not in running)
+    tuning = Tuning("check", collections.Counter(worker.gpus if pool.per_gpu else () for worker in running), others)
+    leased, names = replace(snapshot, tuning=tuning.token), {worker.name for worker in running}
+    _, starts, _ = plan_restart([pool], host, leased, Goal(tuning=tuning, earlier=frozenset([pool.name])), names)
+    return len(starts) == len(running)
+
+
 def why_unfit(pool: Pool, host: Host, snapshot: Snapshot, goal: Goal) -> Unfit | None:
     gpus = [gpu for gpu in snapshot.gpus or () if host.gpus is None or gpu.index in host.gpus]
     room = Room(snapshot, {pool.name: pool.on(host).vram_mib})
@@ -87,6 +99,7 @@ def why_unfit(pool: Pool, host: Host, snapshot: Snapshot, goal: Goal) -> Unfit |
         or any(worker.pool != pool.name or worker.adopted for worker in present),
         Unfit.CRASHING: not all(map(is_at_work, present)) or any(w.state == "lost" for w in ours),
         Unfit.OUTDATED: any(is_outdated(worker, goal) for worker in present),
+        Unfit.CROWDED: not _could_be_restored(pool, host, snapshot),
     }
     return next((why for why, holds in checks.items() if holds), None)
 

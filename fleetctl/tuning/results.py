@@ -11,6 +11,8 @@ from fleetctl.report import Trial, TuneGroup
 from fleetctl.text import count
 from fleetctl.tuning.group import GroupSearch
 
+NO_HOST = "no host can be used"
+
 
 def describe(group: Group, reason: str, tried_on: list[str] | None = None) -> TuneGroup:
     """A group with no result."""
@@ -41,7 +43,7 @@ def result_of(run: GroupSearch) -> TuneGroup:
     choice = choose(search) if run.finished and run.hosts else None
     if choice is None:
         reason = f"trying {run.count}" if run.count else "no count could be measured"
-        return replace(describe(group, reason if group.tried else "no host can be used", run.hosts), trials=trials)
+        return replace(describe(group, reason if group.tried else NO_HOST, run.hosts), trials=trials)
     best, before = choice.best, group.before
     gain = rates[best] / rates[before] - 1 if before in choice.rates else None
     prices = [member.usd_per_hour for member in group.members]

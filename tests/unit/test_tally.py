@@ -32,6 +32,7 @@ CASES = {
     "stalled": ([], 0),
     "a reset that climbs past the old value": ([range(11, 16), range(1, 41)], 45),
     "a restart from nothing": ([range(11, 16), RESTART, [1]], 6),
+    "a bar that shows 0 before its checkpoint": ([range(11, 16), RESTART, [0], range(50_000, 50_011)], 15),
     "a restart from a checkpoint": ([range(11, 16), RESTART, range(50_000, 50_011)], 15),
 }
 

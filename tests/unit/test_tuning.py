@@ -160,6 +160,7 @@ UNFIT = {
     "a task": {"tasks": (ObservedTask(name="j.0", key="k", pool="j", state="running", gpus=(0,), pid=1),)},
     "a stranger's memory": {"gpus": [make_gpu(used=9000)]},
     "a crashing worker": {"workers": (make_worker("a", "backoff"),)},
+    "more workers than would fit again": {"workers": tuple(make_worker(letter) for letter in "abcdefghi")},
     "a lost worker": {"workers": (make_worker("a", "lost"),)},
 }
 

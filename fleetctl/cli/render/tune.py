@@ -79,7 +79,7 @@ def results(report: TuneReport, width: int | None, quiet: bool) -> list[Line]:
     closing: list[Line] = []
     if report.dry_run and report.ok:
         closing = [[("Dry run: nothing was changed.", "bold")]]
-    elif changed and not report.applied and not quiet:
+    elif changed and report.ok and not report.applied and not quiet:
         text = (
             f"The counts are as they were. Put {count(len(changed), 'new count')} into the inventory, or use --apply."
         )

@@ -92,10 +92,11 @@ def unavailable_row(host: HostReport) -> list[Cell]:
     return [[(host.name, style)], [(f"{host.state}: {host.reason}", style)]]
 
 
-def _worker_cells(worker: Worker, with_pool: bool) -> list[Cell]:
+def _worker_cells(worker: Worker, with_pool: bool, with_rate: bool) -> list[Cell]:
     pool = (worker.pool or "?") if with_pool else ""
     age = "" if worker.age_s is None else duration(worker.age_s)
-    return [worker.name, pool, str(worker.port or ""), str(worker.pid or ""), age, _state(worker)]
+    rate = summary.amount(worker.per_hour) if with_rate else ""
+    return [worker.name, pool, str(worker.port or ""), str(worker.pid or ""), age, rate, _state(worker)]
 
 
 def _no_worker_note(host: HostReport, index: int | None, gpu: Gpu | None) -> Line:
@@ -107,7 +108,7 @@ def _no_worker_note(host: HostReport, index: int | None, gpu: Gpu | None) -> Lin
     return [(count(gpu.running, "other worker") if gpu and gpu.running else "no workers", "dim")]
 
 
-def _worker_rows(host: HostReport, with_pool: bool, history: UtilHistory) -> list[list[Cell]]:
+def _worker_rows(host: HostReport, with_pool: bool, with_rate: bool, history: UtilHistory) -> list[list[Cell]]:
     if host.workers is None:
         return [unavailable_row(host)]
     gpus: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host.gpus or ()}
@@ -123,7 +124,7 @@ def _worker_rows(host: HostReport, with_pool: bool, history: UtilHistory) -> lis
         if not here:
             rows.append(["", *lead, _no_worker_note(host, index, gpu)])
         for worker in here:
-            rows.append(["", *lead, *_worker_cells(worker, with_pool)])
+            rows.append(["", *lead, *_worker_cells(worker, with_pool, with_rate)])
             lead = [""] * len(lead)
     rows[0][0] = [(host.name, "bold")]
     if host.reason:
@@ -133,10 +134,22 @@ def _worker_rows(host: HostReport, with_pool: bool, history: UtilHistory) -> lis
     return rows
 
 
-def _per_worker(hosts: Sequence[HostReport], width: int | None, history: UtilHistory) -> list[Line]:
+def _per_worker(hosts: Sequence[HostReport], width: int | None, history: UtilHistory, with_rates: bool) -> list[Line]:
     several_pools = len({worker.pool for host in hosts for worker in host.workers or ()}) > 1
-    rows = [row for host in hosts for row in _worker_rows(host, several_pools, history)]
-    headers = ["HOST", "GPU", "MODEL|cut", *METER_HEADERS, "WORKER", "POOL", ">PORT", ">PID", ">AGE", "STATE"]
+    rows = [row for host in hosts for row in _worker_rows(host, several_pools, with_rates, history)]
+    headers = [
+        "HOST",
+        "GPU",
+        "MODEL|cut",
+        *METER_HEADERS,
+        "WORKER",
+        "POOL",
+        ">PORT",
+        ">PID",
+        ">AGE",
+        ">UNITS/H",
+        "STATE",
+    ]
     return table(headers, rows, width, _SPARE_WHEN_WATCHING if history else SPARE_COLUMNS)
 
 
@@ -201,10 +214,10 @@ def worker_table(
     hosts = [host for host in report.hosts if host.state != "skipped"]
     if worst_first:
         hosts.sort(key=lambda host: not _needs_attention(host))
+    asked_for_long = long is True
     if long is None:
         long = sum(max(1, len(workers_and_tasks(host)), len(host.gpus or ())) for host in hosts) <= MOST_WORKER_ROWS
-    draw = _per_worker if long else _per_host
-    return draw(hosts, width, history or {})
+    return _per_worker(hosts, width, history or {}, asked_for_long) if long else _per_host(hosts, width, history or {})
 
 
 def ps(report: Report, width: int | None, long: bool | None) -> list[Line]:
