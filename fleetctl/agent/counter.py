@@ -56,7 +56,9 @@ def rise(values: Values) -> tuple[float, int]:
     The first value after a start or a reset is work only if it is about one step. A larger one has been resumed. So
     has a counter that shows 0, as a new progress bar does, and then leaps by far more than any other step.
     """
-    steps, firsts, from_zero = [], [], []
+    steps: list[float] = []
+    from_zero: list[float] = []
+    firsts = []
     for position, value in enumerate(values):
         before = values[position - 1] if position else value
         if value is None or value == before:

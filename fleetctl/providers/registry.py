@@ -35,11 +35,11 @@ class Accounts:
 
     async def account(self, source: ProviderSource) -> Account:
         provider = PROVIDERS[source.type]
-        return Account(provider, _base_url(source), *await _api_key(provider, self._secrets), self._addresses)
+        return Account(provider, base_url(source), *await _api_key(provider, self._secrets), self._addresses)
 
     async def instances(self, source: ProviderSource) -> list[Instance]:
         # A provider has one key, so its address tells the account.
-        name = source.type, _base_url(source)
+        name = source.type, base_url(source)
         if name not in self._fetches:
             self._fetches[name] = asyncio.create_task(self._fetch(source))
         return await self._fetches[name]
@@ -48,5 +48,5 @@ class Accounts:
         return await (await self.account(source)).instances()
 
 
-def _base_url(source: ProviderSource) -> str:
+def base_url(source: ProviderSource) -> str:
     return (source.url or PROVIDERS[source.type].base_url()).rstrip("/").removesuffix("/v2")

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from fleetctl.errors import FleetError
-from fleetctl.inventory.schema import ProviderSource
+from fleetctl.inventory.schema import Inventory, ProviderSource
 from fleetctl.model import Host, Rental
 from fleetctl.providers.account import Account
 from fleetctl.providers.instance import Instance
@@ -61,21 +61,13 @@ class Listings:
         accounts = self._accounts()
         return await list_hosts(self._session.inventory, self._session.secrets, {}, accounts), accounts
 
-    def _source_of(self, host: Host, rental: Rental) -> ProviderSource:
-        """A host that no provider's source has listed belongs to the inventory's account with that provider."""
-        sources = (s for s in self._session.inventory.sources if isinstance(s, ProviderSource))
-        urls = [source.url for source in sources if source.type == rental.provider]
-        return ProviderSource(
-            type=rental.provider, url=host.api_url if host.source == rental.provider else next(iter(urls), None)
-        )
-
     async def fresh(self, host: Host) -> Fresh:
         """Fails if any source of the inventory does."""
         assert host.rental
         listing, accounts = await self._fleet.get()
         if listing.problems:
             raise FleetError("source", listing.problems[0].message, listing.problems[0].fix)
-        source = self._source_of(host, host.rental)
+        source = source_of(self._session.inventory, host, host.rental)
         instance = _find(await accounts.instances(source), host.rental)
         listed = next(
             (other for other in listing.hosts if (other.name, other.rental) == (host.name, host.rental)), None
@@ -92,3 +84,11 @@ class Listings:
 
 def _find(instances: list[Instance], rental: Rental) -> Instance | None:
     return next((instance for instance in instances if instance.rental == rental), None)
+
+
+def source_of(inventory: Inventory, host: Host, rental: Rental) -> ProviderSource:
+    """A host that no provider's source has listed belongs to the inventory's first account with that provider."""
+    urls = (s.url for s in inventory.sources if isinstance(s, ProviderSource) and s.type == rental.provider)
+    return ProviderSource(
+        type=rental.provider, url=host.api_url if host.source == rental.provider else next(urls, None)
+    )

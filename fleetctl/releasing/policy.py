@@ -7,6 +7,7 @@ from fleetctl.model import Host
 from fleetctl.plan import release
 from fleetctl.plan.release import Look
 from fleetctl.pools.catalog import Catalog
+from fleetctl.releasing import self_stop
 from fleetctl.releasing.hold import has_outlived
 from fleetctl.releasing.steps import Order, Releaser, add_step, mark_released
 from fleetctl.remote.client import AgentClient
@@ -27,7 +28,10 @@ class IdlePolicies:
 
     async def look(self, visit: Visit, agent: AgentClient) -> None:
         """This follows the host's own part of the pass, so that it sees what that has started."""
-        if visit.host.idle and self._session.selection.whole(visit.host):
+        if not self._session.selection.whole(visit.host):
+            return
+        await self_stop.maintain(self._session, visit, agent)
+        if visit.host.idle:
             count = not self._session.dry_run
             async with agent.lock(count) as lock:
                 self._looks[visit] = await self._releaser.looker.look(visit, agent, lock, count)

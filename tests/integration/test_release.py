@@ -11,7 +11,7 @@ from fleetctl.inventory.schema import ProviderSource
 from fleetctl.providers.registry import Accounts
 from tests.driver import codes, pool, steps
 from tests.lab import until
-from tests.lab.provider import KEY, vast_row
+from tests.lab.provider import KEY, instance_key, vast_row
 
 FINISHING = pool("--seconds 0 --touch out/{worker}", per_gpu=1)
 COLLECT = {"from": "/srv/app/out", "to": "results"}
@@ -84,6 +84,30 @@ def test_rebalance_alone_fetches_and_stops_exactly_the_hosts_whose_work_has_ende
     assert [e["host"] for e in ctl.json("events")["events"] if e["kind"] == "release"] == ["nc-048"]
     told = (ctl.folder / "told").read_text()
     assert "stopped: idle for" in told and "nothing of ours has run there" in told and kept.name not in told
+
+
+def test_with_self_stop_a_host_ends_its_own_bill_and_a_kept_one_gets_no_watcher(rented, ctl, provider):
+    keys = ({"CONTAINER_ID": f"90000{n}", "CONTAINER_API_KEY": instance_key(f"90000{n}")} for n in (47, 48))
+    _, host = (rented.add(f"nc-0{env['CONTAINER_ID'][-2:]}", env=env) for env in keys)
+    waiting = pool(command="tail -F /tmp/end 2>/dev/null | head -1", per_gpu=1, strict=False)
+
+    def changed(idle):
+        rented.write(idle, encode=waiting)
+        return [
+            (h["name"], s["reason"])
+            for h in ctl.json("rebalance")["hosts"]
+            for s in h["steps"]
+            if s["action"] == "self_stop"
+        ]
+
+    idle = {"after": "2s", "action": "stop", "keep": 1, "self_stop": True}
+    assert changed(idle) == [("nc-048", "it stops itself once idle for 2s")]
+    assert changed(None) == [("nc-048", "it no longer stops itself")]
+    assert len(changed(idle)) == 1 and changed(idle) == [] and not provider.changes
+    host.run("yes | head -100 >/tmp/end")
+    until(lambda: rented.rows[1]["intended_status"] == "stopped", 90)
+    (request,) = (request for request in provider.requests if request.method != "GET")
+    assert request.headers["Authorization"] == f"Bearer {instance_key(9000048)}"
 
 
 def test_release_asks_first_refuses_a_host_in_use_and_with_force_stops_its_workers(rented, ctl, provider):
