@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fleetctl.errors import FleetError, UsageError
     from fleetctl.fleet import Fleet
     from fleetctl.report import (
+        Cleaned,
+        CleanReport,
         Cpu,
         Gpu,
         GpuHolder,
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "CleanReport",
+    "Cleaned",
     "Cpu",
     "Fleet",
     "FleetError",

@@ -93,6 +93,14 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
+def names_in(folder: Path) -> list[str]:
+    """A folder that does not exist is empty. Unlike a glob, one that cannot be read raises OSError."""
+    try:
+        return sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return []
+
+
 def write_private(path: Path, text: str) -> None:
     """Replace a file atomically, readable by its owner alone."""
     write_atomically(path, text.encode(), 0o600)

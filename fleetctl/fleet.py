@@ -9,6 +9,7 @@ from typing import Self
 from fleetctl import inventory as inventories
 from fleetctl.commands import tune as tuning
 from fleetctl.commands.cancel import cancel
+from fleetctl.commands.clean import clean
 from fleetctl.commands.drain import set_drained
 from fleetctl.commands.fill import rebalance, top_up
 from fleetctl.commands.hosts import list_hosts
@@ -25,7 +26,7 @@ from fleetctl.commands.stop import stop
 from fleetctl.errors import UsageError
 from fleetctl.inventory.values import parse_duration_s
 from fleetctl.jobs.progress import Hooks
-from fleetctl.report import JobsReport, LogLine, Problem, Report, TuneReport
+from fleetctl.report import CleanReport, JobsReport, LogLine, Problem, Report, TuneReport
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import OneOrMore, Selection
 from fleetctl.text import encodable
@@ -183,6 +184,13 @@ class Fleet:
     async def undrain(self, *hosts: str, dry_run: bool = False) -> Report:
         """Let workers and tasks start on these hosts again."""
         return await set_drained(self._controller, Selection(hosts), False, dry_run)
+
+    async def clean(self, *hosts: str, older_than: float | str = "7d", dry_run: bool = False) -> CleanReport:
+        """Remove fleetctl's own old logs, records and unused revisions: here and on every host, or on these hosts."""
+        seconds = parse_duration_s(str(older_than))
+        if not seconds:
+            raise UsageError("usage", f"{older_than!r} is not a duration above 0", "pass seconds, or text such as '7d'")
+        return await clean(self._controller, Selection(hosts), seconds, dry_run)
 
     async def logs(
         self,

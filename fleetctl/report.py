@@ -327,6 +327,28 @@ class PeriodReport(_Document, frozen=True, kw_only=True):
     report: Period
 
 
+class Cleaned(Struct, frozen=True, kw_only=True):
+    """What `clean` removed on a host or on the controller. For a host that was not read, the figures are None."""
+
+    name: str
+    logs: int | None = None
+    records: int | None = None
+    revisions: int | None = None
+    """Each of these three counts files."""
+    freed_bytes: int | None = None
+    paths: tuple[str, ...] | None = None
+    """The first 1,000 of the files."""
+    job_folders: dict[str, int | None] | None = None
+    """By path, the bytes that each job's folder takes on a host. They are never removed."""
+
+
+class CleanReport(_Document, frozen=True, kw_only=True):
+    freed_bytes: int = 0
+    controller: Cleaned | None = None
+    """None if selectors named the hosts to clean."""
+    hosts: tuple[Cleaned, ...] = ()
+
+
 class LogLine(Struct, frozen=True):
     host: str
     worker: str

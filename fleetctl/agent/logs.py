@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 from .census import LocalOccupant
 from .follower import Follower
+from .logfile import NOTE
 from .patterns import Pattern, PatternError
 from .tail import last_lines, size_of
 
@@ -28,6 +31,9 @@ def send_logs(link: Link, census: Census, request: Logs) -> None:
         # An adopted worker's log is not masked, and its secrets can be read only while its process lives.
         if not path or (occupant.record.get("unmasked") and not occupant.pids):
             _send(link, {"worker": name, "lines": None})
+            continue
+        if not (request["follow"] or pattern or occupant.pids or any(map(os.path.lexists, (path, path + ".1")))):
+            _send_lines(link, name, [f"{NOTE}] this log is gone; `fleetctl clean` removes old ones"])
             continue
         end = size_of(path)
         # The follower opens the file first, because the log may be rotated while these lines are being sent.

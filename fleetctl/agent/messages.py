@@ -526,3 +526,23 @@ class HostFacts(TypedDict):
     free_mib: int
     killed_at_logout: bool
     loses_shared_memory: bool
+
+
+class Clean(TypedDict):
+    older_than_s: float
+    dry_run: bool
+    owners: list[str]
+    """The owners of the controller's jobs that are under way. Their tasks' logs stay."""
+
+
+class Swept(TypedDict):
+    logs: int
+    records: int
+    revisions: int
+    freed_bytes: int
+    paths: list[str]
+    failures: list[str]
+
+
+class MeasureFolders(TypedDict):
+    patterns: list[str]

@@ -107,6 +107,8 @@ class Workdir:
             with pool_history.HistoryLock(self._link, self._locks):
                 entries, history, dropped = self._read_entries(), pool_history.read(pool), set()
                 for path, present in found.items():
+                    if present and not os.path.isfile(self._kept_path(present["digest"])):
+                        present = self._keep(path)  # `clean` has removed the copy, which no entry listed yet.
                     entry = entries.get(path, {"written": [], "kept": [], "revision": None})
                     ours = present is None or present["digest"] in entry["written"]
                     # After two bad revisions in a row, what is put back is what the first of them found.

@@ -64,6 +64,11 @@ class Requests:
     def do_is_folder(self, request: messages.Folder) -> bool:
         return os.path.isdir(host_path(request["path"]))
 
+    def do_measure_folders(self, request: messages.MeasureFolders) -> dict[str, int | None]:
+        from .folder_sizes import measure
+
+        return measure(self.link, request["patterns"])
+
     def do_make_folder(self, request: messages.Folder) -> None:
         from .setups import make_folder
 

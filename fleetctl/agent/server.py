@@ -109,6 +109,16 @@ class Server(Requests):
         self._add_counters(self.census)
         return {"results": changes.outcomes(self.census), "snapshot": self.census.snapshot([])}
 
+    def do_clean(self, request: messages.Clean) -> messages.Swept:
+        from .cleaning import clean
+
+        assert self.census
+        # A release compares the files that it has fetched with the host's, so none may go meanwhile.
+        release_hold.refuse_if_held()
+        swept = clean(self.link, self.locks, self.census if request["dry_run"] else self._locked_census(), request)
+        self.unlock()
+        return swept
+
     def do_drain(self, request: messages.Drain) -> None:
         path = f"{self.records.folder}/drained"
         try:

@@ -12,7 +12,19 @@ from collections.abc import Sequence
 import click
 
 from fleetctl import __version__
-from fleetctl.cli.declarations import automation, jobs, metrics, remote, rentals, secrets, setup, status, tune, workers
+from fleetctl.cli.declarations import (
+    automation,
+    clean,
+    jobs,
+    metrics,
+    remote,
+    rentals,
+    secrets,
+    setup,
+    status,
+    tune,
+    workers,
+)
 from fleetctl.cli.declarations.options import inventory_option
 from fleetctl.cli.invocation import Invocation
 
@@ -22,7 +34,7 @@ _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.rollback, workers.drain, workers.undrain),
     "Get more work per dollar": (tune.tune, rentals.release),
     "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),
-    "Leave it running": (automation.rebalance, automation.cron, metrics.metrics),
+    "Leave it running": (automation.rebalance, automation.cron, metrics.metrics, clean.clean),
     "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull),
 }
 

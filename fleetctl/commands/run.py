@@ -97,7 +97,12 @@ def _choose_revision(
             job.set_definition(present)
         return
     with contextlib.nullcontext() if under_way else contextlib.suppress(FleetError):
-        job.files = revisions.frozen_files(job.label, entry.revisions[entry.revision])
+        frozen = entry.revisions[entry.revision]
+        if under_way:
+            job.files = revisions.files_to_go_on_with(session, present.job, job.label, frozen)
+        else:
+            session.trees_in_use.add(frozen.tree)
+            job.files = revisions.frozen_files(job.label, frozen)
         if changed := revisions.changed_files(session, present.job, job.files):
             retry = f"`fleetctl retry {job.label}` takes them as they are now, for the tasks that are not done"
             job.note(f"{job.label} keeps the files that it was frozen with. Changed since: {changed}. {retry}.")

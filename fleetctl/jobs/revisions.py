@@ -1,5 +1,6 @@
 """Freezing a job, and telling how the inventory and the files have moved on from what was frozen."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -30,7 +31,21 @@ def freeze(session: Session, job: Job) -> Revision:
     files = session.read_files(job)
     if not files:
         return _describe(job, None)
-    return _describe(job, trees.name_of(files) if session.dry_run else trees.freeze(files))
+    session.trees_in_use.add(name := trees.name_of(files))
+    return _describe(job, name if session.dry_run else trees.freeze(files))
+
+
+def files_to_go_on_with(session: Session, job: Job, label: str, revision: Revision) -> list[LocalFile]:
+    """`clean` removes a finished job's files. If the job gets more to do, they are frozen again if still the same."""
+    session.trees_in_use.add(revision.tree)
+    if not revision.tree or trees.exists(revision.tree):
+        return frozen_files(label, revision)
+    with contextlib.suppress(FleetError):
+        if trees.name_of(files := session.read_files(job)) == revision.tree:
+            return files if session.dry_run else trees.load(trees.freeze(files))
+    message = f"the files that {label} was frozen with have changed here, and their copy is gone, as after `clean`"
+    fix = f"put them back as they were, or go on with the files as they are now: `fleetctl retry {label}`"
+    raise FleetError("revision", message, fix)
 
 
 def adopt(entry: JobEntry, revision: Revision, rows: Sequence[Row]) -> None:

@@ -179,6 +179,7 @@ class Catalog:
         revision = self.current[pool]
         if pool not in self._trees and not self._session.dry_run:
             try:
+                self._session.trees_in_use.add(trees.name_of(revision.files) if revision.files else None)
                 self._trees[pool] = trees.freeze(revision.files) if revision.files else None
             except FleetError as error:
                 # Hosts check each file's digest, so they still get this revision or nothing.
@@ -192,6 +193,7 @@ class Catalog:
             self._loaded[pool, name] = None
             try:
                 if stored := self._store.read_revision(pool, name):
+                    self._session.trees_in_use.add(stored.tree)
                     files = trees.load(stored.tree) if stored.tree else []
                     revision = Revision.from_settings(self._session.pools[pool], stored.settings, files)
                     self._loaded[pool, name] = revision if revision.name == name else None
@@ -223,8 +225,7 @@ class Catalog:
 
         if not self._session.dry_run:
             try:
-                if good:
-                    self._store.write_revision(pool, good.name, StoredRevision(good.settings, self._trees[pool]))
-                self._remembered[pool] = self._store.update(pool, change)
+                stored = {good.name: StoredRevision(good.settings, self._trees[pool])} if good else {}
+                self._remembered[pool] = self._store.update(pool, change, stored)
             except FleetError as error:
                 self._session.notes.append(f"Only the hosts remember the revisions of {pool}: {error.message}.")

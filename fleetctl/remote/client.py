@@ -76,6 +76,11 @@ class HostLock:
         """
         return await self._channel.call("usage", Usage, **messages.Look(view=self._view, count=count, busy=busy))
 
+    async def clean(self, request: messages.Clean) -> replies.Swept:
+        """Remove old logs and unused records. A dry run needs only the count, and not the lock."""
+        self.held = False
+        return await self._channel.call("clean", replies.Swept, 600, **request)
+
     async def set_drained(self, drained: bool) -> None:
         self.held = False
         await self._channel.do("drain", **messages.Drain(drained=drained))
@@ -227,6 +232,12 @@ class AgentClient:
 
     async def is_folder(self, path: str | None) -> bool:
         return await self._channel.call("is_folder", bool, **messages.Folder(path=path))
+
+    async def measure_folders(self, patterns: list[str]) -> dict[str, int | None]:
+        """The bytes on disk of each folder that exists, or None if that is unknown."""
+        kind: Any = replies.FolderSizes
+        request = messages.MeasureFolders(patterns=patterns)
+        return dict(await self._channel.call("measure_folders", kind, 120, **request))
 
     def make_folder(self, path: str | None) -> None:
         self._channel.tell("make_folder", **messages.Folder(path=path))

@@ -98,3 +98,18 @@ class HostFacts(Struct, frozen=True):
     free_mib: Amount
     killed_at_logout: bool
     loses_shared_memory: bool
+
+
+Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
+FolderSizes = Annotated[dict[str, Bytes | None], Meta(max_length=1000)]
+
+
+class Swept(Struct, frozen=True):
+    """What `clean` removed in one place."""
+
+    logs: Amount
+    records: Amount
+    revisions: Amount
+    freed_bytes: Bytes
+    paths: Annotated[tuple[str, ...], Meta(max_length=1000)]
+    failures: Annotated[tuple[str, ...], Meta(max_length=10)]

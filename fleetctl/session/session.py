@@ -25,6 +25,7 @@ from fleetctl.session.pool_files import PoolFiles
 from fleetctl.session.selection import Selection
 from fleetctl.session.visit import Visit
 from fleetctl.sources import Listing, list_hosts
+from fleetctl.store.tree_locks import TreesInUse
 
 
 class Session:
@@ -56,6 +57,7 @@ class Session:
         """After `read_backlogs`, the units left for each pool that has a `backlog`. None means unknown."""
         self.backlog_problems: dict[str, Problem] = {}
         """By pool, why its backlog is unknown."""
+        self.trees_in_use = TreesInUse(dry_run)
         self._reading_backlogs = asyncio.Lock()
         self._accounts: dict[str, Host] = {}
 
@@ -176,4 +178,5 @@ async def open_session(
         session.select_hosts(workers)
         if not only_reads:
             session.leave_doubtful_hosts()
-        yield session
+        with contextlib.closing(session.trees_in_use):
+            yield session

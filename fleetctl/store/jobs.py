@@ -172,8 +172,9 @@ class JobStore:
             message = f"{row} is damaged in {self._path}: {error}"
             raise sqlite.StoreError("journal", message, f"restore the file from a backup, or {fix}") from None
 
-    def jobs(self) -> list[JobEntry]:
-        rows = self._rows("SELECT body, rowid FROM jobs WHERE inventory = ? ORDER BY rowid", self._inventory)
+    def jobs(self, of_other_inventories: bool = False) -> list[JobEntry]:
+        sign = "!=" if of_other_inventories else "="
+        rows = self._rows(f"SELECT body, rowid FROM jobs WHERE inventory {sign} ? ORDER BY rowid", self._inventory)
         fix = "forget that job with the SQL `DELETE FROM jobs WHERE rowid = {}`"
         return [self._decode(body, JobEntry, "the entry of a job", fix.format(rowid)) for body, rowid in rows]
 
@@ -235,8 +236,14 @@ class JobStore:
     def requests(self, job: JobEntry) -> dict[int, Request]:
         return self._requests(job.owner)
 
+    def all_requests(self) -> list[Request]:
+        """Those for the jobs of every inventory."""
+        return list(self._decoded_requests(self._rows("SELECT body, id FROM requests")).values())
+
     def _requests(self, key: str) -> dict[int, Request]:
-        rows = self._rows("SELECT body, id FROM requests WHERE owner = ? ORDER BY id", key)
+        return self._decoded_requests(self._rows("SELECT body, id FROM requests WHERE owner = ? ORDER BY id", key))
+
+    def _decoded_requests(self, rows: list[tuple[bytes, int]]) -> dict[int, Request]:
         fix = "drop it with the SQL `DELETE FROM requests WHERE id = {}`"
         return {number: self._decode(body, Request, "a request", fix.format(number)) for body, number in rows}
 

@@ -21,7 +21,7 @@ _UNTOUCHED_NS = 10**18
 """The mtime that an object is given once its digest has been checked. Any write to it changes that."""
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return files.state_folder() / "revisions"
 
 
@@ -40,7 +40,7 @@ def name_of(listed: Sequence[LocalFile]) -> str:
 
 def stored_copies(listed: Sequence[LocalFile]) -> list[LocalFile]:
     """The same files, each with the path of its frozen copy."""
-    objects = f"{_folder()}/objects"
+    objects = f"{folder()}/objects"
     return [LocalFile(f.name, f"{objects}/{f.digest[:2]}/{f.digest}", f.size, f.mode, f.digest) for f in listed]
 
 
@@ -50,7 +50,7 @@ def freeze(listed: Sequence[LocalFile]) -> str:
         if not _is_intact(stored):
             _store(file, stored.path)
     text = _text(listed)
-    path = _folder() / "trees" / f"{_name(text.encode())}.json"
+    path = folder() / "trees" / f"{_name(text.encode())}.json"
     if _read(path) != text.encode():
         files.write_private(path, text)
     return path.stem
@@ -58,19 +58,32 @@ def freeze(listed: Sequence[LocalFile]) -> str:
 
 def load(name: str) -> list[LocalFile]:
     """A tree's files, each with the path of its frozen copy. Raises if any part is missing or damaged."""
-    path = _folder() / "trees" / f"{name}.json"
+    stored = stored_copies([LocalFile(file, "", size, mode, digest) for file, size, mode, digest in _rows(name)])
+    for file in stored:
+        if not _is_intact(file):
+            how = "damaged" if os.path.exists(file.path) else "missing"
+            raise _damaged(f"its copy of {file.name}, {file.path}, is {how}")
+    return stored
+
+
+def exists(name: str) -> bool:
+    return (folder() / "trees" / f"{name}.json").exists()
+
+
+def digests_of(name: str) -> set[str]:
+    """The contents that a tree refers to. Raises if it cannot be read."""
+    return {digest for *_, digest in _rows(name)}
+
+
+def _rows(name: str) -> list[tuple[str, int, int, str]]:
+    path = folder() / "trees" / f"{name}.json"
     text = _read(path)
     if text is None or _name(text) != name:
         raise _damaged(f"the list of its files, {path}, is {'missing' if text is None else 'damaged'}")
     tree = json.loads(text)
     if tree["version"] > FORMAT:
         raise files.newer_format(path, tree["version"], FORMAT)
-    stored = stored_copies([LocalFile(file, "", size, mode, digest) for file, size, mode, digest in tree["files"]])
-    for file in stored:
-        if not _is_intact(file):
-            how = "damaged" if os.path.exists(file.path) else "missing"
-            raise _damaged(f"its copy of {file.name}, {file.path}, is {how}")
-    return stored
+    return list(tree["files"])
 
 
 def _damaged(what: str) -> FleetError:
@@ -105,15 +118,15 @@ def _verify(path: str, digest: str) -> bool:
 def _store(file: LocalFile, path: str) -> None:
     draft = f"{path}.{os.getpid()}"
     try:
-        _folder().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _folder().mkdir(mode=0o700, exist_ok=True)
+        folder().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder().mkdir(mode=0o700, exist_ok=True)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         shutil.copyfile(file.path, draft)
         if not _verify(draft, file.digest):
             raise FleetError("files", f"{file.path} changed while it was being frozen", "run the command again")
         os.replace(draft, path)
     except OSError as error:
-        fix = f"check that file, and the free space in {_folder()}"
+        fix = f"check that file, and the free space in {folder()}"
         raise FleetError("files", f"cannot freeze {file.path}: {error.strerror}", fix) from None
     finally:
         with contextlib.suppress(OSError):

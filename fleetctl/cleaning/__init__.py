@@ -1,0 +1,1 @@
+"""What `clean` removes from the controller's state folder."""
