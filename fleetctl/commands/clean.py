@@ -43,7 +43,7 @@ async def clean(controller: Controller, selection: Selection, older_than_s: floa
     async with open_session(controller, selection, dry_run, workers=False) as session:
         jobs, here = [job for entry in of_jobs.entries for job in _with_each_workdir(session, entry)], None
         await fanout.on_each_host(session, clean_host, changes=True)
-        if not selection.included and not selection.mismatch():
+        if not selection.included and all(problem.code != "no_match" for problem in session.problems):
             sweep = Sweep(session.clock.time() - older_than_s, dry_run)
             clean_state_folder(session, sweep)
             swept = msgspec.convert(sweep.result, Swept)
