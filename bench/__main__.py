@@ -3,7 +3,7 @@ import os
 import resource
 import sys
 
-from bench import curves, jobs, memory, pools, revisions
+from bench import curves, jobs, memory, pools, report, revisions
 from tests.lab import unavailable
 
 PARTS = {
@@ -17,6 +17,7 @@ PARTS = {
     "tasks": jobs.growth,
     "memory": memory.largest_inputs,
     "curves": curves.compare,
+    "report": lambda: report.month(options.rounds),
     "freeze": lambda: revisions.freezing(options.rounds),
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 from fleetctl import inventory as inventories
@@ -16,6 +17,7 @@ from fleetctl.commands.hosts import list_hosts
 from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.logs import logs
 from fleetctl.commands.metrics import metrics
+from fleetctl.commands.period_report import report
 from fleetctl.commands.ps import ps
 from fleetctl.commands.release import release
 from fleetctl.commands.restart import restart
@@ -26,7 +28,7 @@ from fleetctl.commands.stop import stop
 from fleetctl.errors import UsageError
 from fleetctl.inventory.values import parse_duration_s
 from fleetctl.jobs.progress import Hooks
-from fleetctl.report import CleanReport, JobsReport, LogLine, Problem, Report, TuneReport
+from fleetctl.report import CleanReport, JobsReport, LogLine, PeriodReport, Problem, Report, TuneReport
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import OneOrMore, Selection
 from fleetctl.text import encodable
@@ -96,6 +98,21 @@ class Fleet:
         """What `ps` finds, in Prometheus's text format. What was not read is left out."""
         reading = await metrics(self._controller, Selection(selectors, pool, gpu), _window_s(window))
         return reading.samples.to_text()
+
+    async def report(
+        self,
+        *selectors: str,
+        pool: OneOrMore = None,
+        gpu: OneOrMore = None,
+        since: float | str = "24h",
+        html: str | os.PathLike[str] | None = None,
+    ) -> PeriodReport:
+        """Money, work and crashes over the last `since`, from the journal. With `html`, it writes a page there."""
+        length_s = parse_duration_s(str(since))
+        if length_s is None:
+            raise UsageError("usage", f"{since!r} is not a duration", "pass seconds, or text such as '24h'")
+        inventory, now = self._controller.inventory, self._controller.clock.time()
+        return report(inventory, Selection(selectors, pool, gpu), length_s, now, None if html is None else Path(html))
 
     async def top_up(
         self, *selectors: str, pool: OneOrMore = None, gpu: OneOrMore = None, dry_run: bool = False

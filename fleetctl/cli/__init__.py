@@ -30,7 +30,7 @@ from fleetctl.cli.invocation import Invocation
 
 _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Begin": (setup.demo, setup.init, secrets.secret, setup.doctor, setup.completion, setup.schema),
-    "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events),
+    "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events, automation.report),
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.rollback, workers.drain, workers.undrain),
     "Get more work per dollar": (tune.tune, rentals.release),
     "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel),

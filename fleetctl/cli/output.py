@@ -16,9 +16,9 @@ from fleetctl.cli.render.lines import Line
 from fleetctl.cli.render.screen import Screen
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.lazy import LazySequence, batches
-from fleetctl.report import CleanReport, JobsReport, Problem, Report, TuneReport
+from fleetctl.report import CleanReport, JobsReport, PeriodReport, Problem, Report, TuneReport
 
-R = TypeVar("R", CleanReport, Report, JobsReport, TuneReport)
+R = TypeVar("R", CleanReport, Report, PeriodReport, JobsReport, TuneReport)
 
 
 def _print_json(document: Any) -> None:

@@ -4,6 +4,7 @@ Each machine's account is carried on from its last look, whichever pass made tha
 passes that overlap, or that select different hosts, count nothing twice.
 """
 
+import collections
 import contextlib
 
 import msgspec
@@ -68,10 +69,16 @@ def _enter_money(ledger: Ledger, key: str, machine: Machine, visit: Visit, now: 
     host, last = visit.host, machine.at
     if abs(now - last) > LONGEST_INTERVAL_S:
         last = machine.at = machine.observed_since = now
-    middle = (last + now) / 2
+    if any(step.action == "release" and step.ok for step in visit.steps):
+        # It stayed as it was until this pass ended its bill. The next listing has the price of its disk, if any.
+        _bill(ledger, key, machine, last, now)
+        machine.at, machine.shares = max(last, now), []
+        return
+    price = host.billed_disk.usd_per_hour if host.billed_disk else host.usd_per_hour
+    shares = shares_of(host, visit.snapshot, machine.shares)
+    middle = last if (price, shares) == (machine.usd_per_hour, machine.shares) else (last + now) / 2
     _bill(ledger, key, machine, last, middle)
-    machine.usd_per_hour = host.billed_disk.usd_per_hour if host.billed_disk else host.usd_per_hour
-    machine.shares = shares_of(host, visit.snapshot, machine.shares)
+    machine.usd_per_hour, machine.shares = price, shares
     _bill(ledger, key, machine, middle, now)
     machine.at = max(last, now)
 
@@ -92,6 +99,7 @@ def _bill(ledger: Ledger, key: str, machine: Machine, began: float, ended: float
 
 def _enter_work(ledger: Ledger, key: str, machine: Machine, snapshot: Snapshot, now: float) -> None:
     """Work that was done during a gap is left out, as its money is."""
+    work = collections.defaultdict[tuple[Series, float], float](float)
     for worker in snapshot.workers:
         tally, old = worker.tally, machine.tallies.get(worker.name)
         if tally is None or worker.pool is None:
@@ -101,4 +109,6 @@ def _enter_work(ledger: Ledger, key: str, machine: Machine, snapshot: Snapshot, 
             continue  # A pass that overlaps has brought a later count.
         machine.tallies[worker.name] = Counted(now, tally)
         if tally.counted and began is not None and began >= machine.observed_since:
-            ledger.add(Series(key, model_of(worker, snapshot), worker.pool), began, now, Amounts(units=units))
+            work[Series(key, model_of(worker, snapshot), worker.pool), began] += units
+    for (series, began), units in work.items():
+        ledger.add(series, began, now, Amounts(units=units))

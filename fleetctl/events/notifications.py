@@ -161,7 +161,9 @@ async def deliver(inventory: Inventory, secrets: Secrets) -> Problem | None:
             unsent = journal.unsent() if ours else {}
         if not unsent:
             return None
-        if problem := await send(inventory, secrets, list(unsent.values())):
+        # A long message is cut short, so the latest digest goes first.
+        events = sorted(unsent.values(), key=lambda event: -event.at if event.kind == "digest" else 1)
+        if problem := await send(inventory, secrets, events):
             return problem
         with history.opened(inventory.path) as journal:
             journal.sent(unsent)

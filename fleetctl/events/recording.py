@@ -7,11 +7,12 @@ import contextlib
 from collections.abc import Iterator
 
 from fleetctl.errors import FleetError
-from fleetctl.events import bookkeeping, conditions, crashes, notifications, rentals
+from fleetctl.events import bookkeeping, conditions, crashes, digest, heartbeat, notifications, rentals
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.store import history
 from fleetctl.store.history import Event, Journal
+from fleetctl.store.sqlite import BRIEF_WAIT_S
 from fleetctl.text import count
 
 
@@ -39,7 +40,7 @@ def _announce(session: Session, journal: Journal, events: list[Event]) -> None:
 
 
 def _account(session: Session, journal: Journal) -> None:
-    """Enter the pass into the ledger, and tell of crashes and of rentals that came or went."""
+    """Enter the pass into the ledger, and tell of crashes, of rentals that came or went, and of the digest."""
     now = session.clock.time()  # It is read under the journal's lock, so that passes enter their times in order.
     inventory, selectors = session.inventory, session.selection.selectors
     _announce(session, journal, rentals.changes(journal, inventory, session.listing, selectors, session.began_at, now))
@@ -47,6 +48,7 @@ def _account(session: Session, journal: Journal) -> None:
     events, news = crashes.announce(journal, found, now)
     journal.add(events)
     journal.post(news if inventory.notify else [])
+    _announce(session, journal, digest.due(journal, inventory.notify.digest_s if inventory.notify else None, now))
 
 
 def _outcome(session: Session) -> tuple[bool, str]:
@@ -88,3 +90,8 @@ async def record_rebalance(session: Session) -> None:
             session.problems.append(problem)
             with history.opened(session.inventory.path, history.PASS_WAIT_S) as journal:
                 journal.note_pass(now, *_outcome(session))
+    # The heartbeat says that the controller is alive, so it does not depend on the journal or on how the pass went.
+    if problem := await heartbeat.beat(session.inventory, session.secrets):
+        session.problems.append(problem)
+        with contextlib.suppress(FleetError), history.opened(session.inventory.path, BRIEF_WAIT_S) as journal:
+            journal.note_pass(now, *_outcome(session))

@@ -14,7 +14,7 @@ from fleetctl.inventory.job import Expect, Job, Then
 from fleetctl.inventory.override import Override
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.rentals import TERMS, CollectEntry, IdleEntry, RentalEntry
-from fleetctl.inventory.schema import LOGIN_KEYS, SOURCE_TYPES, HostEntry, Inventory, Notify, Webhook
+from fleetctl.inventory.schema import LOGIN_KEYS, SOURCE_TYPES, Heartbeat, HostEntry, Inventory, Notify, Webhook
 
 Json = dict[str, Any]
 FILE_NAME = "inventory.schema.json"
@@ -158,6 +158,8 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "path": (_one_or_list(_TEXT), "An output's path."),
     "paths": (_one_or_list(_TEXT), "The outputs' paths."),
     "webhook": (_any_of(_TEXT, _ref("webhook")), "Slack, Discord, ntfy, or any address that takes JSON."),
+    "digest": (_AMOUNT, "Send the report's summary this often, such as 24h."),
+    "heartbeat": (_ref("heartbeat"), "An address to request after each finished rebalance."),
     "secret": (_TEXT, "The secret that holds the address."),
     "format": (_choice("slack", "discord", "ntfy", "json"), "Default: detected from the address."),
 }
@@ -189,6 +191,7 @@ def schema_text() -> str:
         "then": Then,
         "notify": Notify,
         "webhook": Webhook,
+        "heartbeat": Heartbeat,
     }
     definitions = {
         "ssh": _object(None, login=True),

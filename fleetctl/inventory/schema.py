@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fleetctl.errors import FleetError
@@ -188,14 +188,30 @@ def _webhook(node: Node) -> Webhook:
     return webhook
 
 
+class Heartbeat(Struct, frozen=True, kw_only=True):
+    secret: Annotated[str, values.variable]
+
+
+def _heartbeat(node: Node) -> Heartbeat:
+    # The value may be the address itself, so the error does not quote it.
+    secret = node.value.get("secret") if isinstance(node.value, dict) else None
+    if secret is None or "/" in str(secret.value):
+        fix = "write {secret: HEARTBEAT_URL}, and store the address with `fleetctl secret set HEARTBEAT_URL`"
+        raise node.error("a heartbeat takes the name of a secret that holds its address", fix)
+    return values.read_struct(Heartbeat, node)
+
+
 class Notify(Struct, frozen=True, kw_only=True):
     webhook: Annotated[Webhook | None, _webhook] = None
     command: Annotated[str | None, values.shell] = None
+    digest_s: Annotated[float | None, values.positive(values.duration)] = field(default=None, name="digest")
+    heartbeat: Annotated[Heartbeat | None, _heartbeat] = None
 
 
 def _notify(node: Node) -> Notify:
     notify = values.read_struct(Notify, node)
-    if (notify.webhook is None) == (notify.command is None):
+    only_a_heartbeat = notify.heartbeat and notify == Notify(heartbeat=notify.heartbeat)
+    if (notify.webhook is None) == (notify.command is None) and not only_a_heartbeat:
         raise node.error("this takes a `webhook` or a `command`", "give one of the two")
     return notify
 
@@ -231,6 +247,8 @@ class Inventory(Struct, frozen=True, kw_only=True):
         names = [name for program in (*self.pools, *self.jobs) for name in program.secrets]
         if self.notify and self.notify.webhook and self.notify.webhook.secret:
             names.append(self.notify.webhook.secret)
+        if self.notify and self.notify.heartbeat:
+            names.append(self.notify.heartbeat.secret)
         return list(dict.fromkeys(names))
 
     @property

@@ -60,7 +60,8 @@ class Journal:
         if rows:
             # Crash loops must not push the other events out. The ledger keeps count of all crashes.
             self._keep_latest(table, "kind = 'crash'", limit // 4)
-            self._keep_latest(table, "1", limit)
+            self._keep_latest(table, "kind = 'digest'", limit // 4)
+            self._keep_latest(table, "kind != 'digest'", limit)
 
     def _keep_latest(self, table: str, which: str, limit: int) -> None:
         newest_to_go = f"SELECT id FROM {table} WHERE {which} ORDER BY id DESC LIMIT 1 OFFSET ?"

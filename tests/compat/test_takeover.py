@@ -1,8 +1,9 @@
 """Release 0.1.0 starts work on an OpenSSH host, and today's code takes it over while it runs."""
 
 import subprocess
+from pathlib import Path
 
-from tests.compat import scenario
+from tests.compat import scenario, stored
 from tests.compat.scenario import POOLS, SECRETS, lines
 from tests.driver import acted, job_of, pool, states, task_states
 from tests.lab import until
@@ -103,4 +104,8 @@ def test_an_old_crontab_line_still_works_and_is_still_ours(lab, ctl, old, releas
     assert str(release) not in command and subprocess.run(["sh", "-c", command]).returncode == 0
     assert ctl.states() == {"nc-048a": "running"}
     ctl("cron", "remove")
+    assert ctl.json("cron", "show")["entry"] is None
+    # The journal has a later format by now, which the release refuses.
+    assert "upgrade fleetctl" in old("cron", "show", status=1).output
+    (Path.home() / stored.CONTROLLER_FILES["journal.sql"]).unlink()
     assert old.json("cron", "show")["entry"] is None

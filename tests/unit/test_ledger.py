@@ -13,7 +13,7 @@ from fleetctl.events import bookkeeping, crashes, rentals
 from fleetctl.events.conditions import Condition
 from fleetctl.inventory.schema import Inventory, ProviderSource
 from fleetctl.model import BilledDisk, CrashCount, Host, ObservedGpu, ObservedWorker, Rental, Snapshot, Tally
-from fleetctl.report import Problem
+from fleetctl.report import Problem, Step
 from fleetctl.session.selection import Selection
 from fleetctl.session.visit import Visit
 from fleetctl.sources import Listing
@@ -95,6 +95,15 @@ def test_a_stopped_rental_costs_its_disk_and_no_price_is_not_free():
     assert [(host.usd, host.idle_usd) for host in period.hosts] == [(0.1, 0), (None, None)]
     assert (period.usd, period.priced_usd, period.pools[0].units, period.pools[0].per_usd) == (None, 0.1, 10, None)
     assert notes[1].endswith("unknown: b.")
+
+
+def test_a_released_rental_is_billed_until_its_release():
+    released = Visit(A)
+    released.steps.append(Step(action="release", pool=None, worker=None, gpus=(), reason="stopped", ok=True))
+    for minute, visit in [(0, seen(A)), (5, released), (10, Visit(replace(A, billed_disk=BilledDisk(0))))]:
+        enter(minute, visit)
+    period = account(10).period
+    assert (period.usd, period.idle_usd) == approx((1, 1))
 
 
 def test_selectors_pools_and_models_narrow_the_report():

@@ -23,7 +23,7 @@ def install_schedule(selectors: Names, pool: Names, gpu: Names, every_s: float, 
         return 1
     click.echo(f"The SSH key, the sources and the secrets work in {result.timer}'s bare environment.")
     click.echo(f"{'Would install' if dry_run else 'Installed'}:\n{result.entry}")
-    if inventory.notify is None:
+    if not (inventory.notify and (inventory.notify.webhook or inventory.notify.command)):
         click.echo("To hear of problems, add `notify:` to the inventory. `fleetctl cron show` tells of the last pass.")
     _warn(result.warning)
     return 0

@@ -1,4 +1,4 @@
-"""The commands for running a fleet unattended: rebalance, cron and events."""
+"""The commands for running a fleet unattended: rebalance, cron, events and report."""
 
 import click
 
@@ -77,3 +77,20 @@ def events(patterns: Names, lines: int, since: float | None) -> None:
     from fleetctl.cli.actions.events import print_events
 
     print_events(patterns, lines, since)
+
+
+@click.command(epilog="A SELECTOR is the name of a host, a glob such as 'nc-04*', or tag:NAME.")
+@options.selecting
+@click.option("--since", type=Duration(), default="24h", show_default=True, help="How far to look back.")
+@click.option("--html", type=click.Path(), metavar="FILE", help="Also write one page with plots.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only the summary; with --html, nothing.")
+@options.json_option
+def report(selectors: Names, pool: Names, gpu: Names, since: float, html: str | None, quiet: bool) -> int:
+    """Say what the last day cost, and what it achieved.
+
+    It adds up what the passes of `rebalance` have seen, and connects to nothing. Money is an estimate from listed
+    prices. Time that no pass observed is a gap.
+    """
+    from fleetctl.cli.actions.report import print_period
+
+    return print_period(selectors, pool, gpu, since, html, quiet)

@@ -1,0 +1,1 @@
+"""The report as one HTML page, with plots, that needs neither a network nor scripts."""
