@@ -4,6 +4,7 @@ It runs as a script, with the file descriptor of a socket. Each message on that 
 a socket for one command, and that command's stdin, stdout and stderr.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -12,6 +13,7 @@ import os
 import pkgutil
 import socket
 import sys
+import threading
 
 from fleetctl.cli import actions, main
 from fleetctl.transport import bootstrap
@@ -71,7 +73,25 @@ def serve(control):
     sys.exit()
 
 
+def run_command():
+    """Ends as Python does, but does not take the modules apart, which would cost a third of a command's time."""
+    try:
+        main()
+    except SystemExit as end:
+        if not isinstance(end.code, int):
+            raise
+        status = end.code
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        sys.exit(status)  # Python reports that in its own way.
+    os._exit(status)
+
+
 if __name__ == "__main__":
     load()
     serve(socket.socket(fileno=int(sys.argv[1])))
-    main()
+    run_command()

@@ -38,15 +38,15 @@ FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_OU
 FOUND_FAULTS += [pytest.param([seed, "--outages", "only"], id=fault) for seed, fault in FOUND_IN_SWEEPS.items()]
 # The search begins at a seed that has noticed the missing safeguard, and goes on if its timing has shifted since.
 NOTICED = [
-    ("host-lock", "never too many", 0),
+    ("host-lock", "never too many", 15),
     ("start-time", "others are safe", 0),
-    ("setup-again", "the setup comes first", 0),
+    ("setup-again", "the setup comes first", 22),
     ("expected-outputs", "done means done", 100),
     ("frozen-files", "an edit changes no task", 39),
-    ("changed-job", "old results are not passed off", 14),
+    ("changed-job", "old results are not passed off", 43),
     ("taking-turns", "an edit changes no task", 91),
     ("task-revision", "the revision is the one shown", 28),
-    ("kept-requests", "a cancel stands", 0),
+    ("kept-requests", "a cancel stands", 14),
     ("kept-requests", "a retry is carried out", 114),
     ("must-stay", "restarted means restarted", 22),
     ("settle-after-ready", "restarted means restarted", 71),

@@ -16,7 +16,7 @@ def names(host, letters):
 
 def test_fills_a_rented_fleet_around_the_workers_it_already_runs(lab, ctl, provider):
     cards = {"nc-048": [RTX_4090] * 2, "nc-049": [RTX_3090], "nc-050": [L40S], "nc-051": [A6000], "nc-052": [A100]}
-    hosts = [lab.add(name, gpus=gpus, container=True) for name, gpus in cards.items()]
+    hosts = [lab.add(name, gpus=gpus, container=True, cached_agent=False) for name, gpus in cards.items()]
     for host in hosts:
         host.by_hand(f"python3 worker.py --worker-id {host.name} --children 3")
     for host in hosts:
