@@ -32,7 +32,10 @@ def mentioning(folder):
 
 
 def check_tour(done):
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stdout + done.stderr
+    # Only `tune` writes to stderr: its plan, and then its progress.
+    expected = ("POOL ", "encode ", "It stops and starts workers")
+    assert [line for line in done.stderr.splitlines() if line and not line.startswith(expected)] == []
     assert "simulated" in done.stdout and "20/20" in done.stdout and "DATABASE_URL=***" in done.stdout
     assert "8/8" in done.stdout.rpartition("jobs sweep")[2]
     assert "RTX 4090 (nc-048): 4 -> 5" in done.stdout and "RTX 3090 (nc-049): 3 -> 2" in done.stdout
@@ -49,6 +52,7 @@ def check_shell(demo, **options):
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home, origin):
     require_programs("git")
