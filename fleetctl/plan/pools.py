@@ -136,6 +136,16 @@ def _as_loaded(snapshot: Snapshot, names: frozenset[str]) -> Snapshot:
 
 
 def plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> Plan:
+    result = _plan(pools, host, snapshot, goal)
+    # A rollout has found room for each replacement in its predecessor's place, and on no other GPU.
+    places = {worker.name: worker.gpus for worker in snapshot.workers}
+    moved = any(move.action == "start" and move.gpus != places.get(move.replaces or "") for move in result.moves)
+    if moved and goal.rollout and goal.budgeted:
+        return _plan(pools, host, snapshot, replace(goal, budgeted=frozenset()))
+    return result
+
+
+def _plan(pools: Sequence[Pool], host: Host, snapshot: Snapshot, goal: Goal) -> Plan:
     pools = [pool.on(host) for pool in pools]
     room = Room(_as_loaded(snapshot, goal.budgeted), {pool.name: pool.vram_mib for pool in pools})
     taken = {worker.name for worker in snapshot.workers}

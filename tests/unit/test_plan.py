@@ -212,3 +212,10 @@ def test_no_snapshot_that_a_host_could_send_crashes_a_planner(snapshot, flag):
     gpus = {gpu.index for gpu in snapshot.gpus or ()}
     assert all(set(move.gpus) <= gpus for move in found if move.action == "start")
     assert all(set(place.gpus) <= gpus for place in find_placements(job, "p", host, snapshot, {}, 5).free)
+
+
+def test_a_replacement_that_moves_to_another_gpu_needs_room_beside_a_worker_that_is_loading_there():
+    workers = [make_worker("a", age_s=1), make_worker("b", "lost", gpu=1)]
+    goal = Goal(rollout=True, only="n1b".__eq__, budgeted=frozenset(["n1a", "n1b"]))
+    gpus = [make_gpu(0, total=9000), make_gpu(1, "NVIDIA L40S")]
+    assert brief(moves(workers, gpus, {"RTX 4090": 2, "L40S": 0}, goal, vram_mib=5000)) == ["hold 0"]
