@@ -255,7 +255,7 @@ class HostTrial:
         meter, began = Meter(workers), self._clock.monotonic()
         restarts = {worker.name: worker.restarts for worker in workers}
         while not stopping():
-            await asyncio.sleep(min(2.0, max(0.1, self._window_s / 30)))
+            await asyncio.sleep(min(2.0, max(0.2, self._window_s / 30)))
             snapshot = await self._observe()
             self._check_left_alone(snapshot)
             now, waited_s = self._ours(snapshot), self._clock.monotonic() - began
