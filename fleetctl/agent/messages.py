@@ -404,6 +404,11 @@ class Put(TypedDict):
 
 class Find(TypedDict):
     pattern: str
+    whole: bool
+
+
+class Seal(TypedDict):
+    pattern: str
 
 
 class FoundFile(TypedDict):

@@ -94,7 +94,7 @@ class Requests:
         from .transfer import list_files
 
         self.activity.begin_reading(copies=False)
-        found = list_files(self.link, request["pattern"])
+        found = list_files(self.link, request["pattern"], request["whole"])
         self._found = [(path, file["size"]) for path, file in found]
         return [file for _, file in found]
 
@@ -116,7 +116,7 @@ class Requests:
             digests.append(file_digest(self._found[index][0], lambda: self.link.pause(0)))
         return digests
 
-    def do_seal(self, request: messages.Find) -> str:
+    def do_seal(self, request: messages.Seal) -> str:
         from .transfer import seal
 
         return seal(self.link, request["pattern"])

@@ -8,7 +8,7 @@ import os
 import stat
 from _blake2 import blake2b  # hashlib would load OpenSSL into every keeper that is forked afterwards.
 
-from . import RequestError
+from . import RequestError, whole_glob
 from .environment import host_path
 from .records import remove, write_failure
 
@@ -90,10 +90,13 @@ def _outdate_bytecode(path: str, draft: str) -> None:
             os.utime(draft, (old + 1, old + 1))
 
 
-def list_files(link: Link, pattern: str) -> list[tuple[str, FoundFile]]:
-    """Each file that `pull` would fetch or pass over: its path here, and what the controller is told about it."""
+def list_files(link: Link, pattern: str, whole: bool) -> list[tuple[str, FoundFile]]:
+    """Each file that `pull` would fetch or pass over: its path here, and what the controller is told about it.
+
+    With `whole`, a glob is read as `whole_glob` reads it.
+    """
     found: list[tuple[str, FoundFile]] = []
-    for path, real_path, name in _find_files(link, host_path(pattern)):
+    for path, real_path, name in _find_files(link, host_path(pattern), whole):
         if len(found) == MAX_FILES:
             raise RequestError("files", f"{pattern} is more than {MAX_FILES:,} files", "pack them with tar first")
         try:
@@ -120,7 +123,7 @@ def list_files(link: Link, pattern: str) -> list[tuple[str, FoundFile]]:
 def seal(link: Link, pattern: str) -> str:
     """A hash of the files' names, inodes, sizes and times. No program can set the time of an inode's last change."""
     digest = blake2b(digest_size=16)
-    for path, file in sorted(list_files(link, pattern), key=lambda found: found[0]):
+    for path, file in sorted(list_files(link, pattern, whole=True), key=lambda found: found[0]):
         info = os.stat(path) if file["kind"] == "file" else None
         facts = info and (info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
         digest.update(repr((path, file["kind"], facts)).encode())
@@ -134,22 +137,22 @@ def _printable(name: str) -> str:
     return "".join(c if c.isprintable() else "".join(f"%{b:02X}" for b in os.fsencode(c)) for c in name)
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(link: Link, pattern: str, whole: bool) -> list[str]:
     try:
         os.stat(pattern)
         return [pattern]
     except PermissionError:
         raise  # A folder that cannot be read is not one that is missing.
     except OSError:
-        return sorted(glob.glob(pattern))
+        return whole_glob.matches(pattern, lambda: link.pause(0)) if whole else sorted(glob.glob(pattern))
 
 
-def _find_files(link: Link, pattern: str) -> Iterator[tuple[str, str, str]]:
+def _find_files(link: Link, pattern: str, whole: bool) -> Iterator[tuple[str, str, str]]:
     """Yield all but the folders at or under a path or glob. A link to a folder is followed only if it is a match.
 
     Each comes as its path, its real path, and its name relative to the matches' common parent.
     """
-    tops = _matches(pattern)
+    tops = _matches(link, pattern, whole)
     if not tops:
         raise RequestError("no_file", f"there is no {pattern}", "check the path: it is relative to the home")
     base = os.path.commonpath([os.path.dirname(top) for top in tops])

@@ -33,6 +33,22 @@ def folder_of(host: Host, collect: Collect) -> Path:
     return Path(collect.folder) / f"{host.name}-{host.rental.id}"
 
 
+def check_elsewhere(host: Host, start_mark: str) -> None:
+    """A copy on the rental's own disk would be erased with it. `start_mark` is the host's."""
+    if host.local or start_mark == _own_start_mark():
+        message = "fleetctl runs on the rental itself, so a copy of its outputs here would not be safe"
+        raise FleetError("collect", message, "release it from another machine, or set `collect: none`")
+
+
+def _own_start_mark() -> str | None:
+    """What an agent would give as `procs.start_mark` here. None if this is not Linux."""
+    try:
+        ticks = Path("/proc/1/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {ticks}"
+    except (OSError, IndexError):
+        return None
+
+
 async def seal_of(agent: AgentClient, collect: Collect) -> str:
     try:
         return await agent.seal(collect.remote)
@@ -42,7 +58,7 @@ async def seal_of(agent: AgentClient, collect: Collect) -> str:
 
 
 async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable[[str], None]) -> Collected:
-    seal, listed = await seal_of(agent, collect), await agent.find(collect.remote, MAX_FILES)
+    seal, listed = await seal_of(agent, collect), await agent.find(collect.remote, MAX_FILES, whole=True)
     if links := [file.path for file in listed if file.kind in ("folder_link", "broken_link")]:
         fix = "remove the link; if it leads to a folder of outputs, add that folder to `collect`"
         raise FleetError("collect", f"fetching its outputs would pass over the link {some(links, 3)}", fix)

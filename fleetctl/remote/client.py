@@ -262,9 +262,11 @@ class AgentClient:
         takes_s += len(chunks) / 50 + largest_bytes / _HASHED_BYTES_PER_S
         await self._channel.call("put", _NO_REPLY, takes_s, **messages.Put(folder=folder, chunks=chunks, more=more))
 
-    async def find(self, pattern: str, limit: int) -> list[replies.FoundFile]:
+    async def find(self, pattern: str, limit: int, whole: bool = False) -> list[replies.FoundFile]:
+        """With `whole`, a glob also matches dot files and follows `**`, and no unreadable folder is passed over."""
         kind: Any = Annotated[list[replies.FoundFile], Meta(max_length=limit)]
-        found: list[replies.FoundFile] = await self._channel.call("find", kind, 600, **messages.Find(pattern=pattern))
+        request = messages.Find(pattern=pattern, whole=whole)
+        found: list[replies.FoundFile] = await self._channel.call("find", kind, 600, **request)
         return found
 
     async def digests(self, indices: list[int], size: int) -> list[str]:
@@ -275,8 +277,8 @@ class AgentClient:
         return found
 
     async def seal(self, pattern: str) -> str:
-        """A hash that changes when any file that `find` would list is added, removed or written."""
-        return await self._channel.call("seal", str, 600, **messages.Find(pattern=pattern))
+        """A hash that changes when any file that a whole `find` would list is added, removed or written."""
+        return await self._channel.call("seal", str, 600, **messages.Seal(pattern=pattern))
 
     def get(self, indices: list[int]) -> AsyncGenerator[replies.FileChunk]:
         """The content of files from the last `find`."""
