@@ -34,6 +34,13 @@ def _step_events(session: Session, now: float) -> list[Event]:
     ]
 
 
+def _release_news(session: Session, steps: list[Event]) -> list[Event]:
+    """On a host that was read, a failed release is announced as a condition."""
+    unread = {visit.host.name for visit in session.visits if visit.snapshot is None}
+    news = [e for e in steps if e.kind == "release" or (e.kind == "release_failed" and e.host in unread)]
+    return [Event(e.at, e.kind, e.host, None, f"{e.host}: {e.message}") for e in news]
+
+
 def _announce(session: Session, journal: Journal, events: list[Event]) -> None:
     journal.add(events)
     journal.post(events if session.inventory.notify else [])
@@ -79,7 +86,7 @@ async def record_rebalance(session: Session) -> None:
     with _reporting_errors(session):
         with history.opened(session.inventory.path, history.PASS_WAIT_S) as journal:
             journal.add(steps := _step_events(session, now))
-            journal.post([event for event in steps if event.kind == "release" and session.inventory.notify])
+            journal.post(_release_news(session, steps) if session.inventory.notify else [])
             if not session.listing.problems:
                 conditions.forget_unlisted(journal, {host.name for host in session.listing.hosts})
             conditions.assign_to_pools(journal, session, by_host)

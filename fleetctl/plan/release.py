@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from fleetctl.agent.uses import LONGEST_GAP_S
 from fleetctl.inventory.pool import Pool
 from fleetctl.inventory.rentals import why_unsuitable
 from fleetctl.model import Host, Rental, Route, Snapshot, Usage
@@ -88,6 +89,17 @@ def policy_verdict(host: Host, look: Look | None, doubt: str | None) -> Verdict:
     return Verdict("release", f"idle for {duration(idle_s)}")
 
 
+def why_bill_goes_on(host: Host, look: Look, has_finished: bool) -> str | None:
+    """What a person must hear about a host that waits, because it may wait for ever."""
+    if host.kept or look.snapshot.release_hold:
+        return None
+    if look.uses:
+        return f"its workers have all finished, but {why_in_use(look)}" if has_finished else None
+    if (look.usage.gap_s or 0) > LONGEST_GAP_S:
+        return f"it is unused, but `rebalance` must run at least every {duration(LONGEST_GAP_S)} to count it as idle"
+    return None
+
+
 def why_not_same(rental: Rental, listed: Sequence[Route], used: Sequence[Route], own_id: str | None) -> str | None:
     """Why the machine that was checked may not be the instance that would be released.
 
@@ -106,5 +118,4 @@ def shows_released(action: str, state: str | None, accepted: bool, misses: int) 
     """
     if state is None:
         return misses >= (1 if accepted and action == "destroy" else MISSES_IN_DOUBT)
-    # A container that has exited by itself is still billed, so only an accepted stop makes that state count.
-    return state == "gone" or (action != "destroy" and (state == "stopped" or (state == "exited" and accepted)))
+    return state == "gone" or (action != "destroy" and state == "stopped")

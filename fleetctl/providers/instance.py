@@ -25,7 +25,10 @@ class Instance(Struct, frozen=True, kw_only=True):
     usd_per_hour: float | None
     billed_disk: BilledDisk | None = None
     state: Literal["billed", "exited", "stopped", "gone"] = "billed"
-    """An instance has `exited` if its container has ended though nobody has stopped it."""
+    """An instance has `exited` if its container has ended though nobody has stopped it.
+
+    It may be billed, or start again by itself, as one does that was outbid or waits for its GPUs.
+    """
 
 
 class Call(NamedTuple):

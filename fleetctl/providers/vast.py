@@ -79,5 +79,5 @@ def to_instance(row: Json) -> Instance:
         gpu_count=as_number(row.get("num_gpus")),
         usd_per_hour=as_number(row.get("dph_total")),
         billed_disk=BilledDisk(as_number(row.get("storage_total_cost"))) if ended else None,
-        state="billed" if not ended else "exited" if meant_to_run and status == "exited" else "stopped",
+        state="billed" if not ended else "exited" if meant_to_run else "stopped",
     )

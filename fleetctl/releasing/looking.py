@@ -3,6 +3,8 @@
 import contextlib
 import functools
 
+from msgspec.structs import replace
+
 from fleetctl.errors import FleetError
 from fleetctl.inventory.job import Job
 from fleetctl.jobs.board import UNDER_WAY, Board
@@ -13,15 +15,21 @@ from fleetctl.plan.release import Look, needs_of_pools
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.host import HostPools
 from fleetctl.remote.client import AgentClient, HostLock
+from fleetctl.session.backlogs import read_backlog
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.store.jobs import JobStore
+
+_BACKLOG_FRESH_S = 30.0
 
 
 class Looker:
     def __init__(self, session: Session, catalog: Catalog) -> None:
         self._session = session
         self._catalog = catalog
+        self._backlogs: dict[str, float | None] = {}
+        """Those that have been read again since the pass began."""
+        self._backlog_read_at: dict[str, float] = {}
 
     async def look(self, visit: Visit, agent: AgentClient, lock: HostLock, count: bool) -> Look:
         """With `count`, the look adds to the time for which the host has been idle."""
@@ -29,8 +37,21 @@ class Looker:
         pools = HostPools(session, self._catalog, visit)
         await pools.choose_revisions(agent)
         goal = pools.refine(session.goal(visit.host, rebalance=True))
+        goal = replace(goal, backlogs={**goal.backlogs, **self._backlogs})
         needs = (*needs_of_pools(pools.pools(), visit.host, snapshot, goal), *self._needs_of_jobs(visit.host, snapshot))
         return Look(snapshot, await lock.usage(count, busy=bool(needs)), needs)
+
+    async def refresh_backlogs(self, host: Host) -> None:
+        """Work may have arrived while outputs were being fetched."""
+        session = self._session
+        for pool in session.inventory.pools_on(host):
+            age_s = abs(session.clock.time() - self._backlog_read_at.get(pool.name, session.began_at))
+            if pool.backlog and age_s >= _BACKLOG_FRESH_S:
+                try:
+                    self._backlogs[pool.name] = await read_backlog(pool.backlog, session.inventory.path.parent)
+                except FleetError:
+                    self._backlogs[pool.name] = None
+                self._backlog_read_at[pool.name] = session.clock.time()
 
     def forget_jobs(self) -> None:
         """Have the next look read the job store again."""

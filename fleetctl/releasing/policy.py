@@ -15,6 +15,7 @@ from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.store.releases import Pending
+from fleetctl.telemetry.idle import host_is_idle
 from fleetctl.text import duration, some
 
 _LONGEST_GAP_S = 600
@@ -61,9 +62,10 @@ class IdlePolicies:
             await self._releaser.release(visit, Order(host.idle.action, verdict.reason, by_policy=True))
         elif not look.uses:
             add_step(visit, verdict.reason, None if self._session.dry_run else True, "hold")
-        if verdict.action == "notify":
+        goes_on = release.why_bill_goes_on(host, look, host_is_idle(look.snapshot))
+        if notice := {"notify": verdict.reason, "wait": goes_on}.get(verdict.action):
             cost = f"; it costs ${host.usd_per_hour:.2f} an hour" if host.usd_per_hour else ""
-            visit.idle_notice = f"{host.name}: {verdict.reason}{cost}"
+            visit.idle_notice = f"{host.name}: {notice}{cost}"
 
     async def _settle_earlier_calls(self) -> None:
         try:

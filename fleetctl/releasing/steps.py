@@ -4,6 +4,7 @@ They are: take the hold, check the host, fetch its outputs, check the listing an
 and confirm. Any doubt ends them with an error, and the rental stays.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -58,6 +59,17 @@ class Releaser:
         self.looker = Looker(session, catalog)
         self.listings = Listings(session)
         self.caller = Caller(session, self.listings)
+        self._inventory_at_first = self._read_inventory()
+
+    def _read_inventory(self) -> bytes | None:
+        path = self.session.inventory.path
+        try:
+            return path.read_bytes() if path.is_file() else None
+        except OSError:
+            return None
+
+    def inventory_was_edited(self) -> bool:
+        return self._read_inventory() != self._inventory_at_first
 
     async def release(self, visit: Visit, order: Order) -> None:
         await _Release(self, visit, order).run()
@@ -137,24 +149,34 @@ class _Release:
             self._check_unused(first)
             if self._order.by_policy and release.policy_verdict(self._host, first, None).action != "release":
                 raise Stays("in_use", "it has been used since the last look")
+            if self._paths:
+                collect.check_elsewhere(self._host, first.usage.started)
             if not session.dry_run:
                 await lock.set_release_hold(self._token, lasts_s)
         if session.dry_run:
             await self._preview(agent, first)
             return
-        async with hold.renewed(session, self._host, self._token, lasts_s):
-            # Nothing is stopped or fetched for a machine that turns out to be another one.
-            if self._order.force or self._paths:
-                await self._check_listing(agent, first)
-            if self._order.force:
-                await self._stop_workers(agent)
-            collected = [await self._collect(agent, index) for index in range(len(self._paths))]
-            is_fresh, account = self._deadline(_LISTING_FRESH_S), await self._check_listing(agent, first)
-        async with self._shared.caller.turn(account, self._order.action):
-            if not is_fresh():
-                account = await self._check_listing(agent, first)
+        async with contextlib.AsyncExitStack() as turn:
+            # The wait for a turn can be long. The renewals end before the last check, which lengthens the hold.
+            async with hold.renewed(session, self._host, self._token, lasts_s):
+                # Nothing is stopped or fetched for a machine that turns out to be another one.
+                if self._order.force or self._paths:
+                    await self._check_listing(agent, first)
+                if self._order.force:
+                    await self._stop_workers(agent)
+                collected = [await self._collect(agent, index) for index in range(len(self._paths))]
+                is_fresh, account = self._deadline(_LISTING_FRESH_S), await self._check_listing(agent, first)
+                await turn.enter_async_context(self._shared.caller.turn(account, self._order.action))
+                if not self._order.force:
+                    await self._shared.looker.refresh_backlogs(self._host)
+                if not is_fresh():
+                    account = await self._check_listing(agent, first)
+            in_time = await self._last_check(agent, first)
+            # This comes last, or a program could write its final file and end between the two checks.
             await collect.check_unchanged(agent, collected)
-            await self._call(account, await self._last_check(agent, first))
+            if self._order.by_policy and self._shared.inventory_was_edited():
+                raise Stays("in_use", "the inventory has been edited since this pass began")
+            await self._call(account, in_time)
 
     def _deadline(self, seconds: float) -> Callable[[], bool]:
         """Both clocks are asked, because the monotonic one stands still while a laptop sleeps."""

@@ -10,6 +10,7 @@ from fleetctl.inventory.pool import Pool
 from fleetctl.model import Collect, Host, IdlePolicy, Rental, Route, Snapshot, Usage
 from fleetctl.plan import release
 from fleetctl.plan.pools import Goal
+from fleetctl.providers import vast
 from fleetctl.sources.policies import agreed, with_policy
 from tests.unit.test_plan import make_gpu, make_worker
 
@@ -106,7 +107,7 @@ def test_the_machine_that_was_checked_must_be_the_instance(listed, own_id, same)
         ("stop", "stopped", False, 0, True),
         ("stop", "billed", True, 0, False),
         ("stop", "exited", False, 0, False),
-        ("stop", "exited", True, 0, True),
+        ("stop", "exited", True, 0, False),
         ("stop", None, True, 2, False),
         ("stop", None, True, 3, True),
         ("destroy", "stopped", True, 0, False),
@@ -119,6 +120,28 @@ def test_the_machine_that_was_checked_must_be_the_instance(listed, own_id, same)
 )
 def test_only_a_listing_shows_a_release(action, state, accepted, misses, released):
     assert release.shows_released(action, state, accepted, misses) == released
+
+
+@pytest.mark.parametrize("actual", ["stopped", "exited"])
+@pytest.mark.parametrize(("intended", "released"), [("stopped", True), ("running", False)])
+def test_an_instance_that_vast_means_to_run_again_is_not_released(actual, intended, released):
+    state = vast.to_instance({"id": 7, "actual_status": actual, "intended_status": intended}).state
+    assert release.shows_released("stop", state, True, 0) == released
+
+
+@pytest.mark.parametrize(
+    ("state", "usage", "kept", "told"),
+    [
+        ("finished", {"uses": ("someone is logged in",)}, False, True),
+        ("finished", {"uses": ("someone is logged in",)}, True, False),
+        ("running", {"uses": ("the worker a is running",), "gap_s": 900}, False, False),
+        ("finished", {"gap_s": 900}, False, True),
+        ("finished", {}, False, False),
+    ],
+)
+def test_a_wait_that_may_never_end_is_told(state, usage, kept, told):
+    look = release.Look(Snapshot(gpus=(), workers=(make_worker("a", state),)), replace(IDLE, **usage))
+    assert bool(release.why_bill_goes_on(Host(name="n1", idle=STOP, kept=kept), look, state == "finished")) == told
 
 
 def test_keep_protects_the_lowest_running_ids_and_policies_that_differ_only_notify():
