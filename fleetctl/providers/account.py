@@ -18,12 +18,16 @@ class Account:
         self.base_url = base_url
         self.fingerprint = hashlib.sha256(f"{base_url} {key}".encode(errors="replace")).hexdigest()[:8]
         """It tells a later listing by the same key from one by another."""
+        self._key = key
         self._provider = provider
         self._open = functools.partial(open_client, base_url, key, key_fix, addresses)
 
     async def instances(self) -> list[Instance]:
         async with self._open() as opened:
             return await self._provider.fetch(opened)
+
+    def redact(self, text: str) -> str:
+        return client.redact(text, self._key)
 
     def pause_s(self, action: str) -> float:
         """The least time between two calls."""

@@ -47,7 +47,9 @@ class Caller:
     async def call(self, account: Account, host: Host, pending: Pending, in_time: Callable[[], bool]) -> Answer:
         if pending.action == "command":
             answer = (
-                await self._run_command(host) if in_time() else Answer("refused", "the host was checked too long ago")
+                await self._run_command(account, host)
+                if in_time()
+                else Answer("refused", "the host was checked too long ago")
             )
         else:
             answer = await account.release(pending.rental.id, pending.action, in_time)
@@ -56,7 +58,7 @@ class Caller:
                 self.pending.put(replace(pending, accepted=True))
         return answer
 
-    async def _run_command(self, host: Host) -> Answer:
+    async def _run_command(self, account: Account, host: Host) -> Answer:
         """A command that fails may have got half way, so its outcome is unclear."""
         assert host.idle and host.idle.command and host.rental
         facts = {"host": host.name, "provider": host.rental.provider, "id": host.rental.id}
@@ -66,7 +68,7 @@ class Caller:
         except FleetError as error:
             return Answer("unclear", f"the policy's command failed: {error.message}")
         if outcome.status:
-            said = excerpt(client.redact(outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
+            said = excerpt(account.redact(outcome.stderr.decode(errors="replace").strip().rpartition("\n")[2]))
             return Answer(
                 "unclear", f"the policy's command exited with status {outcome.status}" + (said and f": {said}")
             )
