@@ -118,7 +118,7 @@ class Watcher:
 
     def _stop(self) -> None:
         # A hold that is there already is for an earlier request, which may yet take effect.
-        keeps_hold = release_hold.holder() is not None
+        keeps_hold = held_before = release_hold.holder() is not None
         try:
             release_hold.set_hold(self._token, _HOLD_AFTER_A_REQUEST_S if keeps_hold else _HOLD_S)
             why = self._look()
@@ -130,7 +130,7 @@ class Watcher:
             self._log("the host is idle: asking Vast to stop it")
             keeps_hold = True
             outcome, words = vast_stop.request_stop(self._link, self._settings["instance"], self._settings["url"])
-            keeps_hold = outcome != vast_stop.REFUSED
+            keeps_hold = held_before or outcome != vast_stop.REFUSED
         finally:
             if not keeps_hold:
                 release_hold.set_hold(self._token, 0)

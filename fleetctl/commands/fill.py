@@ -45,7 +45,7 @@ async def _fill(controller: Controller, selection: Selection, dry_run: bool, reb
     async def confirm_host(visit: Visit) -> None:
         await confirm(hosts[visit], session.goal(visit.host, rebalancing), functools.partial(fill_host, visit))
 
-    if not controller.inventory.pools and not (rebalancing and controller.inventory.has_idle_policy):
+    if not controller.inventory.pools and not (rebalancing and controller.inventory.has_rentals):
         raise UsageError("inventory", "the inventory has no pools", "add one under `pools:`")
     async with open_session(controller, selection, dry_run) as session:
         _ = session.pool_files  # Hashing blocks, so it is done before any login can time out over it.

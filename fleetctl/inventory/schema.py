@@ -252,8 +252,11 @@ class Inventory(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(names))
 
     @property
-    def has_idle_policy(self) -> bool:
-        return any(host.idle for host in self.hosts) or any(source.idle for source in self.sources)
+    def has_rentals(self) -> bool:
+        """Whether `rebalance` has anything to look after besides pools: idle policies, and their watchers."""
+        return any(host.idle or host.rental for host in self.hosts) or any(
+            source.idle or source.type in TERMS for source in self.sources
+        )
 
     def pools_on(self, host: Host) -> list[Pool]:
         """The pools that run on a host, each with its overrides applied."""

@@ -31,7 +31,8 @@ class IdlePolicies:
         """This follows the host's own part of the pass, so that it sees what that has started."""
         if not self._session.selection.whole(visit.host):
             return
-        await self_stop.maintain(self._session, visit, agent)
+        if not self._doubt():
+            await self_stop.maintain(self._session, visit, agent)
         if visit.host.idle:
             count = not self._session.dry_run
             async with agent.lock(count) as lock:

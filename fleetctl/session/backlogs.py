@@ -24,11 +24,13 @@ _WRAPPINGS = (
     r'"(.+)"',  # a string in JSON
     r".+\n-+\n(.+)\n\(1 row\)",  # psql without -t
 )
+_STAGES = "fleetctl-stages: "
 _PRINT_ONE = "make it print only the number of units that are left"
 
 
-def _runs(program: str, command: str) -> bool:
-    return re.search(rf"(?<![\w.-]){program}(?![\w./-])", command) is not None
+def _runs(program: str, command: str) -> int:
+    """How many times the command names a program."""
+    return len(re.findall(rf"(?<![\w.-]){program}(?![\w./-])", command))
 
 
 def _count_of_wc(lines: list[str]) -> str | None:
@@ -66,14 +68,30 @@ def units_in(output: str, command: str) -> float:
 
 async def read_backlog(backlog: Backlog, folder: Path) -> float:
     """Any failing line or stage makes the backlog unknown, because `broken | wc -l` prints 0."""
-    interpreter = ("bash", "-eo", "pipefail") if shutil.which("bash") else ("sh", "-e")
-    ran = await shell.run(*interpreter, "-c", backlog.command, timeout_s=backlog.timeout_s, cwd=folder)
-    complaint = ran.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    # grep reports that nothing matched with status 1, and `head` ends the stage before it with SIGPIPE.
-    no_match = ran.status == 1 and not complaint and ran.stdout.strip() == b"0" and _runs("[ef]?grep", backlog.command)
-    if ran.status not in (0, 128 + signal.SIGPIPE) and not no_match:
-        detail = f": {excerpt(redact(complaint))}" if complaint else ""
-        raise FleetError("backlog", f"it exited with status {ran.status}{detail}", "run the command by hand")
+    argv: tuple[str, ...] = ("sh", "-ec", backlog.command)
+    if shutil.which("bash"):
+        argv = (
+            "bash",
+            "-eo",
+            "pipefail",
+            "-c",
+            f"""trap 'echo "{_STAGES}${{PIPESTATUS[*]}}" >&2' EXIT; {backlog.command}""",
+        )
+    ran = await shell.run(*argv, timeout_s=backlog.timeout_s, cwd=folder)
+    errors, _, stages = ran.stderr.decode(errors="replace").partition(_STAGES)
+    complaint = errors.strip().rpartition("\n")[2]
+    detail = f": {excerpt(redact(complaint))}" if complaint else ""
+    # `head` ends the stage before it with SIGPIPE. Each grep may report with status 1 that nothing matched.
+    harmless = (0, 128 + signal.SIGPIPE)
+    failed = [status for status in map(int, re.findall(r"\d+", stages)) if status not in harmless]
+    no_match = set(failed) == {1} and len(failed) <= _runs("[ef]?grep", backlog.command) and ran.stdout.strip() == b"0"
+    if ran.status and (failed or ran.status not in harmless) and (complaint or not no_match):
+        status = next(iter(failed), ran.status)
+        raise FleetError("backlog", f"it exited with status {status}{detail}", "run the command by hand")
     if len(ran.stdout) > _LONGEST_OUTPUT:
         raise FleetError("backlog", f"it printed {len(ran.stdout):,} bytes, and not one number", _PRINT_ONE)
-    return units_in(ran.stdout.decode(errors="replace"), backlog.command)
+    units = units_in(ran.stdout.decode(errors="replace"), backlog.command)
+    if complaint and not units:
+        fix = "correct it, or add 2>/dev/null if the message is harmless"
+        raise FleetError("backlog", f"it printed 0, and also an error{detail}", fix)
+    return units
