@@ -193,6 +193,8 @@ class Observer:
             self.check("looking changes nothing", not process.order.only_looks, data)
 
     def replaced(self, process, path, old, new):
+        if old and "/workers/" in path and process.role == "agent" and process.order.command == "top_up":
+            self._rollouts.rewritten_by_top_up(process.machine, json.loads(old.data), json.loads(new.data))
         if old and "/workers/" in path and process.role == "agent" and process.order.command == "rebalance":
             before, after = json.loads(old.data), json.loads(new.data)
             targets_moved = self.seen["edit"] or self.seen["sicken_or_heal"] or self.seen["adopted started"]

@@ -22,6 +22,8 @@ class RolloutChecks:
         """Each a pool and a version."""
         self._stopped = {}
         """By host and worker: the `stop` that ended it."""
+        self._revived = {}
+        """By host and worker: when a `top-up` last took it out of the state `stopped`."""
         self._meanings = {}
         """By pool and revision: its version."""
 
@@ -38,6 +40,11 @@ class RolloutChecks:
             self._found[order] = self._healthy()
             self._rejected.clear()
 
+    def rewritten_by_top_up(self, machine, before, after):
+        """That ends a stop, even if the new worker is replaced while it waits for its turn to start."""
+        if (before["state"], after["state"]) == ("stopped", "starting"):
+            self._revived[machine.name, after["name"]] = self._world.loop.now
+
     def started(self, process):
         run, launch = process.run, process.order
         order, again = launch.order, any(other.order is launch for other in self._started[launch.order])
@@ -49,7 +56,8 @@ class RolloutChecks:
         if self._had_peace(order):
             self._check("the setup comes first", run.set_up, how)
         stop = self._stopped.pop((process.machine.name, run.name), None)
-        if stop and order.command in ROLLOUTS and run.name not in order.arguments:
+        stands = stop and self._revived.get((process.machine.name, run.name), -1) < stop.began
+        if stands and order.command in ROLLOUTS and run.name not in order.arguments:
             self._check("a person's stop stands", launch.asked < stop.ended, how)
 
     def reported(self, order, result):
