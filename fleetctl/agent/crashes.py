@@ -32,6 +32,6 @@ def note(record: Json, cause: str) -> None:
     """Count a crash of the run that has just ended, with the last line that it printed."""
     crashes = record["crashes"]
     cause = cause if cause in crashes or len(crashes) < _MOST_CAUSES else "other"
-    lines = run_output_tail(record["log"], record["run_log"][1]) if "run_log" in record else []
+    lines = run_output_tail(record["log"], record["run_log"][1], with_notes=False) if "run_log" in record else []
     count = crashes.get(cause, {}).get("count", 0) + 1
     crashes[cause] = {"count": count, "at": time.time(), "line": lines[-1][:_MAX_LINE] if lines else None}

@@ -53,7 +53,7 @@ def last_lines(path: str, end: int, wanted: int, pattern: Pattern | None, secret
     return []
 
 
-def run_output_tail(path: str, start: int) -> list[str]:
+def run_output_tail(path: str, start: int, with_notes: bool = True) -> list[str]:
     """Return the last lines that the run starting at offset `start` printed, to show in a report of its failure."""
     end = size_of(path)
     start = max(start if start <= end else 0, end - _BLOCK_BYTES)
@@ -63,8 +63,8 @@ def run_output_tail(path: str, start: int) -> list[str]:
         if note is None:
             lines += [line[:400]] if line.strip() else []
         elif note.startswith("exited"):
-            lines += note.split("; ", 1)[1:]
+            lines += note.split("; ", 1)[1:] if with_notes else []
             break
-        elif not note.startswith("started"):
+        elif with_notes and not note.startswith("started"):
             lines.append(note)
     return lines[-8:]

@@ -88,8 +88,8 @@ def main() -> None:
         _print_json_failure(invocation, "usage", error.format_message())
     except (KeyboardInterrupt, click.Abort):
         exit_status = 130
-        if invocation.starts_processes:
-            click.echo("\nInterrupted. What was started keeps running, and it is safe to run this again.", err=True)
+        if invocation.if_interrupted:
+            click.echo(f"\nInterrupted. {invocation.if_interrupted}", err=True)
         _print_json_failure(invocation, "interrupted", "interrupted; what was started keeps running")
     except BrokenPipeError:
         from fleetctl.cli.output import discard_output

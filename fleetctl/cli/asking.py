@@ -15,12 +15,13 @@ from fleetctl.errors import UsageError
 def approved(what: str, describe: Callable[[int | None], list[Line]], yes: bool, dry_run: bool, quiet: bool) -> bool:
     """Show what is about to happen, and ask. `what` says why that is needed, for when there is no terminal."""
     asks = not (yes or dry_run)
-    if asks or not (quiet or current().as_json):
-        screen = Screen(stderr=not dry_run)
-        screen.show([*describe(screen.width), []])
-    if asks and not (sys.stdin and sys.stdin.isatty()):
-        raise UsageError("usage", f"{what}, and there is no terminal to ask on", "add --yes")
-    return not asks or _ask()
+    with current().without_bar():
+        if asks or not (quiet or current().as_json):
+            screen = Screen(stderr=not dry_run)
+            screen.show([*describe(screen.width), []])
+        if asks and not (sys.stdin and sys.stdin.isatty()):
+            raise UsageError("usage", f"{what}, and there is no terminal to ask on", "add --yes")
+        return not asks or _ask()
 
 
 def _ask() -> bool:

@@ -37,6 +37,7 @@ def with_controller(work: Callable[["Controller"], Awaitable[T]], label: str | N
     from fleetctl.session.controller import Controller  # Slow to import, and `secret` and `events` need none.
 
     bar = ProgressBar(label)
+    current().without_bar = bar.hidden
 
     async def main() -> T:
         async with Controller(load_inventory(), bar.update) as controller:

@@ -1,5 +1,7 @@
 """The state of one run of the command line, kept as the `obj` of click's context."""
 
+import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
@@ -22,8 +24,10 @@ class Invocation:
         """The time over which rates are measured, if the command takes --window."""
         self.streaming = False
         """The command prints a JSON document on each line, so no indented error document may follow."""
-        self.starts_processes = False
-        """The command may start workers or tasks, which keep running if it is interrupted."""
+        self.if_interrupted: str | None = None
+        """What to tell a person who presses Ctrl-C."""
+        self.without_bar: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        """Hides the progress bar, so that a question can be asked."""
 
 
 def current() -> Invocation:

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -34,14 +35,18 @@ class ProgressBar:
     def shown(self) -> contextlib.AbstractContextManager[object]:
         return self._progress or contextlib.nullcontext()
 
-    def ask_passphrase(self, path: str) -> str | None:
-        """Prompt for the passphrase of an SSH key, hiding the bar meanwhile."""
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
         if self._progress:
             self._progress.stop()
         try:
-            return getpass.getpass(f"Passphrase for {path}: ")
-        except EOFError:
-            return None
+            yield
         finally:
             if self._progress:
                 self._progress.start()
+
+    def ask_passphrase(self, path: str) -> str | None:
+        """Prompt for the passphrase of an SSH key, hiding the bar meanwhile."""
+        with self.hidden(), contextlib.suppress(EOFError):
+            return getpass.getpass(f"Passphrase for {path}: ")
+        return None

@@ -43,7 +43,9 @@ async def release(
         if session.listing.problems:
             session.notes.append("Nothing is released while a listing has failed.")
             return report_of(session)
-        fanout.check_selectors(session)
+        if mismatch := selection.mismatch():
+            # A similar name is not suggested, since it would be that of another rental.
+            raise UsageError(mismatch.code, mismatch.message, "`fleetctl hosts` lists them; a destroyed one is gone")
         if not confirm(_proposal(session, order.action)) and not dry_run:
             raise FleetError("declined", "nothing was released")
         await session.read_backlogs()

@@ -75,7 +75,8 @@ def _enter_money(ledger: Ledger, key: str, machine: Machine, visit: Visit, now: 
         machine.at, machine.shares = max(last, now), []
         return
     price = host.billed_disk.usd_per_hour if host.billed_disk else host.usd_per_hour
-    shares = shares_of(host, visit.snapshot, machine.shares)
+    # A disk with no listed price is left out, so that a few cents do not make the whole bill unknown.
+    shares = [] if host.billed_disk and price is None else shares_of(host, visit.snapshot, machine.shares)
     middle = last if (price, shares) == (machine.usd_per_hour, machine.shares) else (last + now) / 2
     _bill(ledger, key, machine, last, middle)
     machine.usd_per_hour, machine.shares = price, shares

@@ -15,6 +15,7 @@ from fleetctl.model import Collect, Host
 from fleetctl.remote import copy
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.pull_folder import PullFolder
+from fleetctl.remote.replies import FoundFile
 from fleetctl.text import encodable, some
 from fleetctl.transport.channel import Refused
 
@@ -49,7 +50,7 @@ def _own_start_mark() -> str | None:
         return None
 
 
-async def seal_of(agent: AgentClient, collect: Collect) -> str:
+async def _seal_of(agent: AgentClient, collect: Collect) -> str:
     try:
         return await agent.seal(collect.remote)
     except Refused as error:
@@ -57,11 +58,19 @@ async def seal_of(agent: AgentClient, collect: Collect) -> str:
         raise FleetError("collect", f"its outputs cannot be fetched: {error.message}", fix) from None
 
 
-async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable[[str], None]) -> Collected:
-    seal, listed = await seal_of(agent, collect), await agent.find(collect.remote, MAX_FILES, whole=True)
+def _check_links(listed: list[FoundFile]) -> None:
     if links := [file.path for file in listed if file.kind in ("folder_link", "broken_link")]:
         fix = "remove the link; if it leads to a folder of outputs, add that folder to `collect`"
         raise FleetError("collect", f"fetching its outputs would pass over the link {some(links, 3)}", fix)
+
+
+async def check_fetchable(agent: AgentClient, collect: Collect) -> None:
+    await _seal_of(agent, collect)
+    _check_links(await agent.find(collect.remote, MAX_FILES, whole=True))
+
+
+async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable[[str], None]) -> Collected:
+    seal, listed = await _seal_of(agent, collect), await agent.find(collect.remote, MAX_FILES, whole=True)
     files = {index: file for index, file in enumerate(listed) if file.kind == "file"}
     folder = PullFolder(folder_of(host, collect), host.instance)
     digests = await agent.digests(list(files), sum(file.size for file in files.values()))
@@ -85,6 +94,7 @@ async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable
         raise FleetError(
             "collect", f"the copy of {which} differs from the host's", "try again once nothing writes there"
         )
+    _check_links(listed)  # The other files are worth having even so.
     return Collected(collect.remote, seal, folder.path, len(files))
 
 

@@ -61,7 +61,7 @@ class IdlePolicies:
         verdict = release.policy_verdict(host, look, self._doubt())
         if verdict.action == "release":
             await self._releaser.release(visit, Order(host.idle.action, verdict.reason, by_policy=True))
-        elif not look.uses:
+        elif not look.uses or not any(one.present for one in (*look.snapshot.workers, *look.snapshot.tasks)):
             add_step(visit, verdict.reason, None if self._session.dry_run else True, "hold")
         goes_on = release.why_bill_goes_on(host, look, host_is_idle(look.snapshot))
         if notice := {"notify": verdict.reason, "wait": goes_on}.get(verdict.action):

@@ -100,6 +100,7 @@ class _Release:
         self._earlier: Pending | None = None
         """An earlier call that is not settled. It may yet take effect, so its hold is never shortened."""
         self._reached = False
+        self._refused = False
         self._called: tuple[Account, Pending, Answer] | None = None
         self._may_have_called = False
 
@@ -120,15 +121,18 @@ class _Release:
                 await hold.change(self._session, self._host, self._token, 0)
         if self._called:
             await self._confirm(*self._called)
-        elif not any(step.action == "release" for step in visit.steps) and visit.state != "up":
+        elif visit.state in ("unreachable", "error", "busy") and not self._refused and not self._session.dry_run:
             add_step(visit, visit.reason or "it cannot be read", False)
 
     def _stays(self, error: FleetError) -> None:
-        if self._order.by_policy and error.code in ("in_use", "releasing"):
-            add_step(self._visit, f"not released: {error.message}", True, "hold")
-            return
-        add_step(self._visit, error.message, False)
-        self._visit.add_problem(Problem(error.code, f"the rental stays: {error.message}", fix=error.fix))
+        """A policy tries again in every pass, so its refusals are holds, and not events. Its problems are told once."""
+        self._refused, is_normal = True, self._order.by_policy and error.code in ("in_use", "releasing")
+        if self._order.by_policy:
+            add_step(self._visit, f"not released: {error.message}", is_normal, "hold")
+        else:
+            add_step(self._visit, error.message, False)
+        if not is_normal:
+            self._visit.add_problem(Problem(error.code, f"the rental stays: {error.message}", fix=error.fix))
 
     async def _on_host(self, visit: Visit, agent: AgentClient) -> None:
         try:
@@ -242,7 +246,7 @@ class _Release:
         await self._check_listing(agent, look)
         report_moves(self._session, self._visit, self._stops() if self._order.force else [])
         for path in self._paths:
-            await collect.seal_of(agent, path)
+            await collect.check_fetchable(agent, path)
             add_step(self._visit, f"{path.remote} into {collect.folder_of(self._host, path)}", None, "collect")
         add_step(self._visit, f"{self._order.action}: {self._order.reason}", None)
 
@@ -259,7 +263,11 @@ class _Release:
             return
         why = f"it cannot be read ({visit.reason})"
         if self._paths:
-            raise Stays("collect", f"its outputs cannot be fetched, since {why}", "start it, or take `collect` out")
+            raise Stays(
+                "collect",
+                f"its outputs cannot be fetched, since {why}",
+                "start it, or take `collect` out if you have them already",
+            )
         if not order.force:
             raise Stays("unreadable", why, "add --force if you are sure that nothing on it is needed")
         # No machine has vouched for a written id, so the listing must, unless the instance has no address at all.

@@ -48,7 +48,9 @@ def summary(period: Period) -> list[str]:
         sentences = [f"The last {length} cost about {dollars(period.priced_usd)} at listed prices{idle}.{more}"]
     if period.observed_s:
         percent = math.floor(100 * period.observed_s / (period.until - period.since) + 1e-3)
-        sentences.append(f"Passes observed {percent} % of that time, on {count(len(period.hosts), 'host')}.")
+        sentences.append(
+            f"Passes observed {percent or 'under 1'} % of that time, on {count(len(period.hosts), 'host')}."
+        )
     for pool in period.pools:
         work = "work not counted" if pool.units is None else f"{units(pool.units)} units"
         value = "" if pool.per_usd is None else f", {units(pool.per_usd)} for a dollar"

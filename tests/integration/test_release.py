@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import subprocess
 import time
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from fleetctl import Fleet, files
 from fleetctl.inventory.schema import ProviderSource
 from fleetctl.providers.registry import Accounts
-from tests.driver import codes, pool, steps
+from tests.driver import FLEETCTL, codes, pool, steps
 from tests.lab import until
 from tests.lab.provider import KEY, instance_key, vast_row
 
@@ -110,6 +112,22 @@ def test_with_self_stop_a_host_ends_its_own_bill_and_a_kept_one_gets_no_watcher(
     assert request.headers["Authorization"] == f"Bearer {instance_key(9000048)}"
 
 
+def test_in_a_terminal_the_question_stays_readable_and_no_releases_nothing(rented, ctl, provider):
+    rented.add()
+    rented.write()
+    ours, theirs = os.openpty()
+    with open(ours, "r+b", buffering=0) as terminal:
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        asking = subprocess.Popen([FLEETCTL, "release", "nc-048"], env={**os.environ, "TERM": "xterm"}, **streams)
+        os.close(theirs)
+        shown = b""
+        while not shown.endswith(b"[y/N]: "):
+            shown += terminal.read(4096)
+        assert b"Listing hosts" not in shown.partition(b"STILL BILLED")[2]
+        terminal.write(b"n\n")
+        assert asking.wait(60) == 1 and not provider.changes
+
+
 def test_release_asks_first_refuses_a_host_in_use_and_with_force_stops_its_workers(rented, ctl, provider):
     host = rented.add()
     saving = "trap 'mkdir -p out; echo saved >out/checkpoint; exit' TERM; while sleep 0.1; do :; done"
@@ -147,6 +165,9 @@ async def test_even_with_force_a_rental_stays_until_its_outputs_are_safe(rented,
     assert "there is no /srv/app/out" in await refusal()
     host.run("cd /srv/app; mkdir out real; echo new >out/a; touch -d 2020-01-01 out/a; ln -s ../real out/link")
     assert "pass over the link /srv/app/out/link" in await refusal()
+    assert errors(await call("release", "nc-048", dry_run=True)) == ["collect"]
+    assert (ctl.folder / "results/nc-048-9000048/out/a").exists()
+    shutil.rmtree(ctl.folder / "results")
     host.run("rm /srv/app/out/link")
     (ctl.folder / "results").write_text("not a folder")
     assert "cannot write" in await refusal()
@@ -166,7 +187,8 @@ async def test_even_with_force_a_rental_stays_until_its_outputs_are_safe(rented,
 
     provider.requests.clear()
     assert "its outputs cannot be fetched" in await refusal()
-    assert (await call("release", "nc-048")).ok and not provider.changes
+    again = await call("release", "nc-048")
+    assert again.ok and releases(again) == [] and not provider.changes
 
 
 async def test_a_machine_is_never_released_in_place_of_another(rented, ctl, provider, dead_port):

@@ -97,10 +97,11 @@ def test_a_stopped_rental_costs_its_disk_and_no_price_is_not_free():
     assert notes[1].endswith("unknown: b.")
 
 
-def test_a_released_rental_is_billed_until_its_release():
+@pytest.mark.parametrize("disk_price", [0, None])
+def test_a_released_rental_is_billed_until_its_release(disk_price):
     released = Visit(A)
     released.steps.append(Step(action="release", pool=None, worker=None, gpus=(), reason="stopped", ok=True))
-    for minute, visit in [(0, seen(A)), (5, released), (10, Visit(replace(A, billed_disk=BilledDisk(0))))]:
+    for minute, visit in [(0, seen(A)), (5, released), (10, Visit(replace(A, billed_disk=BilledDisk(disk_price))))]:
         enter(minute, visit)
     period = account(10).period
     assert (period.usd, period.idle_usd) == approx((1, 1))

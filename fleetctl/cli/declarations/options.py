@@ -9,7 +9,13 @@ from fleetctl.cli.invocation import Invocation
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_STARTS_PROCESSES = ("top-up", "restart", "rollback", "rebalance", "run", "retry")
+_IF_INTERRUPTED: dict[str | None, str] = {
+    **dict.fromkeys(
+        ("top-up", "restart", "rollback", "rebalance", "run", "retry"),
+        "What was started keeps running, and it is safe to run this again.",
+    ),
+    "release": "A call that had been sent may still end its rental. `fleetctl hosts` shows which are running.",
+}
 
 
 def _note_inventory(context: click.Context, _: click.Parameter, path: str | None) -> None:
@@ -29,7 +35,7 @@ def _note_window(context: click.Context, _: click.Parameter, window_s: float | N
 
 
 def _note_dry_run(context: click.Context, _: click.Parameter, dry_run: bool) -> bool:
-    context.ensure_object(Invocation).starts_processes = not dry_run and context.info_name in _STARTS_PROCESSES
+    context.ensure_object(Invocation).if_interrupted = None if dry_run else _IF_INTERRUPTED.get(context.info_name)
     return dry_run
 
 
