@@ -57,6 +57,30 @@ SAFEGUARDS = {
     "late-events": [Patch("events/outbox.py", "self._notified += events", "pass")],
     "end-notice": [Patch("jobs/finish.py", "if entry.announced != state:", "if False:")],
     "last-words": [Patch("jobs/control.py", "if job.is_unattended:", "if False:")],
+    # Rentals.
+    "release-hold": [
+        Patch("agent/release_hold.py", "return None if holder() is None else _refusal()", "return None"),
+        Patch("agent/release_hold.py", "if holder() is not None:", "if False:"),
+        Patch("plan/groups.py", "snapshot.release_hold is not None", "False"),
+        Patch("plan/pools.py", " or self.snapshot.release_hold is not None", ""),
+        Patch("plan/placement.py", "if snapshot.release_hold is not None:", "if False:"),
+    ],
+    "second-check": [Patch("releasing/steps.py", "self._check_unused(look)", "pass")],
+    "recent-check": [Patch("providers/account.py", "if not in_time():", "if False:")],
+    "same-instance": [
+        Patch("releasing/steps.py", 'raise Stays("wrong_instance", why,', 'Stays("wrong_instance", why,')
+    ],
+    "unchanged-outputs": [Patch("releasing/collect.py", "if await agent.seal(one.remote) != one.seal:", "if False:")],
+    "outputs-last": [
+        Patch("releasing/steps.py", "await collect.check_unchanged(agent, collected)", "pass"),
+        Patch(
+            "releasing/steps.py", "in_time = await", "await collect.check_unchanged(agent, collected); in_time = await"
+        ),
+    ],
+    "confirmation": [Patch("releasing/calling.py", "if shows_released(", "if accepted or shows_released(")],
+    "silent-host": [Patch("releasing/calling.py", "await self._answers(host)", "False")],
+    "keep": [Patch("sources/policies.py", "[: policy.keep]", "[:0]")],
+    "lapsing-hold": [Patch("agent/release_hold.py", ' and procs.uptime_s() < record["until"]', "")],
 }
 
 

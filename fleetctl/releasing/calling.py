@@ -16,7 +16,10 @@ from fleetctl.providers import client
 from fleetctl.providers.account import Account
 from fleetctl.providers.instance import Answer
 from fleetctl.releasing.listings import Listings
+from fleetctl.remote.client import AgentClient
+from fleetctl.session import fanout
 from fleetctl.session.session import Session
+from fleetctl.session.visit import Visit
 from fleetctl.store.releases import Pending, PendingReleases
 from fleetctl.text import excerpt
 
@@ -74,10 +77,11 @@ class Caller:
             )
         return Answer("accepted", "")
 
-    async def confirm(self, account: Account, pending: Pending, patient: bool) -> str | None:
+    async def confirm(self, account: Account, pending: Pending, host: Host | None, patient: bool) -> str | None:
         """What the listing shows has become of the rental, or None if it does not show it released.
 
-        Unless it is `patient`, it lists again only to be sure of an absence.
+        Unless it is `patient`, it lists again only to be sure of an absence. `host` is None if no listing has
+        given its address.
         """
         misses, accepted = 0, pending.accepted and pending.action != "command"
         for pause in CONFIRM_PAUSES:
@@ -89,7 +93,22 @@ class Caller:
             misses = 0 if instance or account.fingerprint != pending.account else misses + 1
             state = instance.state if instance else None
             if shows_released(pending.action, state, accepted, misses):
-                return "stopped" if state in ("stopped", "exited") else "destroyed"
+                # A listing may wrongly lack a rental.
+                if not (state is None and host and await self._answers(host)):
+                    return "stopped" if state in ("stopped", "exited") else "destroyed"
+                if not patient:
+                    break
             if not (patient or misses):
                 break
         return None
+
+    async def _answers(self, host: Host) -> bool:
+        answered = False
+
+        async def ping(_: Visit, agent: AgentClient) -> None:
+            nonlocal answered
+            await agent.ping()
+            answered = True
+
+        await fanout.on_host(self._session, Visit(host), ping)
+        return answered

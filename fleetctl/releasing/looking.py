@@ -39,6 +39,8 @@ class Looker:
         goal = pools.refine(session.goal(visit.host, rebalance=True))
         goal = replace(goal, backlogs={**goal.backlogs, **self._backlogs})
         needs = (*needs_of_pools(pools.pools(), visit.host, snapshot, goal), *self._needs_of_jobs(visit.host, snapshot))
+        if not session.dry_run and (spent := self._spent_records(snapshot)):
+            agent.forget_tasks(spent)
         return Look(snapshot, await lock.usage(count, busy=bool(needs)), needs)
 
     async def refresh_backlogs(self, host: Host) -> None:
@@ -52,6 +54,23 @@ class Looker:
                 except FleetError:
                     self._backlogs[pool.name] = None
                 self._backlog_read_at[pool.name] = session.clock.time()
+
+    def _spent_records(self, snapshot: Snapshot) -> list[str]:
+        """The records that this controller's ended jobs could not delete, which would pass for unread results for ever.
+
+        The store is read after the host, so it knows of every attempt that the host has shown.
+        """
+        ended, under_way = [task for task in snapshot.tasks if task.owner and not task.holds_gpus], self._jobs_under_way
+        if not ended or isinstance(under_way, FleetError):
+            return []
+        spent = []
+        with contextlib.suppress(FleetError), contextlib.closing(JobStore(self._session.inventory.path)) as store:
+            for entry in store.jobs():
+                keys = [task.key for task in ended if task.owner == entry.owner]
+                if keys and entry.label not in under_way:
+                    board = Board(store.tasks(entry))
+                    spent += [key for key in keys if key not in board.open and board.state() not in UNDER_WAY]
+        return spent
 
     def forget_jobs(self) -> None:
         """Have the next look read the job store again."""

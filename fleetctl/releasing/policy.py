@@ -77,11 +77,11 @@ class IdlePolicies:
     async def _settle(self, pending: Pending) -> None:
         session, caller = self._session, self._releaser.caller
         account = await self._releaser.listings.account(pending.rental.provider, pending.url)
-        outcome = await caller.confirm(account, pending, patient=False)
+        visit = next((visit for visit in session.visits if visit.host.rental == pending.rental), None)
+        outcome = await caller.confirm(account, pending, visit.host if visit else None, patient=False)
         expired = has_outlived(pending.at, session.clock.time())
         if not (outcome or expired) or not caller.pending.remove(pending.rental):
             return
-        visit = next((visit for visit in session.visits if visit.host.rental == pending.rental), None)
         if visit is None:
             session.visits.append(visit := Visit(Host(name=pending.host, rental=pending.rental, skipped="not listed")))
         if outcome:

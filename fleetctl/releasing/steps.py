@@ -299,7 +299,7 @@ class _Release:
 
     async def _confirm(self, account: Account, pending: Pending, answer: Answer) -> None:
         visit, caller = self._visit, self._shared.caller
-        if outcome := await caller.confirm(account, pending, patient=True):
+        if outcome := await caller.confirm(account, pending, self._host, patient=True):
             caller.pending.remove(self._rental)
             mark_released(visit, outcome, self._order.reason)
             return

@@ -260,7 +260,7 @@ async def test_a_waiting_task_a_failed_listing_and_a_sleeping_laptop_keep_a_rent
 
 
 async def test_a_policys_own_command_runs_in_place_of_the_call_and_the_listing_confirms_it(rented, ctl, provider):
-    rented.add()
+    host = rented.add()
     command = {"command": "echo {host} {provider} {id} >ran"}
     rented.write({"after": "0.1s", "action": command, "collect": "none"}, encode=FINISHING)
     usual = provider.answer
@@ -270,7 +270,10 @@ async def test_a_policys_own_command_runs_in_place_of_the_call_and_the_listing_c
         assert not (ctl.folder / "ran").exists()
         if found := releases(await call("rebalance")):
             break
-    assert [(ok, reason.partition(":")[0]) for ok, reason in found] == [(True, "destroyed")]
+    # The listing lacks it, and it still answers.
+    assert [(ok, reason.partition(":")[0]) for ok, reason in found] == [(None, "not confirmed")]
+    host.halt()
+    assert releases(await call("rebalance")) == [(True, "destroyed: asked for earlier")]
     assert (ctl.folder / "ran").read_text() == "nc-048 vast 9000048\n" and not provider.changes
 
 

@@ -32,10 +32,17 @@ FOUND_IN_SWEEPS = {
     46: "a task failed because the disk turned read-only before it could begin",
     745: "a job was given up because its only host was leaving the listing",
 }
+FOUND_WITH_RENTALS = {
+    35: "an output was written between the check of the outputs and the last check of the host",
+    68: "a rental that listings lacked was reported as destroyed while it still answered",
+    137: "the record of a task that had run again elsewhere kept its rental for ever",
+    1002: "a record whose deletion was lost in a restart kept its rental for ever",
+}
 FOUND_FAULTS = [pytest.param([seed, "--plain"], id=fault) for seed, fault in FOUND_PLAIN.items()]
 FOUND_FAULTS += [pytest.param([seed, "--outages", "none"], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
-FOUND_FAULTS += [pytest.param([seed], id=fault) for seed, fault in FOUND_WITH_OUTAGES.items()]
+FOUND_FAULTS += [pytest.param([seed, "--rentals", "none"], id=fault) for seed, fault in FOUND_WITH_OUTAGES.items()]
 FOUND_FAULTS += [pytest.param([seed, "--outages", "only"], id=fault) for seed, fault in FOUND_IN_SWEEPS.items()]
+FOUND_FAULTS += [pytest.param([seed, "--rentals", "only"], id=fault) for seed, fault in FOUND_WITH_RENTALS.items()]
 # The search begins at a seed that has noticed the missing safeguard, and goes on if its timing has shifted since.
 NOTICED = [
     ("host-lock", "never too many", 15),
@@ -68,7 +75,20 @@ NOTICED_IN_SWEEPS = [
     ("late-events", "trouble is an event", 19),
     ("end-notice", "a job's end is told", 1),
 ]
-SEARCHES = [(*case, "none") for case in NOTICED] + [(*case, "only") for case in NOTICED_IN_SWEEPS]
+NOTICED_WITH_RENTALS = [
+    ("release-hold", "nothing in use is released", 14),
+    ("second-check", "nothing in use is released", 23),
+    ("recent-check", "nothing in use is released", 67),
+    ("unchanged-outputs", "outputs are safe first", 16),
+    ("outputs-last", "outputs are safe first", 35),
+    ("same-instance", "the right instance is released", 4),
+    ("keep", "keep holds", 3),
+    ("confirmation", "released means released", 0),
+    ("silent-host", "released means released", 68),
+    ("lapsing-hold", "what is idle is released", 21),
+]
+SEARCHES = [(*case, "--outages=none") for case in NOTICED] + [(*case, "--outages=only") for case in NOTICED_IN_SWEEPS]
+SEARCHES += [(*case, "--rentals=only") for case in NOTICED_WITH_RENTALS]
 
 
 def simulate(*arguments):
@@ -89,9 +109,9 @@ def test_a_seed_that_once_found_a_fault(arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("safeguard", "promise", "first", "outages"), SEARCHES)
-def test_a_missing_safeguard_is_noticed(safeguard, promise, first, outages):
-    done = simulate(f"{first}..{first + 999}", "--without", safeguard, "--until", promise, "--outages", outages)
+@pytest.mark.parametrize(("safeguard", "promise", "first", "kind"), SEARCHES)
+def test_a_missing_safeguard_is_noticed(safeguard, promise, first, kind):
+    done = simulate(f"{first}..{first + 999}", "--without", safeguard, "--until", promise, kind)
     assert done.returncode == 1 and f"breaks `{promise}`" in done.stdout, done.stdout + done.stderr
 
 

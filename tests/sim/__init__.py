@@ -5,4 +5,7 @@ what users run there. `world` draws a fleet and its misfortunes from a seed. `re
 folder that `project` keeps, with `pool_events` and `job_events` for what people then do. `outages` adds what fails for
 a while, in `source`, on a `laptop` or on a host's disk, and `sweep` is a detached job that meets only those. `observer`
 holds it all to the promises, with `rollout_checks`, `job_checks` and `outage_checks`.
+
+`rentals` is another kind of world. Its hosts are each a `rental` of the provider in `vast`, and `rental_checks`
+observes it.
 """

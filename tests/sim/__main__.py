@@ -26,6 +26,11 @@ def main():
     parser.add_argument(
         "--outages", choices=("none", "some", "only"), default="some", help="`only` runs a sweep and no other fault"
     )
+    parser.add_argument(
+        "--rentals",
+        choices=("none", "some", "only"),
+        help="seeds with a provider; default: some, or none with --plain or --outages",
+    )
     parser.add_argument("--until", metavar="PROMISE", help="stop at the first seed that breaks this promise")
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
@@ -36,6 +41,7 @@ def main():
 
     seeds = [seed for span in options.seeds for seed in span]
     kind = {"without": options.without, "plain": options.plain, "outages": options.outages}
+    kind["rented"] = options.rentals or ("none" if options.plain or options.outages != "some" else "some")
     gc.freeze()
     gc.set_threshold(50_000)
     for seed in seeds if options.trace else ():

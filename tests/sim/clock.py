@@ -1,6 +1,8 @@
 """An event loop whose clock jumps to the next timer."""
 
 import asyncio
+import contextvars
+import heapq
 
 EPOCH = 1_800_000_000
 
@@ -10,13 +12,47 @@ class Loop(asyncio.BaseEventLoop):
         super().__init__()
         self.now = 1000.0
         self._selector = self
+        self._suspensions = []
 
     def time(self):
         return self.now
 
     def select(self, timeout):
         assert timeout is not None, "everything waits, and for no timer"
+        for suspension in self._suspensions:
+            suspension()
         self.now += timeout
+
+    def suspend(self, is_affected, seconds):
+        """Run none of some callbacks for a while. Their timers stand still, as those of a sleeping laptop do."""
+        held, shifted = [], False
+
+        def hold_back():
+            nonlocal shifted
+            if not shifted:
+                shifted = True
+                for timer in filter(is_affected, self._scheduled):
+                    timer._when += seconds
+                heapq.heapify(self._scheduled)
+            for handle in list(filter(is_affected, self._ready)):
+                self._ready.remove(handle)
+                held.append(handle)
+
+        def resume():
+            self._suspensions.remove(hold_back)
+            self._ready.extend(held)
+
+        self._suspensions.append(hold_back)
+        self.call_later(seconds, resume, context=contextvars.Context())
+
+    def run_in_executor(self, _, function, *arguments):
+        """A thread would take real time, in which this clock would run on."""
+        future = self.create_future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def _process_events(self, events):
         pass

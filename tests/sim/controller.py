@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import math
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from fleetctl import Fleet, FleetError
 from fleetctl.commands.retry import retry
@@ -13,12 +14,14 @@ from fleetctl.session import controller
 from fleetctl.transport.connections import Connections
 from fleetctl.transport.pipes import Unreachable
 from tests.sim.clock import Time
+from tests.sim.kernel import Process
 from tests.sim.wire import Wire
 
 STATE_FOLDER = contextvars.ContextVar("state_folder")
 """Of the laptop on which the present command runs."""
 ORDER = contextvars.ContextVar("order")
 """The present command."""
+CONTROLLER = contextvars.ContextVar("controller")
 _DETACHED_PATIENCE_S = 86400.0
 
 
@@ -67,7 +70,7 @@ class _Network(Connections):
         await asyncio.sleep(world.timing.choice((0.01, 0.3)) if host else entry.login.timeout_s)
         if not (host and host.up):
             raise Unreachable("no answer")
-        wire = Wire(host, world.serve, controller)
+        wire = Wire(host, world.serve, controller, entry.instance)
         if controller.killed:
             wire.cut()
         controller.wires.append(wire)
@@ -77,15 +80,17 @@ class _Network(Connections):
 class Controller:
     def __init__(self, world, person):
         self.world, self.wires, self.killed = world, [], False
+        self.person, self.slept_s, self.wakes_at = person, 0, 0
         self._state_folder = world.laptops[person].folder
         self.order = self.task = None
         self.trap = None
-        """Called with a wire, before that takes a message in either direction."""
+        """Called with a wire before that takes a message in either direction, and before a request to a provider."""
         self.done_at = []
         """When each host of the last pass was done."""
         self.fleet = Fleet(world.project.inventory(person))
+        clock = SimpleNamespace(time=Time.time, monotonic=lambda: Time.monotonic() - self.slept_s)
         self.fleet._controller = controller.Controller(
-            self.fleet._controller.inventory, self._progress, clock=Time, connections=_Network(self)
+            self.fleet._controller.inventory, self._progress, clock=clock, connections=_Network(self)
         )
 
     def _progress(self, done, _):
@@ -108,6 +113,7 @@ class Controller:
     async def _run(self, order, stay):
         STATE_FOLDER.set(self._state_folder)
         ORDER.set(order)
+        CONTROLLER.set(self)
         self.world.note(f"{order.command} {order.arguments} {order.options}")
         try:
             result = await self._call(order)
@@ -129,6 +135,21 @@ class Controller:
         if order.command == "run":
             return run(ours, job, {}, fresh=False, dry_run=False, hooks=hooks)
         return retry(ours, job, {}, order.options.get("tasks", ()), lost=False, dry_run=False, hooks=hooks)
+
+    def sleep(self, seconds):
+        """Its monotonic clock stands still, and the hosts go on. Returns False if it sleeps already."""
+
+        def is_mine(handle):
+            owner = getattr(handle._callback, "__self__", None)
+            return handle._context.get(CONTROLLER) is self and not isinstance(owner, Wire | Process)
+
+        loop = self.world.loop
+        if self.wakes_at >= loop.now:
+            return False
+        self.world.note(f"{self.order.command} sleeps for {seconds} s")
+        self.wakes_at, self.slept_s = loop.now + seconds, self.slept_s + seconds
+        loop.suspend(is_mine, seconds)
+        return True
 
     def kill(self):
         """Nothing that it does while it unwinds reaches a host."""

@@ -65,6 +65,9 @@ class Inode:
         self.st_ino, self.data, self.st_mtime, self.locker = number, data, Time.time(), None
         self.st_ctime = self.st_mtime
 
+    def overwrite(self, data):
+        self.data, self.st_mtime, self.st_ctime = data, Time.time(), Time.time()
+
     @property
     def st_size(self):
         return len(self.data)

@@ -75,6 +75,12 @@ class Observer:
         self.check("secrets stay secret", SECRET not in text, text)
         self.outages.notified(text)
 
+    def read_gpus(self, agent):
+        """Only seeds with rentals need to know this, and the next."""
+
+    def read_file(self, process, path):
+        pass
+
     def crashed(self, process, trace):
         self.check("no crash", False, f"{process}\n{trace}")
 
@@ -202,6 +208,11 @@ class Observer:
             self.check("a person's stop stands", before["state"] != "stopped" or not undone, before)
 
     def reported(self, order, result):
+        self.check_the_report(order, result)
+        self._jobs.reported(order, result)
+        self._rollouts.reported(order, result)
+
+    def check_the_report(self, order, result):
         problems = [result.problem()] if isinstance(result, FleetError) else result.errors
         self.world.note(f"{order.command} says {[(p.host, p.code, p.worker) for p in problems]}")
         self.seen.update(f"reported {problem.code}" for problem in problems)
@@ -210,5 +221,3 @@ class Observer:
         for host in result.hosts if isinstance(result, Report) else ():
             self.check("unknown is not zero", (host.workers is None) == (host.state != "up"), host)
             self.check("every decision has a reason", all(step.reason for step in host.steps), host)
-        self._jobs.reported(order, result)
-        self._rollouts.reported(order, result)

@@ -13,6 +13,8 @@ from tests.sim.versions import CRASHES, CRASHES_LATE, GOOD, QUITS, Version
 READY = "ready for work"
 LONGEST = "LONGEST"
 """The variable that makes tasks long: each works for up to that many seconds."""
+FINISHES = "FINISHES"
+"""The variable that makes a worker end as a task does. Both then write an output, which only a rental can take."""
 _COMMAND = re.compile(r"python3 (\w+\.py) --id (\S+) (\w+) (\d+)(?: (\d+-[a-z]+))?")
 
 
@@ -72,6 +74,7 @@ def read_gpus():
     me.sleep(0.02)
     if me.parent:
         me.parent.reading = [host.driver == "well" and not card.sick for card in host.cards]
+        host.observer.read_gpus(me.parent)
     if host.driver == "hung":
         me.sleep(1e6)
     if host.driver == "broken":
@@ -170,7 +173,10 @@ def _run(me, command, keys):
         return _work(me, 0.5) and me.end(1 << 8)
     fails = not host.calm and ours and host.chance.random() < 0.1
     scale = float(me.env.get(LONGEST, 2)) / 2
-    if _work(me, scale * host.chance.choice((0.05, 0.5, 2)) if command.kind == "task" or fails else None):
+    ends = command.kind == "task" or fails or FINISHES in me.env
+    if _work(me, scale * host.chance.choice((0.05, 0.5, 2)) if ends else None):
+        if FINISHES in me.env:
+            host.write_output(command.name)
         if "expect" in keys and not fails:
             _write(me, f"{command.name}.out", "done")
         _exit(me, keys, int(fails))

@@ -10,22 +10,34 @@ from pathlib import Path
 from unittest import mock
 
 from fleetctl import files, inventory
-from tests.sim import agent, ending, laptop, sweep
+from tests.sim import agent, ending, laptop, rentals, sweep
 from tests.sim.clock import Loop, Time
 from tests.sim.controller import STATE_FOLDER
 from tests.sim.observer import SECRET
 from tests.sim.world import LONGEST_COMMAND_S, World
 
 
-async def _live(world):
-    try:
-        await (world.fill() if world.outages.alone else world.suffer())
+async def _with_own_hosts(world):
+    await (world.fill() if world.outages.alone else world.suffer())
+    await world.recover()
+    stages = (ending.settle, sweep.run, lambda _: world.releases.after_the_faults())
+    for stage in [sweep.run] if world.outages.alone else stages:
+        async with asyncio.timeout(LONGEST_COMMAND_S):
+            if not world.observer.broken:
+                await stage(world)
+
+
+async def _with_rentals(world):
+    with world.vast.serving():
+        await world.suffer()
         await world.recover()
-        stages = (ending.settle, sweep.run, lambda _: world.releases.after_the_faults())
-        for stage in [sweep.run] if world.outages.alone else stages:
-            async with asyncio.timeout(LONGEST_COMMAND_S):
-                if not world.observer.broken:
-                    await stage(world)
+        if not world.observer.broken:
+            await world.settle()
+
+
+async def _live(world, story):
+    try:
+        await story(world)
     except Exception:
         world.observer.check("no crash", False, traceback.format_exc())
     for path in (path for path in world.folder.rglob("*") if path.is_file()):
@@ -52,16 +64,20 @@ def _reading_once():
         yield
 
 
-def simulate(seed, without=None, plain=False, outages="some"):
+def simulate(seed, without=None, plain=False, outages="some", rented="some"):
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=memory) as folder, asyncio.Runner(loop_factory=Loop) as runner:
         os.environ.update(HOME=folder, XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder, TOKEN=SECRET)
         Time.loop = runner.get_loop()
-        world = World(seed, Time.loop, Path(folder), agent.load(without), plain, outages)
+        basis = seed, Time.loop, Path(folder), agent.load(without)
+        if rentals.is_drawn(seed, rented):
+            world, story = rentals.RentedWorld(*basis), _with_rentals
+        else:
+            world, story = World(*basis, plain, outages), _with_own_hosts
         Time.loop.set_exception_handler(lambda _, context: world.observer.check("no crash", False, context))
         laptops = mock.patch.object(files, "state_folder", STATE_FOLDER.get)
         with mock.patch.object(os, "urandom", world.timing.randbytes), laptops, _reading_once(), laptop.modelled(world):
-            runner.run(_live(world))
+            runner.run(_live(world, story))
     return world
 
 

@@ -102,6 +102,7 @@ class Naming(Reading):
 
 def open_file(target, mode, buffering=None):
     if mode == "rb":
+        kernel.current.machine.observer.read_file(kernel.current, target)
         return Reading(_content(target))
     if target == "/proc/self/comm":
         return Naming(b"")
@@ -120,6 +121,7 @@ def fork(run):
 class Path:
     join, dirname, basename = map(functools.cache, (posixpath.join, posixpath.dirname, posixpath.basename))
     isabs, normpath, realpath = posixpath.isabs, _normpath, _normpath
+    commonpath, relpath = posixpath.commonpath, posixpath.relpath
 
     def expanduser(path):
         return HOME + path[1:] if path.startswith("~") else path
@@ -175,6 +177,10 @@ class Os:
         if path not in machine.folders:
             raise _absent(path)
         return list(machine.folders[path])
+
+    def walk(top, onerror):
+        """The folders that are walked here hold only files."""
+        yield top, [], Os.listdir(top)
 
     def stat(path):
         if path.startswith("/proc/"):

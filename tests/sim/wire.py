@@ -14,8 +14,10 @@ from tests.sim.kernel import End, Process, Reader
 class Wire(End):
     """The agent's stdout. `pipes` is the controller's end."""
 
-    def __init__(self, host, serve, controller):
+    def __init__(self, host, serve, controller, meant):
         self.host, self._loop, self._serve, self.controller = host, host.loop, serve, controller
+        self.meant = meant
+        """The instance that the controller takes this host for."""
         self._delay_s = host.chance.choice((0.001, 0.04))
         self._agent = None
         self._stdin, self._stdout, stderr = Reader(), asyncio.StreamReader(), asyncio.StreamReader()

@@ -265,6 +265,10 @@ class World:
         for controller in self.controllers:
             controller.trap = None
         await self.outages.ended()
+        await self.let_commands_end()
+        self.calm = True
+
+    async def let_commands_end(self):
         if busy := [controller.task for controller in self.controllers if controller.busy]:
             _, pending = await asyncio.wait(busy, timeout=LONGEST_COMMAND_S)
             self.observer.check("commands end", not pending, [c.order for c in self.controllers if c.busy])
@@ -272,4 +276,3 @@ class World:
             if controller.task and controller.task.done() and not controller.task.cancelled():
                 controller.task.result()
             controller.kill()
-        self.calm = True
