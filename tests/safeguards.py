@@ -79,6 +79,7 @@ SAFEGUARDS = {
     ],
     "confirmation": [Patch("releasing/calling.py", "if shows_released(", "if accepted or shows_released(")],
     "silent-host": [Patch("releasing/calling.py", "await self._answers(host)", "False")],
+    "spent-records": [Patch("releasing/looking.py", "agent.forget_tasks(spent)", "pass")],
     "keep": [Patch("sources/policies.py", "[: policy.keep]", "[:0]")],
     "lapsing-hold": [Patch("agent/release_hold.py", ' and procs.uptime_s() < record["until"]', "")],
 }

@@ -86,6 +86,7 @@ NOTICED_WITH_RENTALS = [
     ("confirmation", "released means released", 0),
     ("silent-host", "released means released", 68),
     ("lapsing-hold", "what is idle is released", 21),
+    ("spent-records", "what is idle is released", 137),
 ]
 SEARCHES = [(*case, "--outages=none") for case in NOTICED] + [(*case, "--outages=only") for case in NOTICED_IN_SWEEPS]
 SEARCHES += [(*case, "--rentals=only") for case in NOTICED_WITH_RENTALS]
