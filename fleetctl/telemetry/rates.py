@@ -7,8 +7,6 @@ from fleetctl.plan.names import name_order
 from fleetctl.session.session import Session
 from fleetctl.text import duration, some
 
-_FIRST_LINE_S = 1.0
-"""Nobody can expect a counter from a worker that is younger than this."""
 _WHY_NO_RATE = {
     "unmatched": "the `progress` pattern matches no number in the latest output; compare it with `fleetctl logs`",
     "no_log": "the output goes to no file that can be read; `fleetctl restart` gives a worker a log",
@@ -36,7 +34,7 @@ def progress_notes(session: Session) -> list[str]:
         just_started = {step.worker for step in visit.steps}
         for worker in session.selection.workers(visit.host, visit.snapshot) if visit.snapshot else ():
             note = _note_on(worker, session.window_s)
-            is_new = worker.name in just_started or (worker.age_s or 0) < _FIRST_LINE_S
+            is_new = worker.name in just_started or bool(visit.snapshot and visit.snapshot.tuning)
             if note and not (worker.no_rate == "unmatched" and is_new):
                 names[note[0], worker.pool, note[1]].append(worker.name)
     return [
