@@ -8,7 +8,11 @@ ssh:
   key: ~/.ssh/id_ed25519      # without a passphrase, since cron has no SSH agent
 
 sources:
-  - {type: vast, label: "*neucodec*", name_from: 'nc-\d+'}
+  - type: vast
+    label: "*neucodec*"
+    name_from: 'nc-\d+'
+    # Fetch the outputs of a rental that has been idle for half an hour, and stop it.
+    idle: {after: 30m, action: stop, collect: {from: /app/out, to: results/}}
 
 pools:
   encode:
