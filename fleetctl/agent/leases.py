@@ -57,6 +57,8 @@ class Leases:
         self._records = Records("leases")
         self._file_sets = Records("file_sets")
         self._held: dict[str, _Lease] = {}
+        self._released: set[str] = set()
+        """Leases whose records a read-only disk has kept. While this agent lives, those still hold the files."""
         self._digests: dict[str, dict[str, str]] = {}
 
     def _overwritten_path(self, file_set: str) -> str:
@@ -121,6 +123,7 @@ class Leases:
         except OSError as error:
             raise write_failure(self._records.path(record["name"]), error) from None
         self._held[owner] = lease
+        self._released.discard(owner)
         return None
 
     def compare(self, request: LeaseFiles) -> FileDifferences:
@@ -173,10 +176,22 @@ class Leases:
 
     def release(self, owner: str) -> None:
         if self._held.pop(owner, None):
-            remove(self._records.path(self._lease_name(owner)))
+            self._released.add(owner)
+        self._delete_released()
+
+    def _delete_released(self) -> None:
+        for owner in sorted(self._released):
+            try:
+                os.unlink(self._records.path(self._lease_name(owner)))
+            except FileNotFoundError:
+                pass
+            except OSError:
+                continue
+            self._released.remove(owner)
 
     def undisturbed(self) -> list[str]:
         """The owners whose leased files are still as they were compared or copied."""
+        self._delete_released()
         return [
             owner
             for owner, lease in self._held.items()
