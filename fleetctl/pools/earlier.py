@@ -4,6 +4,8 @@ A host is someone else's machine. So a definition that it has stored is used on 
 that the inventory's pool does not name.
 """
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from fleetctl.inventory.pool import Pool
@@ -20,10 +22,10 @@ from fleetctl.session.visit import Visit
 
 
 async def find_earlier(
-    session: Session, catalog: Catalog, visit: Visit, agent: AgentClient, pool: str
+    session: Session, catalog: Catalog, visit: Visit, agent: AgentClient, pool: str, lost: Collection[str] = ()
 ) -> Revision | Problem:
-    """The last good revision for this host, or why there is none."""
-    snapshot, avoided = visit.snapshot, catalog.avoided(pool, visit)
+    """The last good revision for this host, or why there is none. Nobody has the files of the `lost` ones."""
+    snapshot, avoided = visit.snapshot, {*catalog.avoided(pool, visit), *lost}
     assert snapshot
     today, why = session.pools[pool].on(visit.host), "neither the host nor this controller has a good one"
     workers = {worker.revision: worker for worker in revisions.sound_workers(snapshot, pool)}

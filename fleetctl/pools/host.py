@@ -31,6 +31,12 @@ _MAX_OVERWRITES = 2
 """How often a pass puts its files in place again, before it gives way to the pass that keeps overwriting them."""
 
 
+class _NotKept(Refused):
+    def __init__(self, revision: str, message: str, fix: str) -> None:
+        super().__init__("no_good_revision", message, fix)
+        self.revision = revision
+
+
 class Unconfirmed(Struct, frozen=True):
     """A request whose reply was lost: its moves, the count that they were planned on, and their steps in the report."""
 
@@ -183,6 +189,7 @@ class HostPools:
             try:
                 if revision.earlier:
                     await self._restore(agent, pool)
+                    revision = self.revision(pool) or revision
                 elif revision.files:
                     await self._copy(agent, revision)
                 preparer = self.session.preparer(self.visit, agent)
@@ -234,6 +241,20 @@ class HostPools:
                 await self._restore(agent, pool)
 
     async def _restore(self, agent: AgentClient, pool: str) -> None:
+        """If nobody has kept the chosen revision's files, another good revision takes its place."""
+        lost: list[str] = []
+        while True:
+            try:
+                return await self._restore_chosen(agent, pool)
+            except _NotKept as error:
+                lost.append(error.revision)
+                other = await find_earlier(self.session, self.catalog, self.visit, agent, pool, lost)
+                if not isinstance(other, Revision):
+                    raise
+                self._earlier[pool] = other
+                self._installed.get(pool, set()).add(other.name)
+
+    async def _restore_chosen(self, agent: AgentClient, pool: str) -> None:
         """Put back the files of the chosen earlier revision. If there is none, only undo the avoided revisions' files.
 
         Raises Refused if some file cannot be put back.
@@ -262,9 +283,9 @@ class HostPools:
         if edited := [file.name for index, file in enumerate(files) if index in result.edited]:
             why = f"fleetctl did not write what {some(edited, 3)} holds on the host, so it leaves that alone"
             raise Refused("no_good_revision", f"the files of the pool {pool} cannot be put back: {why}", fix)
-        if lost := [file.name for file in missing if not file.path]:
+        if revision and (lost := [file.name for file in missing if not file.path]):
             why = f"neither the host nor this controller has kept {some(lost, 3)}"
-            raise Refused("no_good_revision", f"the files of the pool {pool} cannot be put back: {why}", fix)
+            raise _NotKept(revision.name, f"the files of the pool {pool} cannot be put back: {why}", fix)
 
     async def missing_secrets(self, pools: list[Pool]) -> dict[str, Problem]:
         """The pools that lack a secret, each with the problem."""
