@@ -178,6 +178,12 @@ class Rollout:
         elif outcome and not outcome.ok:
             rejects = outcome.problem is None and (outcome.not_ready or outcome.exit_code not in (0, None))
             self.failures.append(part.failure(worker, rejects))
+        elif outcome and outcome.exit_code == 0 and worker.running and not outcome.interrupted:
+            # Only `rollback` gets here. The worker before this one had work, so the earlier revision does none.
+            message = f"a worker of the pool {pool} exited with status 0 as soon as it started on the earlier revision"
+            fix = "correct the present revision instead, then run `fleetctl restart --outdated`"
+            part.visit.add_problem(Problem("start_failed", message, fix=fix, worker=name))
+            self.failures.append(part.failure(worker, rejects=False))
         elif outcome and not outcome.interrupted:
             self.passed.add(pool)
             if name in now:

@@ -26,6 +26,7 @@ FOUND_WITH_RELEASES = {
 }
 FOUND_WITH_OUTAGES = {
     6327: "a canary was not put back, since nobody had kept the files of the newest good revision",
+    19140: "a rollback succeeded onto a revision whose workers exit at once",
     4410: "a lease that a read-only disk had kept made a job wait for itself for ever",
     353: "a keeper crashed when it could not delete a surplus worker's record",
     1535: "rebalance replaced a lost worker whose stop had been waiting for a read-only disk",
