@@ -99,6 +99,8 @@ class Host(Struct, frozen=True, kw_only=True):
     name: str
     routes: tuple[Route, ...] = ()
     """The addresses at which the host can be reached, in the order in which to try them."""
+    internal_address: str | None = None
+    """Where the other hosts of a task with `nodes` reach it."""
     local: bool = False
     login: Login = Login()
     tags: tuple[str, ...] = ()

@@ -198,6 +198,10 @@ class Task(Struct, frozen=True, kw_only=True):
     reason: str | None
     revision: str | None = None
     """What it ran, or will run. None if its outputs existed already, or if release 0.1.0 ran it."""
+    result: dict[str, Any] | None = None
+    """The JSON object that it wrote to $FLEETCTL_RESULT, and the last match of each of the job's `metrics`."""
+    started_at: float | None = None
+    duration_s: float | None = None
 
 
 class Outputs(Struct, frozen=True):
@@ -217,6 +221,9 @@ class JobReport(Struct, frozen=True, kw_only=True):
     waiting_for: tuple[str, ...]
     outputs: Outputs | None
     tasks: tuple[Task, ...]
+    priority: int = 0
+    place: int | None = None
+    """While it has waiting tasks, its place in the queue, from 1."""
 
 
 class JobsReport(_Document, frozen=True, kw_only=True):

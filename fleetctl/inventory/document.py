@@ -27,6 +27,8 @@ class Node:
 
     def error(self, message: str, fix: str | None = None) -> UsageError:
         subject = f"{self.key}: " if self.key else ""
+        if not self.line:
+            return UsageError("usage", f"{subject}{message}", fix)
         return UsageError("inventory", f"{self.file}:{self.line}: {subject}{message}", fix)
 
     def mismatch(self, wanted: str, fix: str | None = None) -> UsageError:
@@ -65,6 +67,17 @@ class Node:
         if self.value is not None and not isinstance(self.value, dict):
             raise self.mismatch("a mapping", "write it as `key: value` lines, with a space after each colon")
         return self.value or {}
+
+
+def from_command_line(value: object, key: str = "") -> Node:
+    """A node for text, lists and mappings that were given as options. Its errors name no file."""
+    node = Node(None if value is None else str(value), "", 0)
+    if isinstance(value, dict):
+        node.value = {name: from_command_line(item, name) for name, item in value.items()}
+    elif isinstance(value, list | tuple):
+        node.value = [from_command_line(item, key) for item in value]
+    node.key = key
+    return node
 
 
 def parse(text: str, file: str) -> Node:

@@ -5,10 +5,12 @@ from collections.abc import Container
 from typing import Annotated
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
+from fleetctl.inventory.job_outputs import CollectRule, read_collect, read_metrics
 from fleetctl.inventory.program import Program, check_placeholders, check_program
 from fleetctl.inventory.ranges import Span, is_range, is_simple, read_span
 from fleetctl.inventory.rows import SUFFIXES, Row
@@ -19,6 +21,8 @@ JOB_PLACEHOLDERS = ("job", "task_count")
 TASK_PLACEHOLDERS = ("task", "task_number")
 RUN = "run"
 """The placeholder for the job's name and first revision. A parameter or a column of this name wins over it."""
+NODE_PLACEHOLDERS = ("node_rank", "node_count", "master_addr", "master_port")
+"""Only a job with `nodes` has them, and a parameter or a column of the same name wins."""
 BUILT_IN = (*JOB_PLACEHOLDERS, *TASK_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS)
 
 
@@ -106,10 +110,20 @@ def _expect(node: Node) -> Expect:
 class Then(Struct, frozen=True, kw_only=True):
     command: Annotated[str, values.shell]
     gpu_count: Annotated[int, values.whole(0, 256)] = 0
+    where: Annotated[str, values.one_of("host", "controller")] = "host"
 
 
 def _then(node: Node) -> Then:
-    return values.read_struct(Then, node) if isinstance(node.value, dict) else Then(command=values.shell(node))
+    then = values.read_struct(Then, node) if isinstance(node.value, dict) else Then(command=values.shell(node))
+    if then.gpu_count and then.where == "controller":
+        raise node.error("a `then` on the controller gets no GPUs", "take out `gpu_count`, or `where`")
+    return then
+
+
+def read_priority(node: Node) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", str(node.value)):
+        raise node.mismatch("a whole number, such as 10 or -1")
+    return int(node.text())
 
 
 def _per_gpu(node: Node) -> int | None:
@@ -121,7 +135,29 @@ def _free_below(node: Node) -> int:
     return 1 << 40 if mib is None else mib
 
 
+class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The keys of a job that decide where its tasks can start. Jobs with equal needs can use the same GPUs."""
+
+    hosts: tuple[str, ...] | None = None
+    gpu_count: int = 1
+    gpus: tuple[int, ...] | None = None
+    models: tuple[str, ...] = ()
+    vram_mib: int | None = None
+    per_gpu: int | None = 1
+    per_host: int | None = None
+    group_gpus: bool = False
+    when_busy: str = "wait"
+    free_below_mib: int | None = None
+    nodes: int | None = None
+
+    def as_job(self, name: str) -> "Job":
+        return Job(name=name, command="", **asdict(self))
+
+
 class Job(Program, frozen=True, kw_only=True):
+    snapshot_of: str | None = None
+    """For a submitted job, the folder on the controller whose files it takes along."""
+    gpu_count: Annotated[int, values.whole(0, 256)] = 1
     each: Annotated[Each | None, _each] = None
     params: Annotated[dict[str, str | None], _params] = field(default_factory=dict)
     split: Annotated[int | None, values.whole(1, 10**14)] = None
@@ -139,13 +175,30 @@ class Job(Program, frozen=True, kw_only=True):
     skip_existing: Annotated[bool, values.flag] = False
     then: Annotated[Then | None, _then] = None
     markers: Annotated[str | None, values.words] = None
+    models: Annotated[tuple[str, ...], values.list_of(values.words)] = field(default=(), name="gpu")
+    per_host: Annotated[int | None, values.whole(1, 10_000)] = None
+    nodes: Annotated[int | None, values.whole(1, 1000)] = None
+    priority: Annotated[int, read_priority] = 0
+    after: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
+    metrics: Annotated[dict[str, str], read_metrics] = field(default_factory=dict)
+    collect: Annotated[tuple[CollectRule, ...], read_collect] = ()
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(**{name: getattr(self, name) for name in Needs.__struct_fields__})
+
+    @property
+    def gpus_for_a_task(self) -> int:
+        """On each of its hosts. With `group_gpus` it may take more."""
+        return len(self.gpus or ()) or self.gpu_count
 
     def _commands(self) -> list[str]:
         return [self.command, self.activate or "", self.log or "", *self.env.values()]
 
     def own_names(self) -> set[str]:
         """The placeholders that every task has, apart from those that `each` defines."""
-        return {*BUILT_IN, *self.params, *(("start", "end") if self.split else ())}
+        of_nodes = {*NODE_PLACEHOLDERS} - {*self.written_columns} if self.nodes else ()
+        return {*BUILT_IN, *self.params, *(("start", "end") if self.split else ()), *of_nodes}
 
     @property
     def written_columns(self) -> list[str]:
@@ -210,7 +263,8 @@ def _check_names(job: Job, node: Node) -> None:
             [*JOB_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS, *job.params, *run, *lists],
         )
     if job.expect:
-        stable = [name for name in known if name not in (*LAUNCH_PLACEHOLDERS, *lists)] + ["host"]
+        changing = {*LAUNCH_PLACEHOLDERS, *lists, *(NODE_PLACEHOLDERS if job.nodes else ())} - {*columns, *job.params}
+        stable = [name for name in known if name not in changing] + ["host"]
         for text in job.expect.filled_by_task:
             check_placeholders(keys["expect"].with_text(text), stable)
 
@@ -225,6 +279,11 @@ def _check_key_combinations(job: Job, keys: dict[str, Node]) -> None:
         raise keys["group_gpus"].error("the GPUs are fixed", "remove one key")
     if job.gpus and "gpu_count" in keys and job.gpu_count != len(job.gpus):
         raise keys["gpus"].error("gpu_count differs", "remove it")
+    for key in ("vram", "gpu") if job.gpu_count == 0 else ():
+        if key in keys:
+            raise keys[key].error("a task with `gpu_count: 0` uses no GPU", "take out one of the two")
+    if job.name in job.after:
+        raise keys["after"].error("a job cannot come after itself", "name another job")
     if job.gpus == ():
         raise keys["gpus"].error("this names no GPU", "list at least one")
     if job.skip_existing and not job.expect:

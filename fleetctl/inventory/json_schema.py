@@ -11,8 +11,10 @@ import msgspec
 from fleetctl.inventory import values
 from fleetctl.inventory.backlog import Backlog
 from fleetctl.inventory.job import Expect, Job, Then
+from fleetctl.inventory.job_outputs import CollectRule
 from fleetctl.inventory.override import Override
 from fleetctl.inventory.pool import Pool
+from fleetctl.inventory.queue import NOT_DEFAULTS, Queue
 from fleetctl.inventory.rentals import TERMS, CollectEntry, IdleEntry, RentalEntry
 from fleetctl.inventory.schema import LOGIN_KEYS, SOURCE_TYPES, Heartbeat, HostEntry, Inventory, Notify, Webhook
 
@@ -62,6 +64,9 @@ _KEYS: dict[str, tuple[Json, str]] = {
     ),
     "pools": (_map(_ref("pool")), "Long-running commands, by name."),
     "jobs": (_map(_ref("job")), "Finite work, by name."),
+    "queue": (_ref("queue"), "A limit for all jobs, and the keys that submitted jobs begin with."),
+    "max_gpus": (_WHOLE, "The most GPUs that this controller's tasks hold at once."),
+    "defaults": (_ref("defaults"), "Job keys for every submitted job."),
     "notify": (_ref("notify"), "Where rebalance and run send notifications."),
     "user": (_SCALAR, "The account on the host."),
     "key": (_TEXT, "The only private key to offer."),
@@ -75,6 +80,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "name": (_SCALAR, "The host's name, which its workers' names begin with."),
     "address": (_SCALAR, "The host, in any form that hosts accepts."),
     "HostEntry.port": (_WHOLE, "The SSH port."),
+    "internal_address": (_SCALAR, "Where the other hosts of a task with nodes reach this one."),
     "tags": (_one_or_list(_SCALAR), "For selectors such as tag:eu."),
     "gpus": ({"type": "array", "items": _WHOLE}, "The indices of the GPUs to use."),
     "usd_per_hour": ({"type": ["number", "string"]}, "What the host costs."),
@@ -154,6 +160,15 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "skip_existing": (_FLAG, "A task whose outputs exist already is done."),
     "then": (_any_of(_TEXT, _ref("then")), "Runs once, when every task is done."),
     "markers": (_TEXT, "Writes NAME.complete or NAME.incomplete when the job ends."),
+    "gpu": (_one_or_list(_SCALAR), "The GPU models that a task may run on, such as A100."),
+    "Job.per_host": (_WHOLE, "The most tasks on one host. With gpu_count: 0, the default is 1."),
+    "nodes": (_WHOLE, "Run each task on this many hosts at once."),
+    "priority": ({"type": "integer"}, "Jobs with a higher one start first. Default: 0."),
+    "Job.after": (_one_or_list(_SCALAR), "Jobs that must be done first."),
+    "metrics": (_map(_TEXT), "Regular expressions whose last match in a task's log joins its result."),
+    "Job.collect": (_one_or_list(_any_of(_TEXT, _ref("job_collect"))), "What to fetch as tasks end."),
+    "CollectRule.to": (_TEXT, "The folder here that the files are merged into."),
+    "where": (_choice("host", "controller"), "Where it runs. Default: on the host of the first task."),
     "rows": (_TEXT, "A file on the host, with a row for each output."),
     "path": (_one_or_list(_TEXT), "An output's path."),
     "paths": (_one_or_list(_TEXT), "The outputs' paths."),
@@ -187,6 +202,8 @@ def schema_text() -> str:
         "idle": IdleEntry,
         "collect": CollectEntry,
         "job": Job,
+        "job_collect": CollectRule,
+        "queue": Queue,
         "expect": Expect,
         "then": Then,
         "notify": Notify,
@@ -201,5 +218,7 @@ def schema_text() -> str:
         **{name: _object(kind, login=True, type={"const": name}) for name, kind in SOURCE_TYPES.items()},
         **{name: _object(kind) for name, kind in structs.items()},
     }
+    job_keys = {key: shape for key, shape in definitions["job"]["properties"].items() if key not in NOT_DEFAULTS}
+    definitions["defaults"] = definitions["job"] | {"properties": job_keys, "required": []}
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "fleetctl inventory"}
     return json.dumps({**head, **_object(Inventory), "definitions": definitions}, indent=1) + "\n"

@@ -20,6 +20,7 @@ from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_use
 from fleetctl.inventory.job import Job, read_job
 from fleetctl.inventory.pool import Pool, read_pool
 from fleetctl.inventory.program import Program, check_placeholders
+from fleetctl.inventory.queue import Queue, read_queue
 from fleetctl.inventory.rentals import TERMS, check_policy, read_idle, read_rental
 from fleetctl.inventory.selectors import idle_exclusions, names_of
 from fleetctl.model import DEFAULT_STORES, Host, IdlePolicy, Login, Rental, Route, Store
@@ -79,6 +80,7 @@ class HostEntry(Struct, frozen=True, kw_only=True):
     name: Annotated[str | None, values.words] = None
     address: Annotated[str | None, values.words] = None
     port: Annotated[int | None, values.whole(1, 65535)] = None
+    internal_address: Annotated[str | None, values.words] = None
     tags: Annotated[tuple[str, ...], values.list_of(values.words)] = ()
     gpus: Annotated[tuple[int, ...] | None, values.gpu_indices] = None
     usd_per_hour: Annotated[float | None, values.price] = None
@@ -97,11 +99,17 @@ def _host(node: Node) -> list[Host]:
     name = safe_name(entry.name) if entry.name and entry.address else None
     if name is not None and len(hosts) > 1:
         raise node.value["name"].error(f"one name cannot serve {len(hosts)} hosts", "leave it out")
+    if entry.internal_address and len(hosts) > 1:
+        raise node.value["internal_address"].error(
+            f"this cannot be the address of {len(hosts)} hosts", "give each host its own entry"
+        )
     if entry.port:
         hosts = [_on_port(host, entry.port, rename=bool(entry.address)) for host in hosts]
     _check_rental(node, entry, len(hosts))
     login, kept = _login(node), bool(entry.idle and entry.idle.keep)
-    shared = {name: getattr(entry, name) for name in ("tags", "gpus", "usd_per_hour", "rental", "idle")}
+    shared = {
+        name: getattr(entry, name) for name in ("tags", "gpus", "usd_per_hour", "rental", "idle", "internal_address")
+    }
     return [replace(host, name=name or host.name, login=login.over(host.login), kept=kept, **shared) for host in hosts]
 
 
@@ -241,10 +249,14 @@ class Inventory(Struct, frozen=True, kw_only=True):
     secret_stores: Annotated[tuple[Store, ...], values.list_of(_store)] = DEFAULT_STORES
     pools: Annotated[tuple[Pool, ...], _pools] = ()
     jobs: Annotated[tuple[Job, ...], _jobs] = ()
+    queue: Annotated[Queue, read_queue] = field(default_factory=Queue)
     notify: Annotated[Notify | None, _notify] = None
 
     def secret_names(self) -> list[str]:
         names = [name for program in (*self.pools, *self.jobs) for name in program.secrets]
+        names += (
+            [item.text() for item in self.queue.defaults["secrets"].items()] if "secrets" in self.queue.defaults else []
+        )
         if self.notify and self.notify.webhook and self.notify.webhook.secret:
             names.append(self.notify.webhook.secret)
         if self.notify and self.notify.heartbeat:

@@ -21,7 +21,8 @@ from fleetctl.remote.launch_spec import workdir_of
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
-from fleetctl.store.jobs import Attempt, JobEntry
+from fleetctl.store.jobs import JobEntry
+from fleetctl.store.tasks import Attempt
 from fleetctl.text import some
 
 DISK_PATIENCE_S = 300.0
@@ -53,6 +54,8 @@ class ActiveJob:
         """The number of another process's request to cancel, which is answered when the job has ended."""
         self.error: FleetError | None = None
         """What ended the job as a whole."""
+        self.delivering = False
+        """Outputs are being fetched, or `then` runs on the controller."""
         self.durations_s = collections.deque[float](maxlen=500)
 
     @property
@@ -232,7 +235,8 @@ class JobOnHost:
         ):
             return None
         first = board.first()
-        if board.then and board.then_is_due and first and first.host == self.host.name:
+        on_a_host = job.definition.then is None or job.definition.then.where == "host"
+        if board.then and board.then_is_due and on_a_host and first and first.host == self.host.name:
             return job.resolved.for_task(board.then), 1
         return (job.definition, board.counts["waiting"]) if board.counts["waiting"] else None
 

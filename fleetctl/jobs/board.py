@@ -16,7 +16,8 @@ from fleetctl.jobs.task_table import TaskTable
 from fleetctl.lazy import LazySequence
 from fleetctl.model import Host
 from fleetctl.report import Outputs
-from fleetctl.store.jobs import THEN, Attempt, Request, TaskEntry
+from fleetctl.store.jobs import Request
+from fleetctl.store.tasks import THEN, Attempt, TaskEntry
 
 MAX_LOSSES = 5
 """A task fails once its host has gone down under it this many times, since it may be the cause."""
@@ -166,9 +167,10 @@ class Board:
         self._set(task, "running")
         return attempt
 
-    def confirm(self, key: str, host: Host, log_path: str | None = None) -> None:
+    def confirm(self, key: str, host: Host, log_path: str | None = None, gpus: tuple[int, ...] = ()) -> None:
         """The host reports this attempt. It may have another name than when the attempt began."""
         task, attempt = self.open[key]
+        attempt.gpus = attempt.gpus or gpus  # The host chooses them for a task that was handed off.
         if (attempt.confirmed, attempt.silent_since, attempt.host, task.log_path) == (True, None, host.name, log_path):
             return
         self._by_host[attempt.host].discard(key)
@@ -194,6 +196,10 @@ class Board:
 
     def vanished(self, key: str, started: bool) -> None:
         """It never started, or it went down with its host. Neither is the task's failure."""
+        if self.open[key][1].stop_as:
+            self.open[key][0].attempts -= not started
+            self.cancelled(key)
+            return
         task, _ = self._close(key)
         task.attempts -= not started
         task.vanished += started
@@ -202,11 +208,23 @@ class Board:
         self._fall_back(task, "failed" if task.vanished >= MAX_LOSSES else "waiting")
 
     def cancelled(self, key: str) -> None:
-        self._fall_back(self._close(key)[0], "cancelled")
+        task, attempt = self._close(key)
+        self._fall_back(task, attempt.stop_as or "cancelled")
+
+    def stop(self, task: TaskEntry, state: str) -> None:
+        """Have one task stopped, and then be in this state. If it succeeds first, it is done."""
+        for attempt in task.open:
+            attempt.stop_as = state
+        self._changed.add(task.number)
+        if task.state == "waiting":
+            self._set(task, state)
 
     def failed(
         self, key: str, state: str, reason: str, exit_code: int | None, log: tuple[str, ...], outputs: Outputs | None
     ) -> None:
+        if self.open[key][1].stop_as:
+            self.cancelled(key)
+            return
         task, _ = self._close(key)
         if task.state != "done":
             task.failures += 1

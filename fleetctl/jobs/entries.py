@@ -9,7 +9,8 @@ from fleetctl.inventory.schema import Inventory
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.resolved import ResolvedJob, job_named
 from fleetctl.jobs.revisions import changed_keys
-from fleetctl.store.jobs import THEN, JobEntry, JobStore
+from fleetctl.store.jobs import JobEntry, JobStore
+from fleetctl.store.tasks import THEN
 from fleetctl.text import some
 
 

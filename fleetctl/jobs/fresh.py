@@ -4,7 +4,7 @@ from fleetctl.errors import FleetError
 from fleetctl.jobs import preview
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.scheduler import Scheduler
-from fleetctl.store.jobs import THEN, TaskEntry
+from fleetctl.store.tasks import THEN, TaskEntry
 
 _MAX_FORMER_OWNERS = 20
 

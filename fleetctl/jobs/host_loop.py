@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from fleetctl.agent.messages import JobIdentity, LaunchSpec, Watch
-from fleetctl.jobs import results
+from fleetctl.jobs import results, shares
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.claims import claim, foreign_claim
@@ -131,6 +131,7 @@ class HostLoop:
 
     async def _claim(self, here: JobOnHost, agent: AgentClient) -> None:
         job = here.job
+        await shares.take_back(here, agent)
         snapshot = await claim(here, agent)
         if job.error:
             return

@@ -8,7 +8,7 @@ from fleetctl.jobs.results import output_checker
 from fleetctl.model import Snapshot
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient
-from fleetctl.store.jobs import THEN, TaskEntry
+from fleetctl.store.tasks import THEN, TaskEntry
 
 
 async def begin_task(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from fleetctl.inventory.rows import Row
-from fleetctl.store.jobs import TaskEntry
+from fleetctl.store.tasks import TaskEntry
 
 
 class FileColumns(Struct, frozen=True):

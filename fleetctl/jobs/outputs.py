@@ -20,7 +20,7 @@ from fleetctl.plan.tasks import MAX_TASKS
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.launch_spec import workdir_of
 from fleetctl.report import Outputs
-from fleetctl.store.jobs import TaskEntry
+from fleetctl.store.tasks import TaskEntry
 from fleetctl.transport.channel import Refused
 
 MAX_MISSING_KEPT = 1000

@@ -16,7 +16,8 @@ from fleetctl.lazy import LazySequence
 from fleetctl.plan.placement import Placement, describe_obstacles, placements_if_empty
 from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
 from fleetctl.session.session import Session
-from fleetctl.store.jobs import JobEntry, TaskEntry
+from fleetctl.store.jobs import JobEntry
+from fleetctl.store.tasks import TaskEntry
 from fleetctl.text import count, some
 
 _MAX_TASK_NOTES = 20
@@ -32,13 +33,18 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
     return Task(
         name=task_name(entry.label, task.number),
         params={name: value if isinstance(value, str) else shlex.join(value) for name, value in task.values.items()},
-        state=task.state,
+        state="waiting"
+        if task.state == "running" and all(a.handed_off and not a.confirmed for a in task.open)
+        else task.state,
         host=host,
         gpus=gpus,
         attempts=task.attempts,
         exit_code=task.exit_code,
         reason=task.reason,
         revision=entry.revision if task.state == "waiting" else task.revision,
+        result=task.result,
+        started_at=task.started_at,
+        duration_s=task.duration_s,
     )
 
 
@@ -67,6 +73,7 @@ def job_report(
         waiting_for=tuple(entry.waiting_for) if state in UNDER_WAY else (),
         outputs=outputs,
         tasks=cast(tuple[Task, ...], tasks) if lazy else tuple(tasks),
+        priority=entry.priority,
     )
 
 

@@ -22,11 +22,12 @@ from fleetctl.inventory.rows import SUFFIXES, Row, has_column, read_rows
 from fleetctl.inventory.schema import Inventory
 from fleetctl.inventory.template import LAUNCH_PLACEHOLDERS, Value, fields, fill, formatted, placeholders
 from fleetctl.jobs.matching import FileColumns
-from fleetctl.model import Host, Snapshot
+from fleetctl.model import MAX_OCCUPANTS, Host, Snapshot
 from fleetctl.plan import tasks
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.launch_spec import program_spec, workdir_of
-from fleetctl.store.jobs import THEN, JobEntry, Revision, TaskEntry
+from fleetctl.store.jobs import JobEntry, Revision
+from fleetctl.store.tasks import THEN, TaskEntry
 from fleetctl.text import nearest
 
 
@@ -50,7 +51,8 @@ class ResolvedJob:
         self.label = label or tasks.label_of(job, self.params)
         self.job = replace(job, constants={RUN: f"{{{RUN}}}", **self.params, "job": name})
         self._unfrozen_constants = self.job.constants
-        self._folder = inventory.path.parent
+        self.folder = inventory.path.parent
+        """The folder on the controller that its relative paths start from."""
 
     @classmethod
     def of_entry(cls, inventory: Inventory, entry: JobEntry) -> "ResolvedJob":
@@ -131,7 +133,7 @@ class ResolvedJob:
 
     def _rows_of_file(self, template: str) -> Sequence[Row]:
         job = self.job
-        path = Path(files.under(self._folder, fill(template, job.constants)))
+        path = Path(files.under(self.folder, fill(template, job.constants)))
         try:
             if not path.name.lower().endswith(SUFFIXES):
                 raise FleetError("rows", f"{path} is no .csv, .jsonl or .txt file", "give it one of those endings")
@@ -234,6 +236,8 @@ class ResolvedJob:
             vram_mib=job.vram_mib if job.then.gpu_count and not job.group_gpus else None,
             group_gpus=False,
             per_gpu=1,
+            per_host=None if job.then.gpu_count else MAX_OCCUPANTS,
+            nodes=None,
             log=None,
         )
 

@@ -10,7 +10,7 @@ from fleetctl.lazy import batches
 from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import Outputs, Problem
-from fleetctl.store.jobs import THEN, TaskEntry
+from fleetctl.store.tasks import THEN, TaskEntry
 from fleetctl.text import count, encodable, some
 
 _FAILURES_OF_A_BAD_HOST = 10
@@ -28,7 +28,7 @@ def output_checker(here: JobOnHost, agent: AgentClient) -> OutputChecker:
 def confirm_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
     for task in snapshot.tasks:
         if task.key in here.job.board.open:
-            here.job.board.confirm(task.key, here.host, task.log_path)
+            here.job.board.confirm(task.key, here.host, task.log_path, task.gpus)
 
 
 def drop_missing_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
@@ -46,8 +46,8 @@ def tasks_to_stop(here: JobOnHost, snapshot: Snapshot) -> dict[str, Intent]:
     for task in snapshot.tasks:
         ours = task.owner == job.entry.owner
         unwanted = ours and (task.key not in board.open or board.open[task.key][0].state in ("done", "cancelled"))
-        overdue = task.key in board.open and board.open[task.key][1].timed_out
-        if task.running and (unwanted or overdue or task in cancelled):
+        attempt = board.open[task.key][1] if task.key in board.open else None
+        if task.running and (unwanted or (attempt and (attempt.timed_out or attempt.stop_as)) or task in cancelled):
             intents[task.key] = "stop"
         elif task.leftovers and (ours or task in cancelled):
             intents[task.key] = "stop" if task.state == "stopped" else "vacate"

@@ -8,8 +8,9 @@ from fleetctl.clock import Clock
 from fleetctl.errors import FleetError
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.background import Halt
-from fleetctl.store.jobs import JobStore, Request, TaskEntry
+from fleetctl.store.jobs import JobStore, Request
 from fleetctl.store.sqlite import Unavailable
+from fleetctl.store.tasks import TaskEntry
 
 _RETRY_S = 2.0
 

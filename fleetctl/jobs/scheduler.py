@@ -11,6 +11,7 @@ from fleetctl.jobs import requests, waiting
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.background import Background
 from fleetctl.jobs.beacon import Beacon
+from fleetctl.jobs.delivery import Delivery
 from fleetctl.jobs.host_loop import Choices
 from fleetctl.jobs.loop_group import LoopGroup
 from fleetctl.jobs.saving import Saver
@@ -44,6 +45,7 @@ class Scheduler:
         self._served_since: dict[ActiveJob, float] = {}
         self._stuck_since: dict[ActiveJob, float] = {}
         self._standstills: dict[ActiveJob, Standstill] = {}
+        self._deliveries: dict[ActiveJob, Delivery] = {}
 
     # What commands call.
 
@@ -66,6 +68,7 @@ class Scheduler:
         """Begin to start the job's tasks. It is served until `next_ended` returns it."""
         self._jobs.append(job)
         self._standstills[job] = Standstill(job, self.outbox)
+        self._deliveries[job] = Delivery(self.session, job, self.save)
         self._served_since[job] = self.session.clock.monotonic()
         for here in job.hosts.values():
             if here.visit.snapshot:
@@ -79,6 +82,7 @@ class Scheduler:
             if due := clock.monotonic() - ticked >= _TICK_S:
                 ticked = clock.monotonic()
             for job in list(self._jobs):
+                self._deliver(job)
                 over = (due and not job.error and await self._tick(job)) or waiting.has_ended(job)
                 # A job that is being cancelled does not wait for the store. Its hosts keep the results meanwhile.
                 if job.error or (over and (self._save(job) or job.cancelling)):
@@ -146,6 +150,12 @@ class Scheduler:
         if not self.outbox.is_empty and not self._background.is_running("notify"):
             self._background.start("notify", self.outbox.flush_quietly())
 
+    def _deliver(self, job: ActiveJob) -> None:
+        key, delivery = ("delivery", job), self._deliveries[job]
+        if not self._background.is_running(key) and not job.error and delivery.is_pending:
+            self._background.start(key, delivery.run())
+        job.delivering = self._background.is_running(key)
+
     def _save(self, job: ActiveJob) -> bool:
         had_trouble, changes = self.saver.trouble is not None, self.saver.save(job)
         if changes is None:
@@ -212,8 +222,9 @@ class Scheduler:
 
     async def _drop(self, job: ActiveJob) -> None:
         self._jobs.remove(job)
-        for by_job in (self._was_wanted, self._served_since, self._stuck_since, self._standstills):
+        for by_job in (self._was_wanted, self._served_since, self._stuck_since, self._standstills, self._deliveries):
             by_job.pop(job, None)
+        await self._background.stop([("delivery", job)])
         await self._loops.leave(job)
         if not self._jobs:
             await self._background.stop(["notify"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from fleetctl.inventory.rows import Row
-from fleetctl.store.jobs import TaskEntry
+from fleetctl.store.tasks import TaskEntry
 
 
 class TaskTable(Mapping[int, TaskEntry]):

@@ -23,7 +23,7 @@ def has_begun(job: ActiveJob, roster: Roster, served_s: float) -> bool:
 
 
 def has_ended(job: ActiveJob) -> bool:
-    return job.board.state() not in UNDER_WAY and _hosts_are_quiet(job)
+    return job.board.state() not in UNDER_WAY and _hosts_are_quiet(job) and not job.delivering
 
 
 def _hosts_are_quiet(job: ActiveJob) -> bool:
@@ -39,7 +39,11 @@ def _hosts_are_quiet(job: ActiveJob) -> bool:
 def patience_s(job: ActiveJob, roster: Roster) -> float | None:
     """None while the job can make progress. Otherwise, how long it is worth waiting for a host to come back."""
     hosts = job.hosts.values()
-    if not _hosts_are_quiet(job) or any(not here.visit.tried or here.visit.state == "busy" for here in hosts):
+    if (
+        job.delivering
+        or not _hosts_are_quiet(job)
+        or any(not here.visit.tried or here.visit.state == "busy" for here in hosts)
+    ):
         return None
     if job.cancelling:
         return 0

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from fleetctl.inventory.gpu_names import covers, short_name
 from fleetctl.inventory.job import FREE_BELOW_MIB, Job
 from fleetctl.model import Host, ObservedGpu, ObservedTask, Occupant, Snapshot
 from fleetctl.plan import reasons
@@ -32,8 +33,23 @@ class Placements(Struct, frozen=True):
     """Keyed by GPU index. The key None stands for the whole host."""
 
 
+class Allowance(Struct, frozen=True):
+    """What the queue leaves to one job on one host."""
+
+    barred: Mapping[int | None, Obstacle] = {}
+    """The GPUs that it may not use. The key None stands for the host's places for tasks with no GPU."""
+    new_gpus: float = math.inf
+    """How many GPUs it may take besides those that are `counted` against `max_gpus` already."""
+    counted: frozenset[int] = frozenset()
+    max_gpus: int = 0
+
+
+_NO_LIMITS = Allowance()
+
+
 class _Placer:
     def __init__(self, job: Job, label: str, host: Host, snapshot: Snapshot, room: Room) -> None:
+        self.barred: dict[int | None, Obstacle] = {}
         self.job = job
         self.label = label
         self.room = room
@@ -54,11 +70,13 @@ class _Placer:
 
     def hard_obstacle(self, gpu: ObservedGpu) -> Obstacle | None:
         """Return what keeps a task off this GPU even if the job allows sharing."""
+        if self.job.models and gpu.name and not any(covers(key, gpu.name, gpu.total_mib) for key in self.job.models):
+            return reasons.OtherModel(short_name(gpu.name))
         if self.job.per_gpu is not None and self.own[gpu.index] >= self.job.per_gpu:
             return reasons.RunsThisJob(self.own[gpu.index])
         if gpu.used_mib is None and not unusable(gpu):
             return SimpleObstacle.MEMORY_UNREADABLE_FOR_TASK
-        return unusable(gpu) or self.room.obstacle(gpu.index, None, None)
+        return unusable(gpu) or self.room.obstacle(gpu.index, None, None) or self.barred.get(gpu.index)
 
     def _is_own(self, occupant: Occupant) -> bool:
         return isinstance(occupant, ObservedTask) and occupant.pool == self.label
@@ -80,7 +98,7 @@ class _Placer:
         return None
 
     def next_placement(self) -> Placement | None:
-        size = len(self.job.gpus or ()) or self.job.gpu_count
+        size = self.job.gpus_for_a_task
         open_gpus = sorted(
             (i for i, gpu in self.gpus.items() if not self.hard_obstacle(gpu)), key=lambda i: (self.load(i), i)
         )
@@ -111,7 +129,13 @@ class _Placer:
 
 
 def find_placements(
-    job: Job, label: str, host: Host, snapshot: Snapshot, vram_by_pool: dict[str, int | None], most: int
+    job: Job,
+    label: str,
+    host: Host,
+    snapshot: Snapshot,
+    vram_by_pool: dict[str, int | None],
+    most: int,
+    allowance: Allowance = _NO_LIMITS,
 ) -> Placements:
     """Find room for up to `most` more tasks of the job whose tasks carry `label`."""
     if snapshot.drained:
@@ -121,22 +145,40 @@ def find_placements(
     if snapshot.tuning:
         return Placements([], {None: SimpleObstacle.TUNING})
     if job.gpu_count == 0:
-        return Placements([Placement((), 0)][:most], {})
+        return _without_gpus(job, snapshot, most, allowance)
+    if job.per_host is not None:
+        places = job.per_host - sum(task.pool == label and task.holds_gpus for task in snapshot.tasks)
+        if places <= 0:
+            return Placements([], {None: reasons.AtPerHost(job.per_host)})
+        most = min(most, places)
     if snapshot.gpus is None:
         problem = snapshot.gpus_problem
         return Placements([], {None: reasons.DriverProblem(problem) if problem else SimpleObstacle.GPUS_UNREADABLE})
     placer, free = _Placer(job, label, host, snapshot, Room(snapshot, vram_by_pool)), list[Placement]()
+    placer.barred, taken = dict(allowance.barred), set[int]()
     while len(free) < most and (placement := placer.next_placement()):
+        if len((taken | set(placement.gpus)) - allowance.counted) > allowance.new_gpus:
+            uncounted = (i for i in placer.gpus.keys() - allowance.counted - taken if i not in placer.barred)
+            placer.barred |= dict.fromkeys(list(uncounted), reasons.AtMaxGpus(allowance.max_gpus))
+            continue
+        taken.update(placement.gpus)
         free.append(placement)
         for position, index in enumerate(placement.gpus):
             placer.room.take(index, placement.shares_mib[position] if placement.shares_mib else job.vram_mib)
             placer.own[index] += 1
-    used, size = {index for placement in free for index in placement.gpus}, len(job.gpus or ()) or job.gpu_count
     checked = ((index, placer.hard_obstacle(gpu) or placer.why_busy(gpu)) for index, gpu in placer.gpus.items())
-    obstacles: dict[int | None, Obstacle] = {index: why for index, why in checked if why and index not in used}
-    if len(placer.gpus) < size:
-        obstacles = {None: reasons.TooFewGpus(size, len(placer.gpus), job.gpus or ())}
+    obstacles: dict[int | None, Obstacle] = {index: why for index, why in checked if why and index not in taken}
+    if len(placer.gpus) < job.gpus_for_a_task:
+        obstacles = {None: reasons.TooFewGpus(job.gpus_for_a_task, len(placer.gpus), job.gpus or ())}
     return Placements(free, obstacles)
+
+
+def _without_gpus(job: Job, snapshot: Snapshot, most: int, allowance: Allowance) -> Placements:
+    """The tasks of all jobs that use no GPU share a host's places."""
+    limit, running = job.per_host or 1, sum(task.holds_gpus and not task.gpus for task in snapshot.tasks)
+    if running >= limit or None in allowance.barred:
+        return Placements([], {None: reasons.AtPerHost(limit) if running >= limit else allowance.barred[None]})
+    return Placements([Placement((), load) for load in range(running, min(limit, running + most))], {})
 
 
 def placements_if_empty(job: Job, host: Host, snapshot: Snapshot, most: int = 1) -> Placements:

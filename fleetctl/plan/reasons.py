@@ -115,6 +115,35 @@ class NoRoomForTask(DetailedObstacle, frozen=True):
         return f"it has room for {gib(self.spare_mib)}, and a task needs {gib(self.needed_mib)}"
 
 
+class OtherModel(DetailedObstacle, frozen=True):
+    name: str | None
+
+    def __str__(self) -> str:
+        return f"it is another model, {self.name}"
+
+
+class HeldFor(DetailedObstacle, frozen=True):
+    job: str | None
+    """None stands for a GPU that `cancel --requeue` has freed."""
+
+    def __str__(self) -> str:
+        return f"it is held for {self.job}, which comes first" if self.job else "it is left free for someone else"
+
+
+class AtMaxGpus(DetailedObstacle, frozen=True):
+    limit: int
+
+    def __str__(self) -> str:
+        return f"the queue's max_gpus, {self.limit}, leaves no room"
+
+
+class AtPerHost(DetailedObstacle, frozen=True):
+    limit: int
+
+    def __str__(self) -> str:
+        return f"it has no place free, with per_host at {self.limit}"
+
+
 class TooFewGpus(DetailedObstacle, frozen=True):
     needed: int
     usable: int

@@ -7,18 +7,17 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from fleetctl import files
+from fleetctl.inventory.job import Needs
 from fleetctl.inventory.rows import Row
-from fleetctl.report import Outputs, Problem
+from fleetctl.report import Problem
 from fleetctl.store import sqlite
-
-THEN = -1
-"""The number of the task that runs after all the others."""
+from fleetctl.store.tasks import Attempt, TaskEntry
 
 _VERSION_1 = """
 CREATE TABLE IF NOT EXISTS jobs (owner TEXT PRIMARY KEY, inventory BLOB, body BLOB);
@@ -27,7 +26,12 @@ CREATE TABLE IF NOT EXISTS requests (id INTEGER PRIMARY KEY AUTOINCREMENT, owner
 """
 # The bodies gain revisions, whose fields have defaults. The version keeps 0.1.0, which would drop them, from writing.
 _VERSION_2 = "CREATE INDEX IF NOT EXISTS requests_by_owner ON requests (owner)"
-MIGRATIONS = (_VERSION_1, _VERSION_2)
+_HAS_ATTEMPTS = """instr(CAST(body AS TEXT), '"open":[{') > 0"""
+_VERSION_3 = f"""
+CREATE TABLE IF NOT EXISTS queue (owner TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS tasks_with_attempts ON tasks (owner) WHERE {_HAS_ATTEMPTS}
+"""
+MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 
 
 class Revision(Struct, frozen=True):
@@ -44,57 +48,13 @@ class Revision(Struct, frozen=True):
     """The name of its files in the store of trees."""
 
 
-class Attempt(Struct, kw_only=True, omit_defaults=True):
-    """A start whose end we have not seen."""
+class Submission(Struct, frozen=True):
+    """Where a submitted job came from."""
 
-    key: str
-    host: str
-    instance: str | None = None
-    gpus: tuple[int, ...] = ()
-    revision: str | None = None
-    task_count: int | None = None
-    values: Row | None = None
-    """Those that it began with, if its task has others now."""
-    stale: bool = False
-    """For `then`: a task has begun to wait since it started, so its success counts for nothing."""
-    timeout_s: float | None = None
-    timed_out: bool = False
-    """The controller stopped it at its timeout, because its keeper was gone."""
-    confirmed: bool = False
-    """The host has said that it started."""
-    silent_since: float | None = None
-    given_up: bool = False
-    """The task may run elsewhere. If this copy finishes first, it still wins."""
-
-
-class TaskEntry(Struct, kw_only=True, omit_defaults=True):
-    number: int
-    values: Row = {}
-    state: str = "waiting"
-    dropped: bool = False
-    """Its row is no longer in the job. It keeps its number, in case the row comes back."""
-    forced: bool = False
-    """A person asked for it again, so it runs even if its outputs exist."""
-    stale: bool = False
-    """For `then`: a task has begun to wait since it started, so it must run again."""
-    open: list[Attempt] = []
-    attempts: int = 0
-    failures: int = 0
-    vanished: int = 0
-    host: str | None = None
-    gpus: tuple[int, ...] = ()
-    exit_code: int | None = None
-    reason: str | None = None
-    revision: str | None = None
-    """That of its last attempt, or of the one that succeeded."""
-    notes: tuple[str, ...] = ()
-    log_path: str | None = None
-    log: tuple[str, ...] = ()
-    outputs: Outputs | None = None
-    leftovers: tuple[str, ...] = ()
-    """The fingerprints of its outputs as its latest failed attempts left them, for those that wrote any."""
-    columns: dict[str, list[str]] = {}
-    """The distinct values in its `expect.rows` file, for {rows.COLUMN}."""
+    folder: str
+    """The folder on the controller in which `submit` was given."""
+    workdir: str
+    """Its own folder on the hosts, unless its keys or the queue's defaults name another."""
 
 
 class JobEntry(Struct, kw_only=True):
@@ -125,6 +85,23 @@ class JobEntry(Struct, kw_only=True):
     """Why its last controller could not go on."""
     refusal: Problem | None = None
     """Why its controller could not take up the last `retry`."""
+    submission: Submission | None = None
+    keys: dict[str, Any] = {}
+    """The job keys that were given on the command line. A submitted job has only these, and the queue's defaults."""
+    priority: int = 0
+    queued_at: float = 0.0
+    needs: Needs = Needs()
+    after: list[str] = []
+    """The jobs that it still waits for."""
+    spared: list[tuple[str, int, float]] = []
+    """The host and the index of each GPU that `cancel --requeue` has freed for someone else, and until when."""
+    handed_off: bool = False
+    """Hosts may have shares of its tasks, and no controller has served it since."""
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Lower goes first."""
+        return -self.priority, self.queued_at
 
 
 class Request(Struct, frozen=True):
@@ -136,6 +113,9 @@ class Request(Struct, frozen=True):
     revision: Revision | None = None
     rows: list[Row] = []
     """The revision and the rows are the job as it stood when `retry` was given."""
+    stop_as: str | None = None
+    """Stop the tasks with these `numbers`, and leave them in this state."""
+    spare_s: float = 0.0
 
 
 _Body = TypeVar("_Body", JobEntry, TaskEntry, Request)
@@ -191,13 +171,18 @@ class JobStore:
         return tasks
 
     def save(
-        self, job: JobEntry, tasks: Iterable[TaskEntry], replacing: JobEntry | None = None, answered: int = 0
+        self,
+        job: JobEntry,
+        tasks: Iterable[TaskEntry],
+        replacing: JobEntry | None = None,
+        answered: int = 0,
+        enqueue: bool = False,
     ) -> None:
         """`answered` is the id of the last request that these changes carry out."""
         encode, database = msgspec.json.encode, self._database
         with self._writing():
             if replacing:
-                for table in ("jobs", "tasks"):
+                for table in ("jobs", "tasks", "queue"):
                     database.execute(f"DELETE FROM {table} WHERE owner = ?", (replacing.owner,))
             earlier_keys = (self._unstored_key(job.label), replacing and replacing.owner)
             database.execute("UPDATE requests SET owner = ? WHERE owner IN (?, ?)", (job.owner, *earlier_keys))
@@ -209,6 +194,39 @@ class JobStore:
                 "REPLACE INTO tasks VALUES (?, ?, ?)", ((job.owner, t.number, encode(t)) for t in tasks)
             )
             database.execute("DELETE FROM requests WHERE owner = ? AND id <= ?", (job.owner, answered))
+            if enqueue:
+                database.execute("REPLACE INTO queue VALUES (?)", (job.owner,))
+
+    def forget(self, job: JobEntry) -> None:
+        with self._writing():
+            for table in ("jobs", "tasks", "requests", "queue"):
+                self._database.execute(f"DELETE FROM {table} WHERE owner = ?", (job.owner,))
+
+    def change_mark(self) -> object:
+        """It changes whenever another connection has written."""
+        return self._rows("PRAGMA data_version")[0][0]
+
+    def set_queued(self, job: JobEntry, queued: bool) -> None:
+        """The background scheduler serves the jobs that are queued."""
+        change = "REPLACE INTO queue SELECT owner FROM jobs" if queued else "DELETE FROM queue"
+        with self._writing():
+            self._database.execute(f"{change} WHERE owner = ?", (job.owner,))
+
+    def queued(self) -> set[str]:
+        """The owners of the queued jobs."""
+        query = "SELECT owner, 0 FROM queue JOIN jobs USING (owner) WHERE inventory = ?"
+        return {str(owner) for owner, _ in self._rows(query, self._inventory)}
+
+    def open_attempts(self) -> list[tuple[str, Attempt]]:
+        """The attempts of all this inventory's jobs whose end has not been seen, each after its job's owner."""
+        ours = "owner IN (SELECT owner FROM jobs WHERE inventory = ?)"
+        query = f"SELECT body, owner FROM tasks INDEXED BY tasks_with_attempts WHERE {_HAS_ATTEMPTS} AND {ours}"
+        found = []
+        for body, owner in self._rows(query, self._inventory):
+            # A damaged row is reported to whoever reads its own job.
+            with contextlib.suppress(msgspec.DecodeError):
+                found += [(str(owner), attempt) for attempt in msgspec.json.decode(body, type=TaskEntry).open]
+        return found
 
     def _unstored_key(self, label: str) -> str:
         """Stands for the owner in the requests to a job whose first run has not been stored yet."""

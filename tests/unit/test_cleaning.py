@@ -14,8 +14,9 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
 from fleetctl.store import trees
-from fleetctl.store.jobs import JobEntry, JobStore, Request, Revision, TaskEntry
+from fleetctl.store.jobs import JobEntry, JobStore, Request, Revision
 from fleetctl.store.pools import PoolStore, Remembered, StoredRevision
+from fleetctl.store.tasks import TaskEntry
 from fleetctl.store.tree_locks import TreesInUse
 
 FAR_FUTURE = 1e11

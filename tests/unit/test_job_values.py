@@ -26,7 +26,7 @@ from fleetctl.jobs.outputs import distinct
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.lazy import LazySequence
 from fleetctl.sources.formats import read_listing
-from fleetctl.store.jobs import TaskEntry
+from fleetctl.store.tasks import TaskEntry
 
 SHELLS = st.sampled_from(["bash", "sh"])
 WORDS = st.text("ab '\"\\$`*?~#;{}[]\n=-é", max_size=6)

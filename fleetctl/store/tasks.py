@@ -1,0 +1,71 @@
+"""A task as the job store keeps it. The names of these structs' fields are part of the stored format."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from fleetctl.inventory.rows import Row
+from fleetctl.report import Outputs
+
+THEN = -1
+"""The number of the task that runs after all the others."""
+
+
+class Attempt(Struct, kw_only=True, omit_defaults=True):
+    """A start whose end we have not seen."""
+
+    key: str
+    host: str
+    instance: str | None = None
+    gpus: tuple[int, ...] = ()
+    revision: str | None = None
+    task_count: int | None = None
+    values: Row | None = None
+    """Those that it began with, if its task has others now."""
+    stale: bool = False
+    """For `then`: a task has begun to wait since it started, so its success counts for nothing."""
+    timeout_s: float | None = None
+    timed_out: bool = False
+    """The controller stopped it at its timeout, because its keeper was gone."""
+    confirmed: bool = False
+    """The host has said that it started."""
+    silent_since: float | None = None
+    given_up: bool = False
+    """The task may run elsewhere. If this copy finishes first, it still wins."""
+    handed_off: bool = False
+    """It is in its host's share, and the host starts it when it has room."""
+    stop_as: str | None = None
+    """It is to be stopped, and its task then takes this state."""
+
+
+class TaskEntry(Struct, kw_only=True, omit_defaults=True):
+    number: int
+    values: Row = {}
+    state: str = "waiting"
+    dropped: bool = False
+    """Its row is no longer in the job. It keeps its number, in case the row comes back."""
+    forced: bool = False
+    """A person asked for it again, so it runs even if its outputs exist."""
+    stale: bool = False
+    """For `then`: a task has begun to wait since it started, so it must run again."""
+    open: list[Attempt] = []
+    attempts: int = 0
+    failures: int = 0
+    vanished: int = 0
+    host: str | None = None
+    gpus: tuple[int, ...] = ()
+    exit_code: int | None = None
+    reason: str | None = None
+    revision: str | None = None
+    """That of its last attempt, or of the one that succeeded."""
+    notes: tuple[str, ...] = ()
+    log_path: str | None = None
+    log: tuple[str, ...] = ()
+    outputs: Outputs | None = None
+    leftovers: tuple[str, ...] = ()
+    """The fingerprints of its outputs as its latest failed attempts left them, for those that wrote any."""
+    columns: dict[str, list[str]] = {}
+    """The distinct values in its `expect.rows` file, for {rows.COLUMN}."""
+    result: dict[str, Any] | None = None
+    started_at: float | None = None
+    duration_s: float | None = None
