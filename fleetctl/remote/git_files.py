@@ -1,6 +1,7 @@
 """Walking a folder for the files that git tracks or would add. The folder need not be in a repository."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ Identity = tuple[int, int]
 """A file's device and inode, which stay the same under every name and link."""
 # Bytecode changes by itself, and would make workers outdated for nothing.
 NEVER_SENT = (".git", "__pycache__")
-_PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")
+PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")
 
 
 def identity_of(path: str | Path) -> Identity | None:
@@ -29,12 +30,24 @@ def identity_of(path: str | Path) -> Identity | None:
     return info.st_dev, info.st_ino
 
 
+def _texts_of(*paths: str) -> list[str]:
+    return [Path(path).read_text("utf-8-sig", "replace") for path in paths if os.path.isfile(path)]
+
+
 def _rules_of(folder: str) -> Rules:
-    texts = [
-        Path(path).read_text("utf-8-sig", "replace")
-        for path in (f"{folder}/.git/info/exclude", f"{folder}/.gitignore")
-        if os.path.isfile(path)
-    ]
+    return _rules_in(folder, _texts_of(f"{folder}/.git/info/exclude", f"{folder}/.gitignore"))
+
+
+def personal_rules(top: Path) -> Rules:
+    """What the user has git ignore in every repository, as it applies to `top`."""
+    config = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+    settings = "\n".join(_texts_of(f"{config}/config", os.path.expanduser("~/.gitconfig")))
+    named = re.findall(r'(?im)^\s*excludesfile\s*=\s*"?([^"#;\n]*[^"#;\s])', settings)
+    repository = next((above for above in (top, *top.parents) if os.path.exists(above / ".git")), top)
+    return _rules_in(str(repository), _texts_of(os.path.expanduser(named[-1]) if named else f"{config}/ignore"))
+
+
+def _rules_in(folder: str, texts: list[str]) -> Rules:
     if not texts:
         return []
     from pathspec import GitIgnoreSpec
@@ -49,23 +62,40 @@ def _ignored(entry: os.DirEntry[str], rules: Rules) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
+def _without_sweeping(rules: Rules, folder: str) -> Rules:
+    """The rules, less the patterns that ignore a file in this folder whatever it is called."""
+    anything = os.path.join(folder, "\x01")
+    return [
+        (base, type(spec)([one for one in spec.patterns if not one.match_file(anything.removeprefix(base))]))
+        for base, spec in rules
+    ]
+
+
 class Walker:
     """Lists folders of one project. It reads each repository's index once."""
 
-    def __init__(self, project: Path, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, project: Path, note: Callable[[str], None], skips: Callable[[str, bool], bool] = lambda *_: False
+    ) -> None:
+        """`skips` is given each inner folder's path and whether git tracks a file in it, and may leave it out."""
         self._project = project
         self._note = note
+        self._skips = skips
         self._repositories: set[str] = set()
         self._tracked: set[str] = set()
         """The tracked files, and the folders that lead to them."""
 
-    def files(self, top: Path, prefix: str) -> Iterator[Found]:
-        """The files that git tracks or would add. Each one's name is `prefix` and its path under `top`."""
+    def files(self, top: Path, prefix: str, more: Rules | None = None, unignore: bool = False) -> Iterator[Found]:
+        """The files that git tracks or would add. Each one's name is `prefix` and its path under `top`.
+
+        `more` rules give way to the repository's. `unignore` sets aside the patterns that ignore `top` as a whole.
+        """
         parents = self._parents(top)
         for parent in parents:
             if os.path.exists(f"{parent}/.git"):
                 self._read_index(parent)
-        return self._walk(str(top), prefix, [rule for parent in parents for rule in _rules_of(parent)])
+        rules = [*(more or ()), *(rule for parent in parents for rule in _rules_of(parent))]
+        return self._walk(str(top), prefix, rules, unignore=unignore)
 
     def all_files(self, top: Path, prefix: str) -> Iterator[Found]:
         """The files, whatever git ignores."""
@@ -78,7 +108,7 @@ class Walker:
         # A new walker has not read the index, so a file that was added by force does not count.
         rules = [rule for parent in self._parents(top) for rule in _rules_of(parent)]
         files = Walker(self._project, self._note)._walk(str(top), "", rules)
-        return all(os.path.basename(name) in _PLACEHOLDERS for name, _, _ in files)
+        return all(os.path.basename(name) in PLACEHOLDERS for name, _, _ in files)
 
     def _parents(self, folder: Path) -> list[str]:
         """The folders above, outermost first, up to the top of the repository or the project, whichever is higher."""
@@ -110,6 +140,7 @@ class Walker:
         rules: Rules | None,
         above: frozenset[Identity | None] = frozenset(),
         only_tracked: bool = False,
+        unignore: bool = False,
     ) -> Iterator[Found]:
         """With None for `rules`, nothing is ignored. `only_tracked` is set inside a folder that is ignored."""
         identity = identity_of(folder)
@@ -120,12 +151,16 @@ class Walker:
             rules = rules + _rules_of(folder)
             if ".git" in entries:
                 self._read_index(folder)
+        if rules and unignore:
+            rules = _without_sweeping(rules, folder)
         for name in sorted(entries.keys() - NEVER_SENT):
             entry = entries[name]
             tracked = entry.path in self._tracked
             if not tracked and (only_tracked or (rules and _ignored(entry, rules))):
                 continue
             if entry.is_dir():
+                if self._skips(entry.path, tracked):
+                    continue
                 ignored = only_tracked or bool(tracked and rules and _ignored(entry, rules))
                 yield from self._walk(entry.path, f"{prefix}{name}/", rules, above | {identity}, ignored)
             elif entry.is_file():

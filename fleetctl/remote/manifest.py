@@ -20,7 +20,7 @@ Note = Callable[[str], None]
 _LIKELY_SECRET = re.compile(r"\.env(\.(?!example|sample|template|dist).+)?|id_(rsa|dsa|ecdsa|ed25519)(_sk)?")
 
 
-def _unreadable(what: str) -> FleetError:
+def unreadable(what: str) -> FleetError:
     return FleetError("files", f"cannot read {what}", "correct the path, or the file")
 
 
@@ -36,20 +36,20 @@ def _find(top: Path, name: str, walk: Callable[[Path, str], Iterator[Found]]) ->
             raise FleetError("files", f"{top} is not a regular file", "name a file or a folder")
         found = list(itertools.islice(walk(top, "" if name == "." else f"{name}/"), MAX_FILES + 1))
     except OSError as error:
-        raise _unreadable(f"{error.filename}: {error.strerror}") from None
+        raise unreadable(f"{error.filename}: {error.strerror}") from None
     except ValueError as error:
-        raise _unreadable(f"a .gitignore in {top}: {error}") from None
+        raise unreadable(f"a .gitignore in {top}: {error}") from None
     if len(found) > MAX_FILES:
         raise FleetError("files", f"{top} holds more than {MAX_FILES:,} files", "put data in .gitignore, or use tar")
     return found
 
 
-def _identities(private: Collection[Path]) -> set[Identity]:
+def private_identities(private: Collection[Path]) -> set[Identity]:
     # The inventory may lie in the config folder, beside the secrets.
     return set(filter(None, map(identity_of, [*private, default_file()])))
 
 
-def _is_private(file: Found, withheld: Collection[Identity]) -> bool:
+def is_private(file: Found, withheld: Collection[Identity]) -> bool:
     return (file[2].st_dev, file[2].st_ino) in withheld
 
 
@@ -57,11 +57,11 @@ def _likely_secrets(found: Sequence[Found]) -> list[Found]:
     return [file for file in found if _LIKELY_SECRET.fullmatch(file[0].rpartition("/")[2])]
 
 
-def _listed(found: Sequence[Found]) -> str:
+def names_of(found: Sequence[Found]) -> str:
     return plain(encodable(some([file[0] for file in found])))
 
 
-def _hashed(found: Sequence[Found], *cache_names: str) -> list[LocalFile]:
+def hashed(found: Sequence[Found], *cache_names: str) -> list[LocalFile]:
     try:
         with cached_digests(*cache_names) as digests:
             return [
@@ -69,7 +69,7 @@ def _hashed(found: Sequence[Found], *cache_names: str) -> list[LocalFile]:
                 for name, path, info in found
             ]
     except OSError as error:
-        raise _unreadable(f"{error.filename}: {error.strerror}") from None
+        raise unreadable(f"{error.filename}: {error.strerror}") from None
 
 
 def files_to_push(top: Path, name: str, project: Path, private: Collection[Path], note: Note) -> list[LocalFile]:
@@ -77,19 +77,19 @@ def files_to_push(top: Path, name: str, project: Path, private: Collection[Path]
 
     A folder that git ignores as a whole is sent as a whole, since it was asked for by name.
     """
-    walker, withheld = Walker(project, note), _identities(private)
+    walker, withheld = Walker(project, note), private_identities(private)
 
     def walk(folder: Path, prefix: str) -> Iterator[Found]:
         return (walker.all_files if walker.is_ignored(folder) else walker.files)(folder, prefix)
 
     found = _find(top, name, walk)
     if top.is_dir():
-        if left := [file for file in found if _is_private(file, withheld) or os.path.basename(file[0]) == ".env"]:
-            note(f"Left out as private: {_listed(left)}. To send such a file, push it by its own name.")
+        if left := [file for file in found if is_private(file, withheld) or os.path.basename(file[0]) == ".env"]:
+            note(f"Left out as private: {names_of(left)}. To send such a file, push it by its own name.")
             found = [file for file in found if file not in left]
         if risky := _likely_secrets(found):
-            note(f"The folder includes {_listed(risky)}, which may hold secrets. What git ignores stays behind.")
-    return _hashed(found, str(top))
+            note(f"The folder includes {names_of(risky)}, which may hold secrets. What git ignores stays behind.")
+    return hashed(found, str(top))
 
 
 def _expand(entry: str, project: Path, private: Collection[Identity]) -> list[Path]:
@@ -113,10 +113,10 @@ def collect(
     entries: Sequence[str], project: Path, private: Collection[Path], note: Note = lambda _: None
 ) -> list[LocalFile]:
     """A program's `files`. Each keeps its path relative to the inventory; one from outside keeps only its last part."""
-    walker, withheld = Walker(project, note), _identities(private)
+    walker, withheld = Walker(project, note), private_identities(private)
 
     def walk(folder: Path, prefix: str) -> Iterator[Found]:
-        return (file for file in walker.files(folder, prefix) if not _is_private(file, withheld))
+        return (file for file in walker.files(folder, prefix) if not is_private(file, withheld))
 
     found: dict[str, Found] = {}
     named = {os.path.normpath(project / os.path.expanduser(entry)) for entry in entries}
@@ -131,5 +131,5 @@ def collect(
                     raise FleetError("files", f"two of the `files` would both become {file[0]}", "rename one")
     ordered = [found[name] for name in sorted(found)]
     if risky := [file for file in _likely_secrets(ordered) if file[1] not in named]:
-        note(f"`files` sends {_listed(risky)}, which may hold secrets. Have git ignore it, or list it by name.")
-    return _hashed(ordered, str(project), *entries)
+        note(f"`files` sends {names_of(risky)}, which may hold secrets. Have git ignore it, or list it by name.")
+    return hashed(ordered, str(project), *entries)
