@@ -312,7 +312,9 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
     began: bool = True
     """Its command was run. A launch can be interrupted before that."""
     began_at: Seconds | None = None
-    """When its command was run, by the host's clock. It is given once it has ended."""
+    """When its command was run, by the host's clock."""
+    has_result: bool = False
+    """It has ended, and had written to $FLEETCTL_RESULT."""
     ran_s: Seconds | None = None
     cut_short: str | None = None
     """`timed_out` or `stalled`, if its keeper stopped it for that reason."""

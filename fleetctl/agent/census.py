@@ -190,7 +190,7 @@ class Census:
     def _task(self, key: str, occupant: LocalOccupant, owners: set[str]) -> Json:
         record = occupant.record
         observed = {**occupant.observed, "key": key, "owner": record.get("owner"), "claim": record.get("claim")}
-        observed["keeper_is_gone"] = occupant.keeper is None
+        observed.update(keeper_is_gone=occupant.keeper is None, began_at=record.get("ran_at"))
         observed.update(
             shares_mib=[gpu["vram_mib"] for gpu in record["gpus"] if "vram_mib" in gpu], log_path=record["log"]
         )
@@ -201,7 +201,7 @@ class Census:
             observed.update(
                 began="ran_at" in record, cut_short=cut_short, log=run_output_tail(record["log"], record["log_start"])
             )
-            observed.update(failure=record.get("failure"), began_at=record.get("ran_at"))
+            observed.update(failure=record.get("failure"), has_result="result" in record or "result_note" in record)
             observed["ran_s"] = max(0, record["since"] - record.get("ran_at", record["since"]))
         return observed
 

@@ -37,6 +37,12 @@ def clean(link: Link, locks: Locks, census: Census, request: Clean) -> Swept:
     for kind, names in (("tasks", census.ended_terminal_runs), ("leases", dead_leases)):
         for name in set(sweep.names_in(f"{census.records.folder}/{kind}")) & {f"{name}.json" for name in names}:
             sweep.remove("records", f"{census.records.folder}/{kind}/{name}")
+    tasks = Records("tasks")
+    for name in sweep.names_in(f"{tasks.folder}/tasks"):
+        # A task may also have written a draft beside its result, under a longer name.
+        key, is_result, _ = name.partition(".result")
+        if is_result and not os.path.exists(tasks.path(key)):
+            sweep.remove("records", f"{tasks.folder}/tasks/{name}")
     try:
         with contextlib.nullcontext() if sweep.dry_run else pool_history.HistoryLock(link, locks):
             _definitions(sweep)

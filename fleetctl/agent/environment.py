@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/games")
 # These variables describe the SSH connection or another worker, so a new command must not inherit them.
-_DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER")
+_DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER", "FLEETCTL_RESULT")
 _MARKS = (procs.LAUNCH_MARK, procs.POOL_MARK)
 
 

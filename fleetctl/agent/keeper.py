@@ -12,7 +12,7 @@ import select
 import signal
 import time
 
-from . import RequestError, crashes, procs, resources, unsaved
+from . import RequestError, crashes, procs, resources, result_file, unsaved
 from .records import remove
 from .shell_report import DESCRIPTOR, MAX_NOTES, ShellReport
 from .stop_order import StopOrder
@@ -276,8 +276,17 @@ class Keeper(TreeStopper):
         path = f"; PATH was {self.command.env.get('PATH')}" if self.exit_code == 127 else ""
         self.log.note(f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
+        if "owner" in self.record:
+            self.keep_result()
         self.cause = cut_short or crashes.cause_of(self.exit_code, resources.oom_kills() > oom_kills)
         return self.exit_code == 0 and not cut_short and not self.record["failure"]
+
+    def keep_result(self) -> None:
+        """Put a task's result in its record, with where its part of the log ends. Its `metrics` are read later."""
+        log, record = self.log, self.record
+        shared = bool(self.spec["log"]) and log.size - record["log_start"] > log.written
+        record["log_end"] = {"inode": log.inode, "size": log.size, "written": log.written, "shared": shared}
+        record.update(result_file.take(self.records.result_path(record["name"]), list(self.spec["secrets"].values())))
 
     def watch(self) -> str | None:
         """Sleep until the command ends or must be stopped.

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 
-from . import RequestError, marks, procs
+from . import RequestError, marks, procs, result_file
 from .census import occupant_from_record, record_and_keeper
 from .environment import expanded, find_bash, host_path, inherited, shell_command
 from .follower import Follower
@@ -158,6 +158,8 @@ class Launcher:
         env.update(secrets, PWD=workdir, **{procs.LAUNCH_MARK: launch})
         if self.records.kind == "workers":
             env.setdefault(procs.POOL_MARK, spec["pool"])
+        if "owner" in spec["extra"]:
+            env[result_file.VARIABLE] = self.records.result_path(name)
         bash = find_bash(env)
         if spec["needs_bash"] and not bash:
             message = f"{spec['pool']} has `strict: true`, which needs bash, and this host has none"

@@ -36,6 +36,8 @@ class LogFile:
         self.descriptor = self._open()
         info = os.fstat(self.descriptor)
         self.inode, self.size = info.st_ino, info.st_size
+        self.written = 0
+        """How many bytes have gone through this object, into this file and those before it."""
         self.timeline: Timeline | None = None
 
     def _open(self) -> int:
@@ -54,6 +56,7 @@ class LogFile:
         if self.timeline:
             self.timeline.note_write(self.inode, self.size) if written == len(data) else self.timeline.note_loss()
         self.size += written
+        self.written += written
 
     def _renew(self, adding: int) -> None:
         """Begin a new file if this one is full or has been deleted."""

@@ -282,6 +282,18 @@ class ForgetTasks(TypedDict):
     keys: list[str]
 
 
+class ReadResults(TypedDict):
+    keys: list[str]
+    metrics: dict[str, str]
+
+
+class TaskResult(TypedDict):
+    data: str | None
+    """The JSON object that the task wrote, in base64."""
+    metrics: dict[str, str]
+    notes: list[str]
+
+
 class Reserve(TypedDict):
     """GPUs for a process that has no keeper."""
 

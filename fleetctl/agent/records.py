@@ -64,6 +64,9 @@ class Records:
     def path(self, name: str) -> str:
         return f"{self.folder}/{self.kind}/{name}.json"
 
+    def result_path(self, name: str) -> str:
+        return f"{self.folder}/{self.kind}/{name}.result"
+
     def log_path(self, name: str) -> str:
         return f"{self.folder}/logs/{self.unique(name)}.log"
 

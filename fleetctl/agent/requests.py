@@ -180,6 +180,11 @@ class Requests:
 
         forget(self.locks, request["keys"])
 
+    def do_read_results(self, request: messages.ReadResults) -> list[messages.TaskResult]:
+        from .task_results import read
+
+        return read(self.link, request)
+
     def do_release_files(self, request: messages.ReleaseFiles) -> None:
         self.leases.release(request["owner"])
 

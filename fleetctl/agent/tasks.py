@@ -52,6 +52,7 @@ def forget(locks: Locks, keys: list[str]) -> None:
     """Delete the records of these tasks. A key is never reused, so its lock file is deleted too."""
     records = Records("tasks")
     for key in keys:
+        remove(records.result_path(key))
         remove(records.path(key))
         remove(f"{locks.folder}/{records.unique(key)}.name")
 

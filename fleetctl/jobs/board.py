@@ -9,6 +9,7 @@ import heapq
 import itertools
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from fleetctl.inventory.rows import Row
 from fleetctl.jobs.matching import FileColumns, match_rows
@@ -17,7 +18,7 @@ from fleetctl.lazy import LazySequence
 from fleetctl.model import Host
 from fleetctl.report import Outputs
 from fleetctl.store.jobs import Request
-from fleetctl.store.tasks import THEN, Attempt, TaskEntry
+from fleetctl.store.tasks import THEN, Attempt, LocalRun, TaskEntry, Uncollected
 
 MAX_LOSSES = 5
 """A task fails once its host has gone down under it this many times, since it may be the cause."""
@@ -34,6 +35,8 @@ class Board:
         """The number of tasks in each state. `then` is not counted."""
         self.open: dict[str, tuple[TaskEntry, Attempt]] = {}
         """The attempts whose end has not been seen, by key."""
+        self.uncollected: dict[int, Uncollected] = {}
+        """By number, the tasks whose outputs have yet to be fetched."""
         self._by_host: dict[str, set[str]] = collections.defaultdict(set)
         self._queue: list[int] = []
         self._changed: set[int] = set()
@@ -48,6 +51,7 @@ class Board:
         self.counts = collections.Counter(task.state for task in listed) + collections.Counter(waiting=len(self._queue))
         self._queue += (task.number for task in listed if task.state == "waiting")
         self._queue.sort()
+        self.uncollected = {task.number: task.uncollected for task in made.values() if task.uncollected}
         for task in made.values():
             for attempt in task.open:
                 self.open[attempt.key] = task, attempt
@@ -92,6 +96,9 @@ class Board:
             if state == "waiting":
                 heapq.heappush(self._queue, task.number)
         task.state = state
+        if state == "waiting":
+            task.result, task.result_notes, task.started_at, task.duration_s = None, (), None, None
+            self.set_uncollected(task, None)
         if state == "waiting" and task.number != THEN:
             self._outdate_then()
 
@@ -100,7 +107,7 @@ class Board:
         if then := self.then:
             for attempt in then.open:
                 attempt.stale = True
-            then.stale = any(not attempt.given_up for attempt in then.open)
+            then.stale = bool(then.local_run) or any(not attempt.given_up for attempt in then.open)
             self._set(then, then.state if then.stale else "waiting")
 
     def update_rows(
@@ -181,6 +188,47 @@ class Board:
             task.host, task.gpus, task.log_path, task.revision = host.name, attempt.gpus, log_path, attempt.revision
         self._set(task, "running" if task.state in ("lost", "waiting") else task.state)
 
+    def note_start(self, key: str, began_at: float) -> None:
+        task, _ = self.open[key]
+        if task.started_at is None and task.state == "running":
+            task.started_at = began_at
+            self._changed.add(task.number)
+
+    def note_end(
+        self,
+        task: TaskEntry,
+        began_at: float | None,
+        ran_s: float | None,
+        result: dict[str, Any] | None,
+        notes: tuple[str, ...],
+    ) -> None:
+        """These belong to the attempt that has just given the task its state."""
+        task.started_at, task.result, task.result_notes = began_at, result, notes
+        task.duration_s = None if began_at is None or ran_s is None else round(ran_s, 3)
+        self._changed.add(task.number)
+
+    def set_uncollected(self, task: TaskEntry, uncollected: Uncollected | None) -> None:
+        task.uncollected = uncollected
+        self.uncollected.pop(task.number, None)
+        if uncollected:
+            self.uncollected[task.number] = uncollected
+        self._changed.add(task.number)
+
+    def await_collection(self, task: TaskEntry, instance: str | None) -> None:
+        self.set_uncollected(task, Uncollected(key=os.urandom(8).hex(), instance=instance))
+
+    def begin_locally(self, then: TaskEntry, revision: str | None, log_path: str) -> LocalRun:
+        then.local_run = LocalRun(key=os.urandom(8).hex())
+        then.attempts += 1
+        then.revision, then.notes, then.log_path = revision, (), log_path
+        then.host, then.gpus, then.exit_code, then.reason, then.log = None, (), None, None, ()
+        self._set(then, "running")
+        return then.local_run
+
+    def end_locally(self, then: TaskEntry, state: str) -> None:
+        then.local_run = None
+        self._set(then, state)
+
     def _close(self, key: str) -> tuple[TaskEntry, Attempt]:
         task, attempt = self.open.pop(key)
         self._by_host[attempt.host].discard(key)
@@ -215,6 +263,8 @@ class Board:
         """Have one task stopped, and then be in this state. If it succeeds first, it is done."""
         for attempt in task.open:
             attempt.stop_as = state
+        if task.local_run:
+            task.local_run.stop_as = state
         self._changed.add(task.number)
         if task.state == "waiting":
             self._set(task, state)
@@ -292,16 +342,24 @@ class Board:
         return [task for task in chosen if task.state in states and not task.dropped]
 
     def cancel_waiting(self) -> None:
+        for number, uncollected in self.uncollected.items():
+            if not uncollected.ended_as:
+                uncollected.ended_as = "cancelled"
+                self._changed.add(number)
         if not self.counts["waiting"] and not (self.then and self.then.state == "waiting"):
             return
         for task in self.tasks.values():
             if task.state == "waiting":
                 self._set(task, "cancelled")
 
-    def state(self) -> str:
-        """The state of the job as a whole."""
+    def state(self, collecting: bool = True) -> str:
+        """The state of the job as a whole. Unless `collecting` is false, it is under way until it is collected."""
         states = {state for state, number in self.counts.items() if number}
-        if self.then and states <= {"done"}:
+        uncollected = self.uncollected.values() if collecting else ()
+        states.update(one.ended_as or ("waiting" if one.trouble else "running") for one in uncollected)
+        if self.then and (states <= {"done"} or self.then.local_run):
             states.add(self.then.state)
+        elif self.then and self.then.state == "running" and self.counts["done"] == self.counts.total():
+            states.add("running")
         order = ("running", "lost", "waiting", "cancelled", "failed", "incomplete")
         return next((state for state in order if state in states), "done")

@@ -3,7 +3,18 @@
 from collections.abc import Callable
 
 from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.board import Board
 from fleetctl.session.session import Session
+from fleetctl.store.jobs import JobEntry
+
+
+def is_owed(entry: JobEntry, board: Board) -> bool:
+    """Whether a stored job has outputs to collect, or a `then` that is due or runs on the controller.
+
+    `board.state()` is `running` or `waiting` for as long as this is true.
+    """
+    collecting = any(not uncollected.ended_as for uncollected in board.uncollected.values())
+    return collecting or bool(board.then and board.then.local_run) or (board.then_is_due and not board.uncollected)
 
 
 class Delivery:

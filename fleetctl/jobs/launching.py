@@ -20,9 +20,11 @@ async def begin_task(
     task = board.then if board.then and board.then_is_due else board.take()
     attempt = board.begin(task, host, placement.gpus, revision)
     attempt.timeout_s, attempt.task_count = resolved.job.timeout_s, board.counts.total()
+    task.started_at = snapshot.clock_s or None
     try:
         lists = {f"rows.{column}": tuple(found) for column, found in (await _columns(here, agent, task)).items()}
     except BadRows as error:
+        task.started_at = None
         board.failed(attempt.key, "failed", error.message, None, (), None)
         return None
     values: dict[str, Value] = {**resolved.values(task, board.counts.total(), host.name), **lists}

@@ -30,12 +30,12 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
     if task.number in planned:
         host, placement = planned[task.number]
         gpus = placement.gpus
+    is_in_a_share = bool(task.open) and all(a.handed_off and not a.confirmed for a in task.open)
+    state = "waiting" if task.state == "running" and is_in_a_share else task.state
     return Task(
         name=task_name(entry.label, task.number),
         params={name: value if isinstance(value, str) else shlex.join(value) for name, value in task.values.items()},
-        state="waiting"
-        if task.state == "running" and all(a.handed_off and not a.confirmed for a in task.open)
-        else task.state,
+        state=state,
         host=host,
         gpus=gpus,
         attempts=task.attempts,
@@ -43,7 +43,7 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
         reason=task.reason,
         revision=entry.revision if task.state == "waiting" else task.revision,
         result=task.result,
-        started_at=task.started_at,
+        started_at=None if state == "waiting" else task.started_at,
         duration_s=task.duration_s,
     )
 
@@ -92,11 +92,9 @@ def notes_on(entry: JobEntry, board: Board) -> list[str]:
     """What a reader of the results should know. Tasks with the same note share it."""
     names_by_note = collections.defaultdict[str, list[str]](list)
     for task in [*board.touched(), *filter(None, [board.then])]:
-        for note in task.notes:
+        for note in (*(f"In the command, {note}." for note in task.notes), *task.result_notes):
             names_by_note[note].append(task_name(entry.label, task.number))
-    shared = [
-        f"{some(names, 3)}: In the command, {note}." for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]
-    ]
+    shared = [f"{some(names, 3)}: {note}" for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]]
     altered = list(entry.altered_files.values())[:_MAX_TASK_NOTES]
     return note_on_mixed_revisions(entry, board) + note_on_old_outputs(entry, board) + altered + shared
 

@@ -5,15 +5,19 @@ import math
 
 from fleetctl.agent.messages import Intent
 from fleetctl.jobs.active import JobOnHost
+from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.outputs import BadRows, Columns, OutputChecker
+from fleetctl.jobs.result_values import result_of
 from fleetctl.lazy import batches
 from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
+from fleetctl.remote.replies import TaskResult
 from fleetctl.report import Outputs, Problem
 from fleetctl.store.tasks import THEN, TaskEntry
 from fleetctl.text import count, encodable, some
 
 _FAILURES_OF_A_BAD_HOST = 10
+_RESULTS_PER_REQUEST = 40
 _LEFT_BY_A_FAILURE = (
     "it exited with status 0, but its output is as a failed attempt left it"
     " (delete that output, or `touch` it if it is whole)"
@@ -29,6 +33,8 @@ def confirm_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
     for task in snapshot.tasks:
         if task.key in here.job.board.open:
             here.job.board.confirm(task.key, here.host, task.log_path, task.gpus)
+            if task.began_at:
+                here.job.board.note_start(task.key, task.began_at)
 
 
 def drop_missing_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
@@ -75,11 +81,33 @@ def spent_records(here: JobOnHost, snapshot: Snapshot) -> list[str]:
 
 
 async def settle_ended(here: JobOnHost, agent: AgentClient, snapshot: Snapshot) -> None:
-    """Put the result of each task that has ended on the board."""
-    for task in snapshot.tasks:
-        # The key is looked up each time, so that a host that lists a task twice cannot have it settled twice.
-        if task.key in here.job.board.open and not task.holds_gpus:
-            await _settle(here, agent, task)
+    """Put the end of each task that has ended on the board.
+
+    Under the host lock, those whose results take a request are left for a later call, so that no free GPU waits.
+    """
+    board, metrics = here.job.board, here.job.definition.metrics
+    ended = [task for task in snapshot.tasks if task.key in board.open and not task.holds_gpus]
+    if agent.holds_lock:
+        ended = [task for task in ended if not (task.has_result or metrics)]
+    for tasks in batches(ended, _RESULTS_PER_REQUEST):
+        keys = [task.key for task in tasks if task.has_result or metrics]
+        found = dict(zip(keys, await agent.read_results(keys, metrics), strict=True)) if keys else {}
+        for task in tasks:
+            # The key is looked up each time, so that a host that lists a task twice cannot have it settled twice.
+            if task.key in board.open:
+                await _settle_with_result(here, agent, task, found.get(task.key, TaskResult()))
+
+
+async def _settle_with_result(here: JobOnHost, agent: AgentClient, ended: ObservedTask, found: TaskResult) -> None:
+    job = here.job
+    task, _ = job.board.open[ended.key]
+    was_done = task.state == "done"
+    await _settle(here, agent, ended)
+    # If the task is to run again, or another copy has won, this attempt does not count.
+    if not was_done and task.state not in UNDER_WAY:
+        job.board.note_end(task, ended.began_at, ended.ran_s, *result_of(found, job.definition.metrics))
+        if job.definition.collect and ended.began and task.host == here.host.name:
+            job.board.await_collection(task, here.host.instance)
 
 
 async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> None:
@@ -170,3 +198,5 @@ async def search_for_outputs(here: JobOnHost, agent: AgentClient) -> None:
                     continue
                 if eligible(task := board.tasks[seen.number]):
                     board.mark_done(task, here.host.name, *result)
+                    if job.collect:
+                        board.await_collection(task, here.host.instance)

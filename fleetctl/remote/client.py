@@ -94,6 +94,11 @@ class AgentClient:
         self._channel = channel
         self._view = view
         self._on_snapshot = on_snapshot
+        self._last_lock: HostLock | None = None
+
+    @property
+    def holds_lock(self) -> bool:
+        return self._last_lock is not None and self._last_lock.held
 
     @property
     def route(self) -> Route | None:
@@ -117,6 +122,7 @@ class AgentClient:
         With `take` false, as in a dry run, the host is only counted. A `watch` may still take the lock if a task ends.
         """
         lock = HostLock(self._channel, self._view, await self._observe(take, True, jobs, watch), self._on_snapshot)
+        self._last_lock = lock
         try:
             self._on_snapshot(lock.snapshot)
             yield lock
@@ -223,6 +229,13 @@ class AgentClient:
         request = messages.FindMissing(workdir=workdir, paths=paths, globs=globs)
         dates = await self._channel.call("date_outputs", list[int | None], 300, **request)
         return {path: date for path, date in zip(paths, dates, strict=False) if date is not None}
+
+    async def read_results(self, keys: list[str], metrics: dict[str, str]) -> list[replies.TaskResult]:
+        """What each of these ended tasks wrote to $FLEETCTL_RESULT, and the last match of each pattern in its log."""
+        kind: Any = Annotated[list[replies.TaskResult], Meta(min_length=len(keys), max_length=len(keys))]
+        request = messages.ReadResults(keys=keys, metrics=metrics)
+        found: list[replies.TaskResult] = await self._channel.call("read_results", kind, 600, **request)
+        return found
 
     async def read_rows(self, workdir: str | None, path: str) -> bytes | None:
         request = messages.ReadRows(workdir=workdir, path=path)

@@ -38,6 +38,13 @@ class FileContent(Struct, frozen=True):
     data: bytes | None
 
 
+class TaskResult(Struct, frozen=True):
+    data: Annotated[bytes, Meta(max_length=1 << 19)] | None = None
+    """Escapes can make it longer than the file that the task wrote."""
+    metrics: dict[str, Short] = {}
+    notes: Notes = ()
+
+
 class FileConflict(Struct, frozen=True):
     job: Short
     path: str

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from fleetctl.inventory.rows import Row
-from fleetctl.report import Outputs
+from fleetctl.report import Outputs, Problem
 
 THEN = -1
 """The number of the task that runs after all the others."""
@@ -38,6 +38,25 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     """It is to be stopped, and its task then takes this state."""
 
 
+class Uncollected(Struct, kw_only=True, omit_defaults=True):
+    """A task has ended, and the job's `collect` paths have not been fetched from its host since."""
+
+    key: str
+    """Random, so that a fetch is not taken to cover a later end of the same task."""
+    instance: str | None = None
+    trouble: Problem | None = None
+    """Why the last try failed."""
+    ended_as: str | None = None
+    """`cancelled`, or `incomplete` if no host has one of the paths. Only a `run` or a `retry` tries again."""
+
+
+class LocalRun(Struct, kw_only=True, omit_defaults=True):
+    """A start of `then` on the controller, whose end we have not seen."""
+
+    key: str
+    stop_as: str | None = None
+
+
 class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     number: int
     values: Row = {}
@@ -67,5 +86,9 @@ class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     columns: dict[str, list[str]] = {}
     """The distinct values in its `expect.rows` file, for {rows.COLUMN}."""
     result: dict[str, Any] | None = None
+    result_notes: tuple[str, ...] = ()
+    """Sentences on what is left out of its result."""
+    uncollected: Uncollected | None = None
+    local_run: LocalRun | None = None
     started_at: float | None = None
     duration_s: float | None = None
