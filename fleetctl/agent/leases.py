@@ -6,6 +6,8 @@ that names it runs, or while an agent holds a lease on it in order to copy the f
 When fleetctl writes other content to one of a file set's paths, it notes that beside the record, and the job puts its
 own file back. A file that something else has changed may be a task's output, so that one is reported, and is kept
 under another name if it is replaced.
+
+The newest file sets also tell where the host may have the content that a new folder needs.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import json
 import os
 import time
 
-from . import procs
+from . import procs, reuse
 from .census import occupant_from_record, record_and_keeper
 from .environment import host_path
 from .records import Records, remove, write_failure
@@ -25,9 +27,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import Json
     from .link import Link
-    from .messages import FileConflict, FileDifferences, LeaseFiles
+    from .messages import FileConflict, FileDifferences, FileFacts, LeaseFiles
 
 _UNUSED_KEPT_S = 86400
+_REUSED_SETS = 20
+"""This many of the newest file sets are searched for content, and are kept however old they are."""
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
@@ -36,6 +40,11 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return info.st_ino, info.st_size, info.st_mtime_ns
+
+
+def _overlap(prefix: str, other: str) -> bool:
+    prefix, other = prefix.lstrip("/"), other.lstrip("/")
+    return prefix.startswith(other) or other.startswith(prefix)
 
 
 class _Lease:
@@ -60,6 +69,8 @@ class Leases:
         self._released: set[str] = set()
         """Leases whose records a read-only disk has kept. While this agent lives, those still hold the files."""
         self._digests: dict[str, dict[str, str]] = {}
+        self._prefixes: dict[str, str] = {}
+        """What all the paths of a file set begin with. A day's submitted jobs are too many to keep their digests."""
 
     def _overwritten_path(self, file_set: str) -> str:
         return self._file_sets.path(file_set) + ".overwritten"
@@ -71,13 +82,27 @@ class Leases:
     def _lease_name(self, owner: str) -> str:
         return f"{owner}-{os.getpid()}"
 
-    def _digests_of(self, file_set: str) -> dict[str, str]:
+    def _read_digests(self, file_set: str) -> dict[str, str]:
+        digests: dict[str, str] = (self._file_sets.read(file_set) or {}).get("digests", {})
+        return digests
+
+    def _digests_near(self, file_set: str, prefix: str) -> dict[str, str]:
+        """The file set's digests, or none if it has no path that could begin with `prefix`."""
         if file_set not in self._digests:
-            record = self._file_sets.read(file_set)
-            if record is None:
+            known = self._prefixes.get(file_set, "")
+            digests = self._read_digests(file_set) if _overlap(known, prefix) else {}
+            if not digests:
                 return {}
-            self._digests[file_set] = record["digests"]
+            self._prefixes[file_set] = os.path.commonpath(list(digests))
+            if not _overlap(self._prefixes[file_set], prefix):
+                return {}
+            self._digests[file_set] = digests
         return self._digests[file_set]
+
+    def _newest_first(self) -> list[tuple[int, str]]:
+        """Each file set's time of writing, in nanoseconds, and its name."""
+        stamps = ((_stamp(self._file_sets.path(name)), name) for name in self._file_sets.names())
+        return sorted(((stamp[2], name) for stamp, name in stamps if stamp), reverse=True)
 
     def _in_use(self) -> dict[str, str]:
         """The file sets that are in use, each with the name of a job that uses it."""
@@ -104,11 +129,11 @@ class Leases:
         digests = {f"{folder}/{file['name']}": file["digest"] for file in request["files"]}
         in_use = self._in_use()
         for other, job in in_use.items():
-            for path, digest in self._digests_of(other).items():
+            for path, digest in self._digests_near(other, folder).items():
                 if digests.get(path, digest) != digest:
                     return {"job": job, "path": path}
-        for name in set(self._file_sets.names()) - {file_set, *in_use}:
-            if os.stat(self._file_sets.path(name)).st_mtime < time.time() - _UNUSED_KEPT_S:
+        for written_ns, name in self._newest_first()[_REUSED_SETS:]:
+            if written_ns / 1e9 < time.time() - _UNUSED_KEPT_S and name != file_set and name not in in_use:
                 remove(self._file_sets.path(name))
                 remove(self._overwritten_path(name))
         lease = _Lease(file_set, digests, known=os.path.exists(self._file_sets.path(file_set)))
@@ -127,7 +152,7 @@ class Leases:
         return None
 
     def compare(self, request: LeaseFiles) -> FileDifferences:
-        """Find the leased files that do not have the right content. This may take long, so it needs no lock."""
+        """Find the leased files that have to be sent. This may take long, so it needs no lock."""
         lease, folder = self._held[request["owner"]], host_path(request["folder"])
         overwritten = self._overwritten(lease.file_set)
         setup_edits = SetupEdits(self._link, request["setup_name"], request["setup_revision"])
@@ -164,11 +189,25 @@ class Leases:
             found["stamps"] += filter(None, map(_stamp, by_setup.values()))
         if os.path.exists(f"{folder}/{request['inventory_name']}"):
             found["project_inode"] = os.stat(folder).st_ino
+        elif not found["stamps"]:
+            # With either sign the folder may be the user's own, and the controller decides whether to write in it.
+            found["displaced"] = self._fill(lease, folder, request["files"], found["displaced"])
         return found
+
+    def _fill(self, lease: _Lease, folder: str, files: list[FileFacts], lacking: list[int]) -> list[int]:
+        """Copy what the host has elsewhere into place, and return the positions of the files that it still lacks."""
+        if not lacking:
+            return []
+        paths = {index: f"{folder}/{files[index]['name']}" for index in lacking}
+        missing = {path: files[index] for index, path in paths.items() if not os.path.lexists(path)}
+        names = [name for _, name in self._newest_first() if name != lease.file_set][:_REUSED_SETS]
+        filled = reuse.fill(self._link, missing, map(self._read_digests, names), self._note_writes)
+        return [index for index in lacking if paths[index] not in filled]
 
     def _changed_since_sent(self, path: str, overwritten: dict[str, set[str]]) -> bool:
         """Whether one of these file sets was the last to be sent to this path, and the file is no longer its own."""
-        sent = {self._digests_of(name).get(path) for name in overwritten if json.dumps(path) not in overwritten[name]}
+        intact = (name for name in overwritten if json.dumps(path) not in overwritten[name])
+        sent = {self._digests_near(name, path).get(path) for name in intact}
         try:
             return any(sent) and file_digest(path, lambda: self._link.pause(0)) not in sent
         except OSError:
@@ -201,15 +240,23 @@ class Leases:
 
     def note_write(self, path: str, digest: str) -> None:
         """Tell the file sets that want other content at this path. Call it both before and after the write."""
-        path = os.path.normpath(path)
+        self._note_writes({path: digest})
+
+    def _note_writes(self, digests: dict[str, str]) -> None:
+        if not digests:
+            return
+        digests = {os.path.normpath(path): digest for path, digest in digests.items()}
+        prefix = os.path.commonpath(list(digests))
         for file_set in self._file_sets.names():
-            if self._digests_of(file_set).get(path, digest) != digest:
+            wanted = self._digests_near(file_set, prefix)
+            if wanted and (lost := [path for path, digest in digests.items() if wanted.get(path, digest) != digest]):
                 notes = os.open(self._overwritten_path(file_set), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
                 with open(notes, "wb") as file:
-                    file.write(json.dumps(path).encode() + b"\n")
+                    file.write("".join(f"{json.dumps(path)}\n" for path in lost).encode())
         for lease in self._held.values():
-            if path in lease.to_keep and os.path.isfile(path):
-                lease.to_keep.remove(path)
-                os.replace(path, f"{path}.kept-{time.time():.3f}")
-            if lease.digests.get(path) == digest:
-                lease.stamps[path] = _stamp(path)
+            for path, digest in digests.items():
+                if path in lease.to_keep and os.path.isfile(path):
+                    lease.to_keep.remove(path)
+                    os.replace(path, f"{path}.kept-{time.time():.3f}")
+                if lease.digests.get(path) == digest:
+                    lease.stamps[path] = _stamp(path)

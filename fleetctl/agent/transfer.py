@@ -44,6 +44,10 @@ def differs(link: Link, path: str, wanted: FileFacts) -> bool:
         return True
 
 
+def draft_beside(path: str) -> str:
+    return f"{os.path.dirname(path)}/.fleetctl-{os.urandom(6).hex()}"
+
+
 class Receiver:
     """Receives a file under a temporary name, and renames it only once it is complete."""
 
@@ -58,7 +62,7 @@ class Receiver:
             if chunk["first"]:
                 self.discard()
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-                self._draft = f"{os.path.dirname(path)}/.fleetctl-{os.urandom(6).hex()}"
+                self._draft = draft_beside(path)
             assert self._draft
             # The host's umask applies to the mode, and a private file stays private.
             with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, chunk["mode"]), "wb") as file:
