@@ -27,7 +27,7 @@ async def on_host(session: Session, visit: Visit, work: Work) -> None:
         return
     host, connections = visit.host, session.controller.connections
     try:
-        async with connections.visit(host) as channel:
+        async with connections.visit(host, visit.lane) as channel:
             pools = session.inventory.pools_on(host)
             view = view_of(host, pools, session.window_s, may_mark=not session.dry_run, cpu_sample=session.cpu_sample)
             view["tallies"] = visit.tallies

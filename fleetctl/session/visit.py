@@ -9,8 +9,10 @@ from fleetctl.report import Problem, Step
 
 
 class Visit:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, lane: str = "") -> None:
+        """A visit with a `lane` uses a connection of that lane's own, and leaves the host's main one undisturbed."""
         self.host = host
+        self.lane = lane
         self.state = "skipped" if host.skipped else "listed"
         self.reason = host.skipped
         self.snapshot: Snapshot | None = None

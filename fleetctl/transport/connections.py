@@ -44,7 +44,7 @@ class Connections:
         self.resolver = Resolver()
         self.ask_passphrase: Callable[[str], str | None] | None = None
         self._transports: dict[str, AsyncsshBackend | OpensshBackend] = {}
-        self._idle: dict[object, Channel] = {}
+        self._idle: dict[tuple[object, str], Channel] = {}
         self._capacity = _capacity() if raise_limit else 1
         self._in_use = 0
         self._slots = asyncio.Semaphore(self._capacity)
@@ -53,7 +53,8 @@ class Connections:
     def begin_pass(self, hosts: tuple[Host, ...], forget: bool) -> None:
         """Prepare for another pass over the hosts. With `forget`, close the channels of hosts that are not listed."""
         if forget:
-            for key in self._idle.keys() - {_key(host) for host in hosts}:
+            listed = {_key(host) for host in hosts}
+            for key in [key for key in self._idle if key[0] not in listed]:
                 self._idle.pop(key).close()
         for transport in self._transports.values():
             transport.begin_pass()
@@ -72,13 +73,15 @@ class Connections:
         return endpoint.address, endpoint.port, endpoint.user
 
     @contextlib.asynccontextmanager
-    async def visit(self, host: Host) -> AsyncIterator[Channel]:
+    async def visit(self, host: Host, lane: str = "") -> AsyncIterator[Channel]:
         """Lend the caller the channel to a host's agent, connecting if necessary.
 
         The first request must only read, because it is sent again if a reused connection turns out to be dead.
+        Work that goes on beside other work on the host names a `lane`, and has that lane's own channel.
         """
+        key = _key(host), lane
         async with self._slots:
-            agent = self._idle.pop(_key(host), None)
+            agent = self._idle.pop(key, None)
             self._in_use += 1
             try:
                 while self._idle and self._in_use + len(self._idle) > self._capacity:
@@ -94,10 +97,10 @@ class Connections:
                 raise
             finally:
                 self._in_use -= 1
-            if agent.closed or _key(host) in self._idle:
+            if agent.closed or key in self._idle:
                 agent.close()
             else:
-                self._idle[_key(host)] = agent
+                self._idle[key] = agent
 
     async def _dial(self, host: Host) -> Pipes:
         await self._handshakes.acquire()
