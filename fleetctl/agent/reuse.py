@@ -39,7 +39,8 @@ def fill(
         for path, digest in digests.items():
             if digest in sources and len(sources[digest]) < _MOST_TRIES and path not in missing:
                 sources[digest].append(path)
-    paths, filled = [path for path, file in missing.items() if sources[file["digest"]]], set()
+    paths = [path for path, file in missing.items() if sources[file["digest"]]]
+    filled: set[str] = set()
     for start in range(0, len(paths), _BATCH):
         drafts = {path: draft_beside(path) for path in paths[start : start + _BATCH]}
         try:
