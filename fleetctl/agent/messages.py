@@ -294,6 +294,13 @@ class TaskResult(TypedDict):
     notes: list[str]
 
 
+class ReserveShell(TypedDict):
+    launch: str
+    title: str
+    vram_mib: int | None
+    gpus: list[AssignedGpu]
+
+
 class Reserve(TypedDict):
     """GPUs for a process that has no keeper."""
 

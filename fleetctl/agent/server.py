@@ -212,6 +212,16 @@ class Server(Requests):
         self.unlock()
         return launch
 
+    def do_reserve_shell(self, request: messages.ReserveShell) -> int:
+        from .shell_holder import reserve
+
+        self._require_lock()
+        release_hold.refuse_if_held()
+        restart_idle_count()
+        holder = reserve(self._locked_census(), request)
+        self.unlock()
+        return holder
+
     def do_logs(self, request: messages.Logs) -> None:
         from .logs import send_logs
 

@@ -59,6 +59,11 @@ class HostLock:
         self.held = False
         return await self._channel.call("reserve", str, **request)
 
+    async def reserve_shell(self, request: messages.ReserveShell) -> int:
+        """Hold GPUs for a shell that ends with this connection. Returns the pid of the process that holds them."""
+        self.held = False
+        return await self._channel.call("reserve_shell", int, **request)
+
     async def set_tuning(self, token: str, held: bool) -> None:
         """Take or give up `tune`'s lease on the host. It also ends with the connection."""
         self.held = False
