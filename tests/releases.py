@@ -3,6 +3,7 @@
 import collections
 
 from tests.driver import pool
+from tests.lab import until
 
 _SOURCE = """import os, sys, time
 with open(f"ran-{{os.getpid()}}", "w") as file:
@@ -26,5 +27,11 @@ def app(name="app.py", **keys):
 
 def versions(*hosts, name="app.py", folder="/srv/app"):
     """How many workers run each version, as the processes themselves have written it."""
-    files = (host.path(f"{folder}/ran-{worker.pid}") for host in hosts for worker in host.workers(name))
-    return dict(collections.Counter(file.read_text() if file.exists() else "?" for file in files))
+
+    def read():
+        files = (host.path(f"{folder}/ran-{worker.pid}") for host in hosts for worker in host.workers(name))
+        written = [file.exists() and file.read_text() for file in files]
+        return all(written) and [dict(collections.Counter(written))]
+
+    # `top-up` waits for no `ready` line, so a new worker may not have written its file yet.
+    return until(read)[0]

@@ -77,7 +77,7 @@ def test_each_kind_of_bad_release_leaves_the_host_as_it_was(lab, ctl):
         "if sys.argv[2][-1] == 'b': open('die', 'w')\nwhile not os.path.exists('die'): time.sleep(0.02)"
     )
     cases = {
-        "exits 0": ("sys.exit()", {"ready": None}, "start_failed", False),
+        "exits 0": ("sys.exit()", {"ready": None, "settle": 2}, "start_failed", False),
         "another command": (
             "",
             {"command": "exit 3", "env": {"MODE": "+"}, "workdir": "/srv/new"},
@@ -256,7 +256,10 @@ def test_a_bad_edit_that_a_timer_met_first_is_taken_back_by_the_next_rollout(lab
     ctl("top-up")
     release(ctl, "bad", CRASH)
     host.reboot()
+    # A timer waits for no `ready` line, so the program must start and crash within `settle`.
+    ctl.write(host, encode=app(settle="1m"))
     ctl("rebalance", status=1)
+    ctl.write(host, encode=app())
     said = ctl("restart", "--outdated", status=1).stdout
     assert versions(host) == {"good": 2} and "put back 1 worker" in said
 
@@ -283,12 +286,14 @@ def test_a_host_cannot_ask_for_other_secrets_through_its_stored_revision(lab, ct
     ctl.env["TOKEN"] = "FAKE-SECRET"
     ctl.write(host, encode=pool(secrets=["TOKEN"]))
     ctl("top-up")
-    ctl.write(host, encode=pool(command="exit 1", settle=2))
+    # A worker that its keeper is just trying again counts as running, and `top-up` would leave it alone.
+    ctl.write(host, encode=pool(command="exit 1", restart="never", settle="1m"))
     report = ctl.json("restart", "--outdated", env=other_controller(ctl), status=1)
     assert "needs secrets that the pool no longer names" in message(report, "no_good_revision")
     # The first controller stored that revision itself.
-    ctl("top-up")
-    assert len(host.workers()) == 2
+    ctl.write(host, encode=pool(command="exit 1", restart="never"))
+    assert acted(ctl.json("top-up"), "start") == ["nc-048a"]
+    until(lambda: [worker.env.get("TOKEN") for worker in host.workers()] == ["FAKE-SECRET"] * 2)
 
 
 def test_a_stop_during_a_rollout_is_never_undone(lab, ctl):
