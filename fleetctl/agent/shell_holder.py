@@ -31,8 +31,8 @@ def reserve(census: Census, request: ReserveShell) -> int:
     records = Records("tasks")
     for key in census.ended_terminal_runs:
         remove(records.path(key))
-    record: Json = {**request, "name": f"shell@{request['launch']}", "pool": "shell", "keeper": None, "log": None}
-    record.update(state="running", boot=procs.boot_id(), since=time.time(), restarts=0, in_terminal=True)
+    record: Json = {**request, "name": f"shell@{request['launch']}", "pool": request["title"], "keeper": None}
+    record.update(state="running", boot=procs.boot_id(), since=time.time(), restarts=0, in_terminal=True, log=None)
     # The agent keeps its end of the lifeline open for as long as it lives.
     lifeline, agents_end = os.pipe()
     pids, writer = os.pipe()

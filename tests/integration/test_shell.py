@@ -86,7 +86,7 @@ def ports():
         yield local.getsockname()[1], remote.getsockname()[1]
 
 
-def test_a_shell_holds_its_gpu_forwards_a_port_and_hands_over_in_order(lab, ctl, terminal, ports):
+def test_a_shell_holds_its_gpu_and_hands_over_in_order(lab, ctl, terminal, ports):
     host = lab.add(gpus=(RTX_4090, A100))
     job = {"command": "touch ~/ran", "gpu": "A100", "vram": "1GB"}
     ctl.write(host, jobs={"j": job})
@@ -98,7 +98,6 @@ def test_a_shell_holds_its_gpu_forwards_a_port_and_hands_over_in_order(lab, ctl,
     termios.tcsetwinsize(first.ours, (31, 113))
     first.type("until [ $(stty size | tr -d ' ') = 31113 ]; do sleep 0.05; done; stty size\n")
     first.shows("31 113")
-    serves_a_page(first, *ports)
     assert "is in use" in ctl("shell", "--forward", ports[0], status=1).stderr
 
     # However long it has been idle, a task that needs only a little memory gets none.
@@ -125,7 +124,9 @@ def test_a_shell_holds_its_gpu_forwards_a_port_and_hands_over_in_order(lab, ctl,
     assert not notices()
 
 
-def test_it_counts_against_max_gpus_and_ends_with_its_client_or_connection(lab, ctl, terminal, relay):
+@pytest.mark.parametrize("via", ["asyncssh", "openssh"])
+def test_it_counts_against_max_gpus_and_ends_with_its_client_or_connection(lab, ctl, terminal, relay, ports, via):
+    ctl.via = via
     one, two = lab.add_many(["nc-001", "nc-002"])
     link = relay(two)
     ctl.write(one, two.entry | {"port": link.ports[0]}, queue={"max_gpus": 1, "defaults": {"hosts": ["nc-002"]}})
@@ -134,7 +135,7 @@ def test_it_counts_against_max_gpus_and_ends_with_its_client_or_connection(lab, 
     killed.has_gpus("0")
     killed.type("sleep 1234\n")
     until(lambda: ["sleep", "1234"] in [process.argv for process in one.processes()])
-    cut = terminal(FLEETCTL, "shell")
+    cut = terminal(FLEETCTL, "shell", "--forward", "{}:{}".format(*ports))
     cut.shows("nc-002: GPU 0: ")
     cut.shows("max_gpus")
     os.kill(int(holders(ctl)["nc-001", 0].removeprefix("shell-")), signal.SIGKILL)
@@ -142,6 +143,7 @@ def test_it_counts_against_max_gpus_and_ends_with_its_client_or_connection(lab, 
     until(lambda: not one.state("tasks/*"))
     cut.has_gpus("0")
     assert list(holders(ctl)) == [("nc-002", 0)]
+    serves_a_page(cut, *ports)
     link.cut()
     assert cut.process.wait(30) == 255
     until(lambda: not two.state("tasks/*"))
@@ -156,6 +158,7 @@ def test_what_could_never_work_is_refused_at_once(lab, ctl):
         ("--gpu H100", 1, "4090"),
         ("nc-049", 2, "did you mean nc-048"),
         ("--vram much", 2, "takes a size"),
+        ("--priority 99999999999", 2, "--priority"),
         ("--forward 0.0.0.0:80:80", 2, "is not a port"),
         ("--forward 8001:1 --forward 8001:2", 2, "twice"),
     ):

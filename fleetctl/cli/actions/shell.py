@@ -46,7 +46,9 @@ def shell(
         if not quiet:
             click.secho(f"fleetctl: this shell holds {_where(seat)} until it ends.", dim=True, err=True)
             for port in ports:
-                click.secho(f"fleetctl: {LOOPBACK}:{port.local} leads to its port {port.remote}.", dim=True, err=True)
+                click.secho(
+                    f"fleetctl: {LOOPBACK}:{port.local} is forwarded to port {port.remote} there.", dim=True, err=True
+                )
 
     on_wait = (lambda _: None) if quiet else WaitNotice()
     terminal = sys.stdin is not None and sys.stdin.isatty()

@@ -25,13 +25,13 @@ def _ports(_: click.Context, __: click.Parameter, texts: Names) -> list[tuple[in
 @click.option(
     "--gpu", multiple=True, metavar="MODEL", shell_complete=options._completer("models"), help="Only this model."
 )
-@click.option("--priority", type=click.IntRange(-(10**9), 10**9), metavar="N", help="Higher goes first in the queue.")
+@click.option("--priority", type=click.IntRange(1 - 10**9, 10**9 - 1), metavar="N", help="Higher goes first.")
 @click.option(
     "--forward",
     multiple=True,
     metavar="[LOCAL:]PORT",
     callback=_ports,
-    help="Reach this port of the host's at 127.0.0.1 here.",
+    help="Forward a port from 127.0.0.1 here to the host.",
 )
 @options.inventory_option
 @options.dry_run_option
