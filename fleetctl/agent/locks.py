@@ -10,15 +10,27 @@ from . import RequestError, procs
 from .records import machine_key
 
 _LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+_NETWORK = {"beegfs", "ceph", "cifs", "fuse.glusterfs", "fuse.sshfs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "wekafs"}
 
 
 def filesystem(path: str) -> str:
-    path, found, depth = os.path.realpath(path) + "/", "", -1
+    return _mount_of(path)[0]
+
+
+def network_source(path: str) -> str | None:
+    """The file server and the export that a path lies on, if it lies on one."""
+    kind, source = _mount_of(path)
+    return source if kind in _NETWORK else None
+
+
+def _mount_of(path: str) -> tuple[str, str]:
+    """The kind and the source of the file system."""
+    path, found, depth = os.path.realpath(path) + "/", ("", ""), -1
     for line in os.fsdecode(procs.read("/proc/self/mounts")).splitlines():
-        _, point, kind = line.split(" ")[:3]
+        source, point, kind = line.split(" ")[:3]
         point = point.replace("\\040", " ").rstrip("/") + "/"
         if path.startswith(point) and len(point) >= depth:
-            found, depth = kind, len(point)
+            found, depth = (kind, source), len(point)
     return found
 
 

@@ -442,6 +442,36 @@ class FoundFile(TypedDict):
     """Its path with the links in its parent folders resolved, if that differs."""
 
 
+class FindOutputs(TypedDict):
+    workdir: str | None
+    path: str
+    glob: str | None
+    """Only what this matches, in the folder `path`."""
+
+
+class FoundOutput(TypedDict):
+    file: FoundFile
+    stamp: str
+    """Its inode, size and times. It changes whenever the file is written."""
+    mtime_ns: int
+    is_open: bool
+    """A process has it open for writing."""
+
+
+class FoundOutputs(TypedDict):
+    files: list[FoundOutput]
+    is_folder: bool
+    place: str
+    """The folder that the files' names start from, relative to the workdir."""
+    origin: str
+    """It identifies that folder among those of all hosts."""
+
+
+class DigestOutputs(TypedDict):
+    files: list[tuple[int, str]]
+    """Each one's position in the reply to the last `find_outputs`, and its stamp there."""
+
+
 class Get(TypedDict):
     indices: list[int]
     """Positions in the reply to the last `find`."""

@@ -98,6 +98,19 @@ class Requests:
         self._found = [(path, file["size"]) for path, file in found]
         return [file for _, file in found]
 
+    def do_find_outputs(self, request: messages.FindOutputs) -> messages.FoundOutputs | None:
+        from .collecting import find
+
+        self.activity.begin_reading(copies=False)
+        paths, found = find(self.link, request)
+        self._found = [(path, output["file"]["size"]) for path, output in zip(paths, found["files"] if found else [])]
+        return found
+
+    def do_digest_outputs(self, request: messages.DigestOutputs) -> list[str | None]:
+        from .collecting import digest_if_unchanged
+
+        return [digest_if_unchanged(self.link, self._found[index][0], stamp) for index, stamp in request["files"]]
+
     def do_get(self, request: messages.Get) -> None:
         from .transfer import read_chunks
 

@@ -112,13 +112,13 @@ def list_files(link: Link, pattern: str, whole: bool) -> list[tuple[str, FoundFi
             except FileNotFoundError:
                 continue  # It was deleted after its folder was read.
         file: FoundFile = {
-            "name": _printable(name),
+            "name": printable(name),
             "size": info.st_size,
             "mtime_s": max(0, int(info.st_mtime)),
             "mode": info.st_mode & 0o777,
             "kind": kind,
-            "path": _printable(path.replace("%", "%25")),
-            "real_path": None if real_path == path else _printable(real_path.replace("%", "%25")),
+            "path": printable(path.replace("%", "%25")),
+            "real_path": None if real_path == path else printable(real_path.replace("%", "%25")),
         }
         found.append((path, file))
     return found
@@ -134,7 +134,7 @@ def seal(link: Link, pattern: str) -> str:
     return digest.hexdigest()
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """The controller removes unprintable characters from replies, which could give two files one name."""
     if name.isprintable():
         return name

@@ -192,6 +192,10 @@ class Job(Program, frozen=True, kw_only=True):
         """On each of its hosts. With `group_gpus` it may take more."""
         return len(self.gpus or ()) or self.gpu_count
 
+    @property
+    def collect_templates(self) -> list[str]:
+        return [text for rule in self.collect for text in rule.templates]
+
     def _commands(self) -> list[str]:
         return [self.command, self.activate or "", self.log or "", *self.env.values()]
 
@@ -211,11 +215,12 @@ class Job(Program, frozen=True, kw_only=True):
         """The text, such as {seed:03d} or {learning-rate}, that is a placeholder only if its name has a value."""
         texts = [*self._commands(), self.workdir, self.setup, self.markers, self.then and self.then.command]
         texts += [*self.expect.templates, self.expect.rows] if self.expect else []
+        texts += self.collect_templates
         return [field for text in texts for field in fields(text or "") if not field.certain and not field.escaped]
 
     def used_by_tasks(self, columns: Container[str] = ()) -> list[str]:
         """The placeholders that each task must have a value for, given the columns that there are."""
-        outputs = self.expect.filled_by_task if self.expect else ()
+        outputs = [*(self.expect.filled_by_task if self.expect else ()), *self.collect_templates]
         names = (name for text in [*self._commands(), *outputs] for name in placeholders(text, columns))
         return [name for name in dict.fromkeys(names) if not name.startswith("rows.")]
 
@@ -262,11 +267,11 @@ def _check_names(job: Job, node: Node) -> None:
             keys["then"].with_text(job.then.command),
             [*JOB_PLACEHOLDERS, *LAUNCH_PLACEHOLDERS, *job.params, *run, *lists],
         )
-    if job.expect:
-        changing = {*LAUNCH_PLACEHOLDERS, *lists, *(NODE_PLACEHOLDERS if job.nodes else ())} - {*columns, *job.params}
-        stable = [name for name in known if name not in changing] + ["host"]
-        for text in job.expect.filled_by_task:
-            check_placeholders(keys["expect"].with_text(text), stable)
+    changing = {*LAUNCH_PLACEHOLDERS, *lists, *(NODE_PLACEHOLDERS if job.nodes else ())} - {*columns, *job.params}
+    stable = [name for name in known if name not in changing] + ["host"]
+    for key, texts in (("expect", job.expect.filled_by_task if job.expect else ()), ("collect", job.collect_templates)):
+        for text in texts:
+            check_placeholders(keys[key].with_text(text), stable)
 
 
 def _check_key_combinations(job: Job, keys: dict[str, Node]) -> None:

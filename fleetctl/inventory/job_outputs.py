@@ -13,14 +13,22 @@ class CollectRule(Struct, frozen=True, kw_only=True):
     folder: Annotated[str | None, values.words] = field(default=None, name="to")
     """None puts the files at the same place here."""
 
+    @property
+    def templates(self) -> tuple[str, str]:
+        return self.remote, self.folder or ""
+
 
 def read_collect(node: Node) -> tuple[CollectRule, ...]:
-    return tuple(
-        values.read_struct(CollectRule, item)
-        if isinstance(item.value, dict)
-        else CollectRule(remote=values.words(item))
-        for item in node.items()
-    )
+    return tuple(map(_rule, node.items()))
+
+
+def _rule(node: Node) -> CollectRule:
+    is_mapping = isinstance(node.value, dict)
+    rule = values.read_struct(CollectRule, node) if is_mapping else CollectRule(remote=values.words(node))
+    if not rule.folder and (rule.remote.startswith(("/", "~", "$")) or ".." in rule.remote.split("/")):
+        message = f"{rule.remote} is outside the job's folder, so it has no place of its own on this machine"
+        raise node.error(message, "name a path inside the job's folder, or write {from: PATH, to: FOLDER}")
+    return rule
 
 
 def read_metrics(node: Node) -> dict[str, str]:

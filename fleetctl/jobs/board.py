@@ -23,6 +23,7 @@ from fleetctl.store.tasks import THEN, Attempt, LocalRun, TaskEntry, Uncollected
 MAX_LOSSES = 5
 """A task fails once its host has gone down under it this many times, since it may be the cause."""
 _MAX_LEFTOVERS = 8
+_MAX_COLLECT_NOTES = 10
 UNDER_WAY = ("waiting", "running", "lost")
 RETRIABLE = ("failed", "incomplete", "cancelled")
 
@@ -217,6 +218,14 @@ class Board:
     def await_collection(self, task: TaskEntry, instance: str | None) -> None:
         self.set_uncollected(task, Uncollected(key=os.urandom(8).hex(), instance=instance))
 
+    def add_collect_note(self, task: TaskEntry, note: str) -> bool:
+        """Says whether the note is new."""
+        if note in task.collect_notes:
+            return False
+        task.collect_notes = (*task.collect_notes, note)[-_MAX_COLLECT_NOTES:]
+        self._changed.add(task.number)
+        return True
+
     def begin_locally(self, then: TaskEntry, revision: str | None, log_path: str) -> LocalRun:
         then.local_run = LocalRun(key=os.urandom(8).hex())
         then.attempts += 1
@@ -323,6 +332,10 @@ class Board:
         self._fall_back(task, state)
 
     def requeue(self, tasks: Iterable[TaskEntry]) -> None:
+        """Outputs whose collection was cancelled or has failed are tried again too."""
+        for number, uncollected in list(self.uncollected.items()):
+            if uncollected.ended_as:
+                self.await_collection(self.tasks[number], uncollected.instance)
         for task in tasks:
             task.failures, task.vanished, task.forced = 0, 0, task.forced or task.state == "done"
             for attempt in task.open:
@@ -352,11 +365,11 @@ class Board:
             if task.state == "waiting":
                 self._set(task, "cancelled")
 
-    def state(self, collecting: bool = True) -> str:
-        """The state of the job as a whole. Unless `collecting` is false, it is under way until it is collected."""
+    def state(self) -> str:
+        """The state of the job as a whole. It is under way until its outputs are collected."""
         states = {state for state, number in self.counts.items() if number}
-        uncollected = self.uncollected.values() if collecting else ()
-        states.update(one.ended_as or ("waiting" if one.trouble else "running") for one in uncollected)
+        for one in self.uncollected.values():
+            states.add(one.ended_as or ("waiting" if one.trouble or one.missing else "running"))
         if self.then and (states <= {"done"} or self.then.local_run):
             states.add(self.then.state)
         elif self.then and self.then.state == "running" and self.counts["done"] == self.counts.total():

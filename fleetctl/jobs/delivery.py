@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import Board
+from fleetctl.jobs.collection import Collection
 from fleetctl.session.session import Session
 from fleetctl.store.jobs import JobEntry
 
@@ -20,14 +21,13 @@ def is_owed(entry: JobEntry, board: Board) -> bool:
 class Delivery:
     def __init__(self, session: Session, job: ActiveJob, save: Callable[[], bool]) -> None:
         """`save` stores the changes on the job's board, and says whether that worked."""
-        self._session = session
-        self._job = job
-        self._save = save
+        self._collection = Collection(session, job, save)
 
     @property
     def is_pending(self) -> bool:
         """`run` has something to do now. The scheduler asks after every change, and the job does not end meanwhile."""
-        return False
+        return self._collection.is_pending
 
     async def run(self) -> None:
         """It runs beside the host loops, one at a time for each job. It is cancelled if the scheduler leaves."""
+        await self._collection.run()

@@ -24,10 +24,11 @@ _BACKGROUND_JOURNAL_WAIT_S = 300.0
 async def release_hosts(session: Session, job: ActiveJob) -> None:
     """Write the marker file, and remove the job's claims if it is done or cancelled.
 
-    A job that has failed keeps its claims, but they no longer keep its hosts in use.
+    A job that has failed keeps its claims, but they keep in use only the hosts that hold uncollected outputs.
     """
     board, state, first = job.board, job.board.state(), job.board.first()
     unmarked = first.host if job.definition.markers and first and state not in UNDER_WAY else None
+    holding_outputs = {board.tasks[number].host for number, one in board.uncollected.items() if not one.missing}
 
     async def release(visit: Visit, agent: AgentClient) -> None:
         nonlocal unmarked
@@ -42,7 +43,7 @@ async def release_hosts(session: Session, job: ActiveJob) -> None:
         if state == "done" or job.cancelling:
             await agent.set_claim(here.identity["claim"], None)
         elif state not in UNDER_WAY:
-            await agent.renew_claim(here.identity, under_way=False)
+            await agent.renew_claim(here.identity, under_way=visit.host.name in holding_outputs)
 
     visits = [here.visit for here in job.hosts.values() if here.visit.state == "up"]
     await asyncio.gather(*(fanout.on_host(session, visit, release) for visit in visits))
@@ -54,12 +55,13 @@ async def release_hosts(session: Session, job: ActiveJob) -> None:
 async def announce(scheduler: Scheduler, job: ActiveJob) -> JobsReport:
     board, entry, label = job.board, job.entry, job.label
     state, problems = board.state(), reporting.failures(label, board)
-    if (board.counts["waiting"] or board.then_is_due) and not job.cancelling:
+    if (board.counts["waiting"] or (board.then_is_due and not board.uncollected)) and not job.cancelling:
         problems.append(reporting.nowhere_to_run(job))
     elif state == "cancelled":
         problems.append(Problem("cancelled", f"the job {label} was cancelled", fix="`fleetctl run` resumes it"))
     gave_up = state in UNDER_WAY and not job.cancelling
-    entry.stopped_by = next((p for p in reversed(problems) if p.code in ("no_place", "task_lost") and gave_up), None)
+    causes = (problem for problem in reversed(problems) if problem.code in ("no_place", "task_lost", "not_collected"))
+    entry.stopped_by = next(causes, None) if gave_up else None
     if entry.announced != state:
         done = f"{board.counts['done']:,} of {count(board.counts.total(), 'task')} done"
         why = f"; {entry.stopped_by.message}" if entry.stopped_by else ""

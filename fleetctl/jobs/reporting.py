@@ -70,11 +70,27 @@ def job_report(
         params=entry.params,
         state=state,
         controlled=controlled,
-        waiting_for=tuple(entry.waiting_for) if state in UNDER_WAY else (),
+        waiting_for=(*entry.waiting_for, *_awaited_outputs(board, controlled)) if state in UNDER_WAY else (),
         outputs=outputs,
         tasks=cast(tuple[Task, ...], tasks) if lazy else tuple(tasks),
         priority=entry.priority,
     )
+
+
+def _troubles(board: Board) -> dict[tuple[str | None, Problem], list[int]]:
+    """The numbers of the tasks whose outputs could not be fetched, by their host and the cause."""
+    found = collections.defaultdict[tuple[str | None, Problem], list[int]](list)
+    for number, uncollected in board.uncollected.items():
+        if uncollected.trouble and uncollected.ended_as != "cancelled":
+            found[board.tasks[number].host, uncollected.trouble].append(number)
+    return found
+
+
+def _awaited_outputs(board: Board, controlled: bool) -> list[str]:
+    lines = [f"{host}: outputs cannot be collected: {trouble.message}" for host, trouble in _troubles(board)]
+    if board.uncollected and not lines and not controlled:
+        return [f"a controller, to collect the outputs of {count(len(board.uncollected), 'task')}"]
+    return lines[:_MAX_TASK_NOTES]
 
 
 def note_on_old_outputs(entry: JobEntry, board: Board) -> list[str]:
@@ -88,14 +104,19 @@ def note_on_old_outputs(entry: JobEntry, board: Board) -> list[str]:
     return [f"{first} is done, on {tasks[0].reason}.{likewise} {advice}"]
 
 
-def notes_on(entry: JobEntry, board: Board) -> list[str]:
+def notes_on(entry: JobEntry, board: Board, with_troubles: bool = True) -> list[str]:
     """What a reader of the results should know. Tasks with the same note share it."""
     names_by_note = collections.defaultdict[str, list[str]](list)
     for task in [*board.touched(), *filter(None, [board.then])]:
-        for note in (*(f"In the command, {note}." for note in task.notes), *task.result_notes):
+        for note in (*(f"In the command, {note}." for note in task.notes), *task.result_notes, *task.collect_notes):
             names_by_note[note].append(task_name(entry.label, task.number))
     shared = [f"{some(names, 3)}: {note}" for note, names in list(names_by_note.items())[:_MAX_TASK_NOTES]]
     altered = list(entry.altered_files.values())[:_MAX_TASK_NOTES]
+    shared += [
+        f"The outputs of {entry.label} on {host} are not collected: {trouble.message}."
+        for (host, trouble), numbers in list(_troubles(board).items())[:_MAX_TASK_NOTES]
+        if with_troubles and board.uncollected[numbers[0]].ended_as
+    ]
     return note_on_mixed_revisions(entry, board) + note_on_old_outputs(entry, board) + altered + shared
 
 
@@ -113,7 +134,8 @@ def result(
         for note in dict.fromkeys(here.visit.notes):
             hosts_by_note[note].append(name)
     of_hosts = [f"{some(names, 3)}: {note}" for note, names in hosts_by_note.items()]
-    notes = tuple(dict.fromkeys([*session.notes, *job.notes, *of_hosts, *notes_on(job.entry, job.board), *notes]))
+    of_tasks = notes_on(job.entry, job.board, with_troubles=not any(p.code == "not_collected" for p in problems))
+    notes = tuple(dict.fromkeys([*session.notes, *job.notes, *of_hosts, *of_tasks, *notes]))
     return JobsReport(ok=not errors, dry_run=session.dry_run, errors=errors, jobs=(report,), notes=notes)
 
 
@@ -131,6 +153,11 @@ def failures(label: str, board: Board) -> list[Problem]:
             problems.append(
                 Problem("task_lost", "a task is lost: its host fell silent, and it may still run", task.host, fix, name)
             )
+    for (host, trouble), numbers in _troubles(board).items():
+        names = some([task_name(label, number) for number in numbers], 3)
+        message = f"the outputs of {names} are not collected: {trouble.message}"
+        fix = f"{trouble.fix or 'mend that'}; `fleetctl retry {label}` then fetches them"
+        problems.append(Problem("not_collected", message, host, fix))
     return problems
 
 

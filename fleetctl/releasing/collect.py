@@ -1,9 +1,7 @@
 """Fetching a rental's outputs, and proving that the copies are whole, before its disk may be erased."""
 
 import asyncio
-import contextlib
-import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,6 +9,7 @@ from msgspec import Struct
 from fleetctl.agent.transfer import MAX_FILES, file_digest
 from fleetctl.errors import FleetError
 from fleetctl.files import cannot_write
+from fleetctl.jobs.merging import flush
 from fleetctl.model import Collect, Host
 from fleetctl.remote import copy
 from fleetctl.remote.client import AgentClient
@@ -80,7 +79,7 @@ async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable
         paths = {index: folder.path / name for index, name in names.items()}
         if stale := await asyncio.to_thread(_differing, paths, wanted):
             await copy.download(agent, {index: files[index] for index in stale}, names, folder)
-        await asyncio.to_thread(_flush, paths.values())
+        await asyncio.to_thread(flush, paths.values())
         damaged = await asyncio.to_thread(_differing, {index: paths[index] for index in stale}, wanted)
     except OSError as error:
         raise cannot_write(Path(error.filename2 or error.filename or folder.path), error) from None
@@ -112,20 +111,3 @@ def _differing(paths: dict[int, Path], digests: dict[int, str]) -> list[int]:
         for i, path in paths.items()
         if path.is_symlink() or not path.is_file() or file_digest(str(path)) != digests[i]
     ]
-
-
-def _flush(paths: Collection[Path]) -> None:
-    """The folders are flushed too, or a power cut could lose the files' names. Some file systems cannot do that."""
-    for path in paths:
-        _sync(path)
-    for folder in {parent for path in paths for parent in path.parents}:
-        with contextlib.suppress(OSError):
-            _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -294,6 +294,21 @@ class AgentClient:
         found: list[str] = await self._channel.call("digests", kind, takes_s, **messages.Get(indices=indices))
         return found
 
+    async def find_outputs(self, workdir: str | None, path: str, glob: str | None) -> replies.FoundOutputs | None:
+        """The files of a job's `collect` path, or None if there is no such path. It counts as a `find`."""
+        kind: Any = replies.FoundOutputs | None
+        request = messages.FindOutputs(workdir=workdir, path=path, glob=glob)
+        found: replies.FoundOutputs | None = await self._channel.call("find_outputs", kind, 600, **request)
+        return found
+
+    async def digest_outputs(self, outputs: dict[int, replies.FoundOutput]) -> dict[int, str]:
+        """The hashes of those files from the last `find_outputs` that have not changed since."""
+        kind: Any = Annotated[list[str | None], Meta(min_length=len(outputs), max_length=len(outputs))]
+        takes_s = sum(output.file.size for output in outputs.values()) / _HASHED_BYTES_PER_S + len(outputs) / 100
+        request = messages.DigestOutputs(files=[(index, output.stamp) for index, output in outputs.items()])
+        found: list[str | None] = await self._channel.call("digest_outputs", kind, takes_s, **request)
+        return {index: digest for index, digest in zip(outputs, found, strict=True) if digest}
+
     async def seal(self, pattern: str) -> str:
         """A hash that changes when any file that a whole `find` would list is added, removed or written."""
         return await self._channel.call("seal", str, 600, **messages.Seal(pattern=pattern))

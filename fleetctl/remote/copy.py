@@ -101,7 +101,7 @@ async def download(agent: AgentClient, wanted: dict[int, FoundFile], names: dict
     try:
         async with contextlib.aclosing(agent.get(list(wanted))) as chunks:
             for index, file in wanted.items():
-                await _receive(chunks, index, file, draft)
+                await receive(chunks, index, file, draft)
                 folder.put(draft, names[index], file)
             if await anext(chunks, None):
                 raise garbled("is not the files that it announced")
@@ -110,7 +110,7 @@ async def download(agent: AgentClient, wanted: dict[int, FoundFile], names: dict
             draft.unlink()
 
 
-async def _receive(chunks: AsyncIterator[FileChunk], index: int, file: FoundFile, draft: Path) -> None:
+async def receive(chunks: AsyncIterator[FileChunk], index: int, file: FoundFile, draft: Path) -> None:
     """Write the next file to `draft`. It is closed after each chunk, because a thousand hosts may be sending."""
     mode = file.mode | 0o600  # The umask applies, as it does on a host.
     received = 0

@@ -36,7 +36,7 @@ class PullFolder:
 
     def _may_use(self, name: str, file: FoundFile, usual: bool) -> bool:
         try:
-            info = self._checked(name).lstat()
+            info = path_inside(self.path, name).lstat()
         except FileNotFoundError:
             return True
         except NotADirectoryError:
@@ -47,16 +47,6 @@ class PullFolder:
             return False
         known = self._known.get(name)
         return not set(known.paths).isdisjoint(_paths_of(file)) if known else usual
-
-    def _checked(self, name: str) -> Path:
-        """The host chose the name, so neither the name nor a link may lead outside the folder."""
-        parts = name.split("/")
-        if {"", ".", ".."} & set(parts) or "\0" in name or len(name) > 4000:
-            raise garbled(f"names a file outside the folder: {name[:100]}")
-        path = self.path.joinpath(*parts)
-        if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(self.path)):
-            raise FleetError("files", f"{path.parent} is a link that leads outside {self.path}", "remove the link")
-        return path
 
     def has(self, name: str, file: FoundFile) -> bool:
         """Whether the file is here already, by its size and time."""
@@ -99,6 +89,17 @@ class PullFolder:
     def save(self) -> None:
         if self._learned:
             pulls.add(self.path, self._learned)
+
+
+def path_inside(folder: Path, name: str) -> Path:
+    """The host chose the name, so neither the name nor a link may lead outside the folder."""
+    parts = name.split("/")
+    if {"", ".", ".."} & set(parts) or "\0" in name or len(name) > 4000:
+        raise garbled(f"names a file outside the folder: {name[:100]}")
+    path = folder.joinpath(*parts)
+    if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
+        raise FleetError("files", f"{path.parent} is a link that leads outside {folder}", "remove the link")
+    return path
 
 
 def _paths_of(file: FoundFile) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fleetctl.agent.transfer import MAX_FILES
 from fleetctl.model import Amount, Name, Notes, Short, Snapshot
 from fleetctl.report import Problem
 
@@ -79,6 +80,20 @@ class FoundFile(Struct, frozen=True):
     kind: Literal["file", "folder_link", "broken_link", "special"] = "file"
     path: Annotated[str, Meta(max_length=16_000)] = ""
     real_path: Annotated[str, Meta(max_length=16_000)] | None = None
+
+
+class FoundOutput(Struct, frozen=True):
+    file: FoundFile
+    stamp: Short
+    mtime_ns: Annotated[int, Meta(ge=-(1 << 63) + 1, le=(1 << 63) - 1)]
+    is_open: bool
+
+
+class FoundOutputs(Struct, frozen=True):
+    files: Annotated[list[FoundOutput], Meta(max_length=MAX_FILES)]
+    is_folder: bool
+    place: Annotated[str, Meta(max_length=16_000)]
+    origin: Short
 
 
 class FileChunk(Struct, frozen=True):

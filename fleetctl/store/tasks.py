@@ -46,8 +46,10 @@ class Uncollected(Struct, kw_only=True, omit_defaults=True):
     instance: str | None = None
     trouble: Problem | None = None
     """Why the last try failed."""
+    missing: tuple[str, ...] = ()
+    """All is fetched but these paths of `collect`, which no host has had so far."""
     ended_as: str | None = None
-    """`cancelled`, or `incomplete` if no host has one of the paths. Only a `run` or a `retry` tries again."""
+    """`cancelled`, or `incomplete` if the outputs are not to be had. Only a `run` or a `retry` tries again."""
 
 
 class LocalRun(Struct, kw_only=True, omit_defaults=True):
@@ -89,6 +91,9 @@ class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     result_notes: tuple[str, ...] = ()
     """Sentences on what is left out of its result."""
     uncollected: Uncollected | None = None
+    collected_by: str | None = None
+    """A digest of the `collect` that its outputs were fetched by."""
+    collect_notes: tuple[str, ...] = ()
     local_run: LocalRun | None = None
     started_at: float | None = None
     duration_s: float | None = None
