@@ -13,6 +13,7 @@ from fleetctl.commands.cancel import cancel
 from fleetctl.commands.clean import clean
 from fleetctl.commands.drain import set_drained
 from fleetctl.commands.fill import rebalance, top_up
+from fleetctl.commands.handoff import handoff
 from fleetctl.commands.hosts import list_hosts
 from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.logs import logs
@@ -246,6 +247,10 @@ class Fleet:
     async def cancel(self, job: str, params: Params | None = None, *, dry_run: bool = False) -> JobsReport:
         """Stop a job's tasks and its controller. `run` resumes it."""
         return await cancel(self._controller, job, _as_text(params), dry_run)
+
+    async def handoff(self, *, dry_run: bool = False) -> JobsReport:
+        """Deal the queue's waiting tasks out to the hosts, which then work through them with no controller."""
+        return await handoff(self._controller, dry_run)
 
     async def jobs(self, job: str | None = None, params: Params | None = None) -> JobsReport:
         """The jobs that were run from this machine."""

@@ -371,6 +371,17 @@ class SelfStop(Struct, frozen=True):
     after_s: Seconds
 
 
+class ObservedShare(Struct, frozen=True):
+    """Tasks of one job that were handed off to the host, and have not all started."""
+
+    owner: Short
+    claim: Short
+    alive: bool
+    """Its runner is at work. Otherwise the tasks wait for the controller."""
+    trouble: Short | None = None
+    """Why its next task could not start."""
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     """Everything that the agent observed on one host at one moment."""
 
@@ -384,6 +395,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """For each claim that the request named and the host has, the owner."""
     leases: tuple[str, ...] = ()
     """Under the lock: the owners of the jobs whose files this agent has leased, and finds undisturbed."""
+    shares: Annotated[tuple[ObservedShare, ...], Meta(max_length=MAX_OCCUPANTS)] = ()
+    """Only a count for jobs has them."""
     pools: dict[str, PoolHistory] = {}
     clock_s: Seconds = 0
     """The time of the count, by the host's clock."""

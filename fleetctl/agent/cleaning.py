@@ -11,7 +11,7 @@ import os
 import re
 import time
 
-from . import RequestError, claims, pool_history, procs
+from . import RequestError, claims, pool_history, procs, shares
 from .census import record_and_keeper
 from .records import Records
 from .sweep import Sweep
@@ -31,10 +31,11 @@ _DEFINITION = re.compile(r"([^+]+)\+([0-9a-f-]+)\.json")
 def clean(link: Link, locks: Locks, census: Census, request: Clean) -> Swept:
     sweep = Sweep(time.time() - request["older_than_s"], request["dry_run"])
     # These are read first, so that a record that cannot be read refuses the request before anything is removed.
-    owners = {*request["owners"], *_owners_under_way()}
+    owners = {*request["owners"], *_owners_under_way(), *Records("shares").names()}
     dead_leases = [name for name in Records("leases").names() if _has_ended(Records("leases"), name)]
+    dead_shares = [record["name"] for record, runner in shares.read_all() if not runner]
     _logs(link, sweep, census, owners)
-    for kind, names in (("tasks", census.ended_terminal_runs), ("leases", dead_leases)):
+    for kind, names in (("tasks", census.ended_terminal_runs), ("leases", dead_leases), ("shares", dead_shares)):
         for name in set(sweep.names_in(f"{census.records.folder}/{kind}")) & {f"{name}.json" for name in names}:
             sweep.remove("records", f"{census.records.folder}/{kind}/{name}")
     tasks = Records("tasks")

@@ -1,7 +1,7 @@
 """Leases on a job's files, so that two jobs that need different contents at one path take turns.
 
 A *file set* record lists the paths and digests of one revision in one folder. It is in use while a task or a setup
-that names it runs, or while an agent holds a lease on it in order to copy the files and start tasks.
+that names it runs, or while an agent or a runner holds a lease on it in order to copy the files and start tasks.
 
 When fleetctl writes other content to one of a file set's paths, it notes that beside the record, and the job puts its
 own file back. A file that something else has changed may be a task's output, so that one is reported, and is kept
@@ -16,7 +16,7 @@ import json
 import os
 import time
 
-from . import procs, reuse
+from . import procs, reuse, shares
 from .census import occupant_from_record, record_and_keeper
 from .environment import host_path
 from .records import Records, remove, write_failure
@@ -56,6 +56,25 @@ class _Lease:
         self.stamps: dict[str, object] = {}
         """The files that are known to have the right content, each with its inode, size and mtime."""
         self.to_keep: set[str] = set()
+
+
+class LeasedFiles:
+    """A job's files as they were handed off. A runner cannot put one back, so it only checks them."""
+
+    def __init__(self, overwritten_path: str, paths: list[str], own_stamps: dict[str, object]) -> None:
+        self._overwritten_path = overwritten_path
+        self._paths = paths
+        self._own_stamps = own_stamps
+
+    def disturbance(self) -> str | None:
+        """Why no task may start on them. A file that a task may have changed is no reason, unless it is the user's."""
+        if os.path.exists(self._overwritten_path):
+            return "one of its files has been overwritten"
+        for path in self._paths:
+            stamp = _stamp(path)
+            if stamp is None or stamp != self._own_stamps.get(path, stamp):
+                return f"its file {path} has been {'edited' if stamp else 'deleted'}"
+        return None
 
 
 class Leases:
@@ -119,6 +138,7 @@ class Leases:
                 users[record["file_set"]] = record["pool"]
             else:
                 remove(self._records.path(name))
+        users.update((r["file_set"], r["pool"]) for r, runner in shares.read_all() if runner and r["file_set"])
         return users
 
     def take(self, request: LeaseFiles) -> FileConflict | None:
@@ -237,6 +257,15 @@ class Leases:
             if not os.path.exists(self._overwritten_path(lease.file_set))
             and all(_stamp(path) == stamp for path, stamp in lease.stamps.items())
         ]
+
+    def files_of(self, owner: str, own_files: list[list[int]]) -> LeasedFiles | None:
+        """`own_files` are the stamps of the user's own files, which a host with a shared home may be running."""
+        lease, own = self._held.get(owner), set(map(tuple, own_files))
+        if lease is None:
+            return None
+        paths = [path for path, stamp in lease.stamps.items() if stamp]
+        own_stamps: dict[str, object] = {path: stamp for path, stamp in lease.stamps.items() if stamp in own}
+        return LeasedFiles(self._overwritten_path(lease.file_set), paths, own_stamps)
 
     def note_write(self, path: str, digest: str) -> None:
         """Tell the file sets that want other content at this path. Call it both before and after the write."""

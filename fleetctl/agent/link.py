@@ -88,3 +88,14 @@ class Link:
         # An empty line is the controller's heartbeat.
         self._input += data if self._input else data.lstrip(b"\n")
         signal.alarm(SILENCE_S)
+
+
+class NoLink(Link):
+    """Waiting, for a process that has no controller."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._input = bytearray()
+
+    def pause(self, seconds: float, *watched: int) -> list[int]:
+        return select.select(list(watched), [], [], max(0, seconds))[0]

@@ -274,6 +274,53 @@ class StartTasks(TypedDict):
     specs: list[LaunchSpec]
 
 
+class ShareNeeds(TypedDict):
+    """What a task needs of the host that it was handed off to."""
+
+    allowed_gpus: list[int]
+    fixed_gpus: list[int]
+    gpu_count: int
+    vram_mib: int | None
+    free_below_mib: int | None
+    per_gpu: int | None
+    per_host: int | None
+    group_gpus: bool
+    shares_busy_gpus: bool
+
+
+class ShareJob(TypedDict):
+    owner: str
+    label: str
+    claim: str
+    file_set: str | None
+    own_files: list[list[int]]
+    """The inode, size and mtime of each of the job's files on the controller."""
+    needs: ShareNeeds
+    pin: bool
+    specs: list[LaunchSpec]
+
+
+class HandOff(TypedDict):
+    view: View
+    jobs: list[ShareJob]
+    """Earlier ones choose their GPUs first."""
+    blank: str
+    """In a spec, this and `gpus`, `devices`, `gpu_count` or `visible` stand for what the task's GPUs decide."""
+    vram_by_pool: dict[str, int | None]
+    max_gpus: int | None
+    """The host's part of the queue's."""
+    owners: list[str]
+    """The jobs whose tasks count against that part."""
+    spared: list[tuple[int, float]]
+    """The GPUs that are left free for someone else, each with for how many seconds."""
+
+
+class Withdraw(TypedDict):
+    owners: list[str]
+    claim: str | None
+    """Also withdraw any other controller's share of the job with this claim."""
+
+
 class StopTasks(TypedDict):
     intents: dict[str, Intent]
 

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from . import RequestError, procs, release_hold, resources
+from . import RequestError, procs, release_hold, resources, shares
 from .activity import restart_idle_count
 from .census import Census
 from .link import Link
@@ -39,13 +39,15 @@ class Server(Requests):
             lock |= await_end(self.link, watch["keys"], watch["wait_s"]) and watch["lock_at_an_end"]
         if lock:
             self._lock()
+        # A share's record goes after its last task's has come, so it is read first.
+        described = shares.described() if request["jobs"] else []
         self.census = Census(self.link, self.records, request["view"], request["gpus"])
         locked = bool(self.lock or self.lock_error)
         if request["gpus"] and not (locked or request["jobs"]):
             self._add_counters(self.census)
             self.census.name_other_holders()
         leases = self._leases.undisturbed() if locked and self._leases else []
-        return {**self.census.snapshot(request["jobs"]), "locked": locked, "leases": leases}
+        return {**self.census.snapshot(request["jobs"]), "locked": locked, "leases": leases, "shares": described}
 
     def do_progress(self, _: messages.Empty) -> Json:
         """Release the lock, and send the count that was made under it again, now with the `progress` counters."""
@@ -182,6 +184,30 @@ class Server(Requests):
                 if error
                 else start(self.link, self.locks, census, specs)
             )
+        finally:
+            self.unlock()
+
+    def do_hand_off(self, request: messages.HandOff) -> messages.Problem | None:
+        """A problem in the reply, unlike an error, assures the controller that no task of the shares will start."""
+        from .runner import hand_off
+
+        try:
+            self._require_lock()
+            release_hold.refuse_if_held()
+            restart_idle_count()
+            hand_off(self.link, self.locks, self.leases, request)
+        except RequestError as error:
+            return error.problem
+        finally:
+            self.unlock()
+        return None
+
+    def do_withdraw(self, request: messages.Withdraw) -> list[str]:
+        """The first round stops a runner even if the lock cannot be had. The second covers a share in transit."""
+        keys = shares.withdraw(request)
+        self._lock()
+        try:
+            return keys + shares.withdraw(request)
         finally:
             self.unlock()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import RequestError, activity, claims, marks, process_readings, procs, rental, tuning, uses
+from . import RequestError, activity, claims, marks, process_readings, procs, rental, shares, tuning, uses
 from .census import Census, occupant_from_record, record_and_keeper
 from .records import Records
 
@@ -86,6 +86,7 @@ class Look:
         for members in marks.unrecorded(census.table, self._explained, launches):
             found.append(f"a worker or task that has no record is running (pid {members[0].pid})")
         found += [f"the workers of the pool {pool} cannot be counted" for pool in census.uncounted]
+        found += [f"tasks of {record['pool']} that were handed off are waiting" for record, _ in shares.read_all()]
         found += ["`tune` is trying counts"] if tuning.holder() else []
         found += [f"the job {name.rpartition('-')[0] or name} is under way" for name in claims.under_way()]
         found += [census.gpus_problem["message"]] if census.gpus_problem else []

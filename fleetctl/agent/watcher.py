@@ -6,12 +6,11 @@ It does everything under the host lock. So it is never ended or replaced between
 from __future__ import annotations
 
 import os
-import select
 import signal
 import time
 
 from . import RequestError, activity, procs, release_hold, self_stop, usage, vast_stop
-from .link import SILENCE_S, Link
+from .link import SILENCE_S, Link, NoLink
 from .process_readings import WATCHER
 from .records import Records, remove, write_atomically, write_failure
 
@@ -44,23 +43,12 @@ def why_it_stays(seen: Usage, after_s: float, drained: bool, states: set[str]) -
     return None
 
 
-class _NoLink(Link):
-    """Waiting, for a process that has no controller."""
-
-    def __init__(self, timeout_s: float) -> None:
-        self.timeout_s = timeout_s
-        self._input = bytearray()
-
-    def pause(self, seconds: float, *watched: int) -> list[int]:
-        return select.select(list(watched), [], [], max(0, seconds))[0]
-
-
 class Watcher:
     def __init__(self, locks: Locks, settings: SetSelfStop, after_s: float, timeout_s: float) -> None:
         self._locks = locks
         self._settings = settings
         self._after_s = after_s
-        self._link = _NoLink(timeout_s)
+        self._link = NoLink(timeout_s)
         self._interval_s = min(_LONGEST_INTERVAL_S, max(1, after_s / 4))
         self._token = f"self_stop of {settings['instance']}"
         """Every watcher has the same one, so that a new watcher can take over its predecessor's hold."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 
-from fleetctl.jobs import entries, preview, reporting
+from fleetctl.jobs import entries, preview, reporting, shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import Board
@@ -53,4 +53,5 @@ async def _ask_the_hosts(controller: Controller, entry: JobEntry, board: Board) 
             if board.on_host(visit.host.name):
                 job.add_host(visit)
         await preview.catch_up(session, job)
+    entry.waiting_for = shares.waiting_for(job)
     return [problem for here in job.hosts.values() for problem in here.visit.problems]

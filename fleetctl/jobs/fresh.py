@@ -1,9 +1,14 @@
 """`run --fresh`: what a new run of a job must know about the run that it replaces."""
 
+import functools
+
 from fleetctl.errors import FleetError
-from fleetctl.jobs import preview
-from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs import preview, shares
+from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.scheduler import Scheduler
+from fleetctl.remote.client import AgentClient
+from fleetctl.session import fanout
+from fleetctl.session.visit import Visit
 from fleetctl.store.tasks import THEN, TaskEntry
 
 _MAX_FORMER_OWNERS = 20
@@ -18,7 +23,14 @@ async def succeed(scheduler: Scheduler, old: ActiveJob, new: ActiveJob) -> None:
         if here.live_tasks():
             message = f"tasks of {old.label} still run on {name}"
             raise FleetError("job_running", message, f"run `fleetctl cancel {old.label}` first")
+    # The new run may not use the hosts at which the old one's shares wait.
+    for here in () if scheduler.session.dry_run else old.hosts.values():
+        await fanout.on_host(scheduler.session, here.visit, functools.partial(_take_back, here))
     new.entry.former_owners = [*old.entry.former_owners, old.entry.owner][-_MAX_FORMER_OWNERS:]
+
+
+async def _take_back(here: JobOnHost, _: Visit, agent: AgentClient) -> None:
+    await shares.take_back(here, agent)
 
 
 def distrust_partial_outputs(old: ActiveJob, new: ActiveJob) -> None:

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Container
 
 from fleetctl.errors import FleetError
+from fleetctl.jobs.shares import reserved_cards
 from fleetctl.model import Snapshot
 from fleetctl.plan.assign import Card
 from fleetctl.remote.client import AgentClient
@@ -31,7 +32,7 @@ class HeldGpus:
         self._counted_at: dict[str, float] = {}
 
     def cards(self, own_owners: Container[str], max_gpus: int) -> set[Card]:
-        """If they cannot be told, or hosts have shares of `max_gpus` after a handoff, none is left."""
+        """If they cannot be told, none is left."""
         everything = {("", index) for index in range(max_gpus)}
         try:
             attempts = [attempt for owner, attempt in self._store.open_attempts() if owner not in own_owners]
@@ -42,9 +43,8 @@ class HeldGpus:
         self._attempts = [a for a in attempts if not a.given_up and (a.host in listed or listing.problems)]
         self._known_since = {a.key: self._known_since.get(a.key, now) for a in self._attempts}
         live = [attempt for attempt in self._attempts if attempt.key not in self._ended.get(attempt.host, ())]
-        if any(attempt.handed_off and not attempt.confirmed for attempt in live):
-            return everything
-        return {(attempt.host, index) for attempt in live for index in attempt.gpus}
+        # A task that was handed off may have started since, on GPUs that the job store does not know of.
+        return {(attempt.host, index) for attempt in live for index in attempt.gpus} | reserved_cards(live, max_gpus)
 
     def note_count(self, host: str, snapshot: Snapshot) -> None:
         now, holds = self._session.clock.monotonic(), {task.key: task.holds_gpus for task in snapshot.tasks}

@@ -1,6 +1,7 @@
 """Turning a placement into the launch spec of a job's next task."""
 
 from fleetctl.agent.messages import LaunchSpec
+from fleetctl.inventory.rows import Row
 from fleetctl.inventory.template import Value, fill
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.outputs import BadRows, Columns, distinct
@@ -15,9 +16,17 @@ async def begin_task(
     here: JobOnHost, agent: AgentClient, placement: Placement, snapshot: Snapshot
 ) -> LaunchSpec | None:
     """Open an attempt for the next task. Returns None if that task has failed already, for lack of its rows."""
+    board = here.job.board
+    task = board.then if board.then and board.then_is_due else board.take()
+    return await begin(here, agent, task, placement, snapshot, {})
+
+
+async def begin(
+    here: JobOnHost, agent: AgentClient, task: TaskEntry, placement: Placement, snapshot: Snapshot, given: Row
+) -> LaunchSpec | None:
+    """The same for this task. The `given` values of placeholders win over all others."""
     job, board, host = here.job, here.job.board, here.host
     resolved, revision, file_set = job.resolved, job.entry.revision, here.file_set
-    task = board.then if board.then and board.then_is_due else board.take()
     attempt = board.begin(task, host, placement.gpus, revision)
     attempt.timeout_s, attempt.task_count = resolved.job.timeout_s, board.counts.total()
     task.started_at = snapshot.clock_s or None
@@ -27,7 +36,7 @@ async def begin_task(
         task.started_at = None
         board.failed(attempt.key, "failed", error.message, None, (), None)
         return None
-    values: dict[str, Value] = {**resolved.values(task, board.counts.total(), host.name), **lists}
+    values: dict[str, Value] = {**resolved.values(task, board.counts.total(), host.name), **lists, **given}
     spec = resolved.launch_spec(task, attempt.key, job.entry.owner, host, snapshot, placement, values)
     spec["extra"] |= {"file_set": file_set} if file_set else {}
     return spec | {"secrets": job.secrets, "revision": revision}

@@ -126,16 +126,16 @@ def _is_in_place(session: Session, job: Job, reply: Leased) -> bool:
     with contextlib.suppress(OSError):
         if session.inventory.path.parent.stat().st_ino == reply.project_inode:
             return True
-    return bool(reply.stamps) and not reply.stamps.isdisjoint(_own_stamps(session, job))
+    return bool(reply.stamps) and not reply.stamps.isdisjoint(own_stamps(session, job))
 
 
-def _own_stamps(session: Session, job: Job) -> list[tuple[int, int, int]]:
+def own_stamps(session: Session, job: Job) -> list[tuple[int, int, int]]:
     """The inode, size and mtime of each of the job's `files` that is still there on the controller."""
     try:
         found = [os.stat(file.path) for file in session.read_files(job)]
     except (OSError, FleetError):
         entries = job.files if len(job.files) > 1 else ()
-        return [stamp for entry in entries for stamp in _own_stamps(session, replace(job, files=(entry,)))]
+        return [stamp for entry in entries for stamp in own_stamps(session, replace(job, files=(entry,)))]
     return [(info.st_ino, info.st_size, info.st_mtime_ns) for info in found]
 
 

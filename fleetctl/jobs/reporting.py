@@ -7,6 +7,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from fleetctl.jobs import shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.outputs import MAX_MISSING_KEPT
@@ -30,7 +31,7 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
     if task.number in planned:
         host, placement = planned[task.number]
         gpus = placement.gpus
-    is_in_a_share = bool(task.open) and all(a.handed_off and not a.confirmed for a in task.open)
+    is_in_a_share = bool(task.open) and all(map(shares.is_in_a_share, task.open))
     state = "waiting" if task.state == "running" and is_in_a_share else task.state
     return Task(
         name=task_name(entry.label, task.number),
@@ -38,7 +39,7 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
         state=state,
         host=host,
         gpus=gpus,
-        attempts=task.attempts,
+        attempts=task.attempts - sum(map(shares.is_in_a_share, task.open)),
         exit_code=task.exit_code,
         reason=task.reason,
         revision=entry.revision if task.state == "waiting" else task.revision,
@@ -64,6 +65,8 @@ def job_report(
             missing=tuple(path for found in checked for path in found.missing)[:MAX_MISSING_KEPT],
         )
     state = board.state()
+    if state == "running" and board.open and all(shares.is_in_a_share(a) for _, a in board.open.values()):
+        state = "waiting"
     return JobReport(
         name=entry.label,
         job=entry.name,

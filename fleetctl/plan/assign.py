@@ -142,7 +142,7 @@ class _Turn:
     def _prospect(self, demand: Demand) -> Prospect | None:
         """Workers, terminals and other people's programs may stay for ever, so nothing is held beside them."""
         ending = [t for t in self._snapshot.tasks if t.holds_gpus and t.owner and t.pool != demand.label]
-        after = _without(self._snapshot, ending)
+        after = without_tasks(self._snapshot, ending)
         allowance = Allowance(self._barred(demand.job))
         free = find_placements(demand.job, demand.label, self._host, after, self._vram_by_pool, 1, allowance).free
         if not free:
@@ -178,7 +178,7 @@ def _share(demand: Demand, host: str, loads: Sequence[float]) -> int:
     return sum(name == host for _, name in heapq.nsmallest(wanted, offers))
 
 
-def _without(snapshot: Snapshot, ending: Sequence[ObservedTask]) -> Snapshot:
+def without_tasks(snapshot: Snapshot, ending: Sequence[ObservedTask]) -> Snapshot:
     """The host once these tasks have ended. A task whose memory is unknown is taken to use all that is in use."""
     tasks, freed = collections.Counter[int](), collections.defaultdict[int, float](float)
     for task in ending:

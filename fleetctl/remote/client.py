@@ -54,6 +54,30 @@ class HostLock:
         request = messages.StartTasks(specs=specs)
         return await self._channel.call("start_tasks", dict[str, Problem | None], len(specs), **request)
 
+    async def hand_off(
+        self,
+        jobs: list[messages.ShareJob],
+        blank: str,
+        vram_by_pool: dict[str, int | None],
+        max_gpus: int | None,
+        owners: list[str],
+        spared: list[tuple[int, float]],
+    ) -> Problem | None:
+        """Leave a runner that starts these tasks. If a problem is returned, none of them will start."""
+        self.held = False
+        request = messages.HandOff(
+            view=self._view,
+            jobs=jobs,
+            blank=blank,
+            vram_by_pool=vram_by_pool,
+            max_gpus=max_gpus,
+            owners=owners,
+            spared=spared,
+        )
+        kind: Any = Problem | None
+        problem: Problem | None = await self._channel.call("hand_off", kind, 120, **request)
+        return problem
+
     async def reserve(self, request: messages.Reserve) -> str:
         """Record GPUs as taken by a process on the host. Returns the launch id that marks that process."""
         self.held = False
@@ -207,6 +231,10 @@ class AgentClient:
     def stop_tasks(self, intents: dict[str, messages.Intent]) -> None:
         """Signal tasks of the last count. The next count shows whether they have ended."""
         self._channel.tell("stop_tasks", **messages.StopTasks(intents=intents))
+
+    async def withdraw(self, owners: list[str], claim: str | None) -> list[str]:
+        """Have the host start no more of these jobs' tasks by itself. Returns the keys that their shares had."""
+        return await self._channel.call("withdraw", list[str], **messages.Withdraw(owners=owners, claim=claim))
 
     def forget_tasks(self, keys: list[str]) -> None:
         self._channel.tell("forget_tasks", **messages.ForgetTasks(keys=keys))

@@ -34,6 +34,8 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     """The task may run elsewhere. If this copy finishes first, it still wins."""
     handed_off: bool = False
     """It is in its host's share, and the host starts it when it has room."""
+    share_gpus: int | None = None
+    """That host's part of `max_gpus`."""
     stop_as: str | None = None
     """It is to be stopped, and its task then takes this state."""
 
