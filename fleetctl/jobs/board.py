@@ -319,6 +319,13 @@ class Board:
                 self._changed.add(task.number)
                 self._fall_back(task, "lost")
 
+    def hear_of(self, key: str) -> None:
+        """The host answers again, and still has this attempt in its share."""
+        task, attempt = self.open[key]
+        if attempt.silent_since is not None:
+            attempt.silent_since = None
+            self._set(task, "running" if task.state == "lost" else task.state)
+
     def time_out(self, key: str) -> None:
         task, attempt = self.open[key]
         attempt.timed_out = True

@@ -30,6 +30,10 @@ def output_checker(here: JobOnHost, agent: AgentClient) -> OutputChecker:
 
 
 def confirm_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
+    if any(share.owner == here.job.entry.owner for share in snapshot.shares):
+        for attempt in here.attempts():
+            if attempt.handed_off and not attempt.confirmed:
+                here.job.board.hear_of(attempt.key)
     for task in snapshot.tasks:
         if task.key in here.job.board.open:
             here.job.board.confirm(task.key, here.host, task.log_path, task.gpus)

@@ -107,8 +107,13 @@ async def test_a_share_is_withdrawn_by_cancel_and_waits_after_a_reboot(lab, ctl)
     assert task_states(ctl.json("cancel", "a")) == ["cancelled"] * 2
     until(lambda: starts(host) == ["a.0", "c.0"])
 
-    host.reboot()
-    assert "will not start before `fleetctl wait c`" in job_of(ctl.json("jobs", "c"))["waiting_for"][0]
+    host.halt()
+    assert task_states(ctl.json("jobs", "c", status=1)) == ["lost"] * 2
+    assert codes(ctl.json("handoff", status=1))[0] == (host.name, "unreachable")
+    host.boot()
+    report = ctl.json("jobs", "c")
+    assert task_states(report) == ["waiting"] * 2
+    assert "will not start before `fleetctl wait c`" in job_of(report)["waiting_for"][0]
     assert "tasks of c that were handed off are waiting" in await uses()
     host.run("touch /tmp/go; : >/tmp/starts")
     assert task_states(ctl.json("run", "c")) == ["done"] * 2
