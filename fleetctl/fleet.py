@@ -22,6 +22,7 @@ from fleetctl.commands.period_report import report
 from fleetctl.commands.ps import ps
 from fleetctl.commands.release import release
 from fleetctl.commands.restart import restart
+from fleetctl.commands.results import results
 from fleetctl.commands.retry import retry
 from fleetctl.commands.rollback import rollback
 from fleetctl.commands.run import run
@@ -218,13 +219,21 @@ class Fleet:
         lines: int = 20,
         follow: bool = False,
         grep: str | None = None,
+        failed: bool = False,
     ) -> AsyncGenerator[LogLine | Problem]:
-        """The last lines of each log, and with `follow` those still to come. What cannot be read is a Problem."""
+        """The last lines of each log, and with `follow` those still to come. What cannot be read is a Problem.
+
+        With `failed`, the selectors are jobs, and only the logs of their failed and incomplete tasks are read.
+        """
         async with contextlib.aclosing(
-            logs(self._controller, Selection(selectors, pool, gpu), lines, follow, grep)
+            logs(self._controller, Selection(selectors, pool, gpu), lines, follow, grep, failed)
         ) as stream:
             async for item in stream:
                 yield item
+
+    async def results(self, job: str, params: Params | None = None, *, sort: str | None = None) -> JobsReport:
+        """A job's tasks, each with its `result`. `sort` is a column of the table, with `-` for the highest first."""
+        return (await results(self._controller, job, _as_text(params), sort))[0]
 
     async def run(
         self, job: str, params: Params | None = None, *, fresh: bool = False, dry_run: bool = False

@@ -9,6 +9,7 @@ from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.plan.subjects import shared_part
 from fleetctl.session.session import Session
 from fleetctl.store import jobs
+from fleetctl.store.tasks import THEN
 
 
 class JobNeeds(Struct):
@@ -17,6 +18,8 @@ class JobNeeds(Struct):
     """The jobs whose controllers' logs stay."""
     owners: set[str] = set()
     """The owners of the jobs that are under way, whose tasks' logs stay."""
+    keys: set[str] = set()
+    """The owners of the unfinished jobs, and the keys of their `then`s on the controller."""
     entries: list[jobs.JobEntry] = []
     """All of this inventory's jobs."""
 
@@ -36,6 +39,9 @@ def of_jobs(inventory: Path) -> JobNeeds:
                 kept.append(entry)
             if board.state() in UNDER_WAY:
                 needs.owners.add(entry.owner)
+        for entry in kept:
+            runs = [task.local_run.key for task in store.tasks(entry, THEN, skip_damaged=True) if task.local_run]
+            needs.keys.update([entry.owner, *runs])
     needs.labels.update(entry.label for entry in kept)
     needs.trees.update(revision.tree for entry in kept for revision in entry.revisions.values())
     return needs

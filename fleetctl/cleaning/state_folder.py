@@ -9,14 +9,14 @@ import os
 import re
 from collections.abc import Collection
 
-from fleetctl import files
+from fleetctl import files, local_keeper
 from fleetctl.agent.sweep import Sweep
 from fleetctl.cleaning import needs
 from fleetctl.errors import FleetError
 from fleetctl.plan.subjects import shared_part
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
-from fleetctl.store import pools, tree_locks, trees
+from fleetctl.store import collected, pools, tree_locks, trees
 
 
 def clean_state_folder(session: Session, sweep: Sweep) -> None:
@@ -29,6 +29,7 @@ def clean_state_folder(session: Session, sweep: Sweep) -> None:
             in_use = tree_locks.in_use()
             of_jobs = needs.of_jobs(session.inventory.path)
             _controller_logs(sweep, of_jobs.labels)
+            _delivery_records(sweep, of_jobs.keys)
             of_pools = _pool_revisions(session, sweep)
             kept = _trees(sweep, {*present, *in_use, *of_jobs.trees, *of_pools})
             if in_use - kept:
@@ -46,8 +47,16 @@ def clean_state_folder(session: Session, sweep: Sweep) -> None:
 def _controller_logs(sweep: Sweep, labels: Collection[str]) -> None:
     folder = files.state_folder() / "controllers"
     for name in sweep.names_in(str(folder)):
-        if name.endswith(".log") and name.removesuffix(".log") not in labels:
+        if name.endswith(".log") and re.sub(r"(\.then\+\w+)?\.log$", "", name) not in labels:
             sweep.remove("logs", str(folder / name))
+
+
+def _delivery_records(sweep: Sweep, needed: Collection[str]) -> None:
+    """What `collect` and a `then` on the controller have noted. A name begins with a job's owner or a run's key."""
+    for folder in (collected.folder(), local_keeper.folder()):
+        for name in sweep.names_in(str(folder)):
+            if name.partition(".")[0] not in needed:
+                sweep.remove("records", str(folder / name))
 
 
 def _pool_revisions(session: Session, sweep: Sweep) -> set[str | None]:

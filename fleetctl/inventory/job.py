@@ -117,6 +117,8 @@ def _then(node: Node) -> Then:
     then = values.read_struct(Then, node) if isinstance(node.value, dict) else Then(command=values.shell(node))
     if then.gpu_count and then.where == "controller":
         raise node.error("a `then` on the controller gets no GPUs", "take out `gpu_count`, or `where`")
+    if then.where == "controller" and "port" in placeholders(then.command):
+        raise node.error("a `then` on the controller has no {port}", "write the port's number")
     return then
 
 

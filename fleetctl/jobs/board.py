@@ -342,7 +342,9 @@ class Board:
         """Outputs whose collection was cancelled or has failed are tried again too."""
         for number, uncollected in list(self.uncollected.items()):
             if uncollected.ended_as:
-                self.await_collection(self.tasks[number], uncollected.instance)
+                self.set_uncollected(
+                    self.tasks[number], Uncollected(key=uncollected.key, instance=uncollected.instance)
+                )
         for task in tasks:
             task.failures, task.vanished, task.forced = 0, 0, task.forced or task.state == "done"
             for attempt in task.open:
@@ -377,7 +379,9 @@ class Board:
         states = {state for state, number in self.counts.items() if number}
         for one in self.uncollected.values():
             states.add(one.ended_as or ("waiting" if one.trouble or one.missing else "running"))
-        if self.then and (states <= {"done"} or self.then.local_run):
+        if THEN in self.tasks and self.tasks[THEN].local_run:
+            states.add("running")
+        elif self.then and states <= {"done"}:
             states.add(self.then.state)
         elif self.then and self.then.state == "running" and self.counts["done"] == self.counts.total():
             states.add("running")

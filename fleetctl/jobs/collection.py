@@ -23,6 +23,7 @@ from fleetctl.report import Problem
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
+from fleetctl.store import collected
 from fleetctl.store.tasks import TaskEntry, Uncollected
 from fleetctl.text import some
 
@@ -89,7 +90,9 @@ class Collection:
             if not rules and task.uncollected:
                 board.set_uncollected(task, None)
             elif rules and task.state == "done" and task.host and not task.dropped and task.collected_by != name:
-                board.await_collection(task, task.uncollected.instance if task.uncollected else None)
+                is_first_fetch_due = task.uncollected and not task.collected_by
+                if not is_first_fetch_due:
+                    board.await_collection(task, task.uncollected.instance if task.uncollected else None)
 
     def _name_of_the_rules(self) -> str:
         return digest([rule.templates for rule in self._job.definition.collect])
@@ -140,6 +143,9 @@ class Collection:
     async def _try(self, machine: _Machine, ends: _Ends) -> None:
         clock, host = self._session.clock, self._host(machine)
         began_at, keys = clock.monotonic(), {uncollected.key for _, uncollected in ends}
+        if not (ends := self._without_the_rescued(ends)):
+            self._save()
+            return
         visit, logged_in = Visit(host, "collect") if host else None, False
 
         async def fetch(visit: Visit, agent: AgentClient) -> None:
@@ -156,6 +162,15 @@ class Collection:
         else:
             self._note_failure(machine, ends, visit, logged_in)
         self._save()
+
+    def _without_the_rescued(self, ends: _Ends) -> _Ends:
+        """`release` fetches the outputs of a rental before it ends it."""
+        rescued = collected.rescued(self._job.entry.owner)
+        for task, uncollected in self._still_standing(ends):
+            if uncollected.key in rescued:
+                task.collected_by = self._name_of_the_rules()
+                self._job.board.set_uncollected(task, None)
+        return self._still_standing(ends)
 
     def _host(self, machine: _Machine) -> Host | None:
         name, instance = machine

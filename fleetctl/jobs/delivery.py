@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import Board
 from fleetctl.jobs.collection import Collection
+from fleetctl.jobs.local_then import LocalThen, running
 from fleetctl.session.session import Session
 from fleetctl.store.jobs import JobEntry
 
@@ -15,19 +16,21 @@ def is_owed(entry: JobEntry, board: Board) -> bool:
     `board.state()` is `running` or `waiting` for as long as this is true.
     """
     collecting = any(not uncollected.ended_as for uncollected in board.uncollected.values())
-    return collecting or bool(board.then and board.then.local_run) or (board.then_is_due and not board.uncollected)
+    return collecting or bool(running(board)) or (board.then_is_due and not board.uncollected)
 
 
 class Delivery:
     def __init__(self, session: Session, job: ActiveJob, save: Callable[[], bool]) -> None:
         """`save` stores the changes on the job's board, and says whether that worked."""
         self._collection = Collection(session, job, save)
+        self._then = LocalThen(session, job, save)
 
     @property
     def is_pending(self) -> bool:
         """`run` has something to do now. The scheduler asks after every change, and the job does not end meanwhile."""
-        return self._collection.is_pending
+        return self._collection.is_pending or self._then.is_pending
 
     async def run(self) -> None:
         """It runs beside the host loops, one at a time for each job. It is cancelled if the scheduler leaves."""
-        await self._collection.run()
+        # No file changes under a running `then`, and it does not begin before they are all here.
+        await (self._then.run() if self._then.is_pending else self._collection.run())

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from fleetctl.jobs import results, shares
+from fleetctl.jobs import local_then, results, shares
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.model import Snapshot
 from fleetctl.remote.client import AgentClient
@@ -42,6 +42,8 @@ async def stop_directly(session: Session, job: ActiveJob, still_wanted: Callable
             agent.stop_tasks(results.tasks_to_stop(here, snapshot))
             await asyncio.sleep(0.2)
 
+    if still_wanted():
+        local_then.stop(job.board)
     await asyncio.gather(*(fanout.on_host(session, here.visit, stop) for here in job.hosts.values()))
     job.board.cancel_waiting()
 

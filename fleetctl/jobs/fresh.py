@@ -3,7 +3,7 @@
 import functools
 
 from fleetctl.errors import FleetError
-from fleetctl.jobs import preview, shares
+from fleetctl.jobs import local_then, preview, shares
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.scheduler import Scheduler
 from fleetctl.remote.client import AgentClient
@@ -23,6 +23,9 @@ async def succeed(scheduler: Scheduler, old: ActiveJob, new: ActiveJob) -> None:
         if here.live_tasks():
             message = f"tasks of {old.label} still run on {name}"
             raise FleetError("job_running", message, f"run `fleetctl cancel {old.label}` first")
+    if local_then.running(old.board):
+        message = f"the `then` of {old.label} still runs on this machine"
+        raise FleetError("job_running", message, f"run `fleetctl cancel {old.label}` first")
     # The new run may not use the hosts at which the old one's shares wait.
     for here in () if scheduler.session.dry_run else old.hosts.values():
         await fanout.on_host(scheduler.session, here.visit, functools.partial(_take_back, here))

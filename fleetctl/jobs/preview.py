@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fleetctl.jobs import reporting, results, waiting
+from fleetctl.jobs import local_then, reporting, results, waiting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.scheduler import Scheduler
 from fleetctl.plan.assign import MAX_STARTS
@@ -37,6 +37,7 @@ async def catch_up(session: Session, job: ActiveJob, outputs: bool = False) -> N
             await results.search_for_outputs(here, agent)
 
     await asyncio.gather(*(fanout.on_host(session, here.visit, read) for here in job.hosts.values()))
+    local_then.catch_up(job.board)
     silence_unread_hosts(session, job)
 
 

@@ -1,17 +1,27 @@
 """Finding tasks' logs. Hosts delete a task's record when it ends, so its log path comes from the job store."""
 
+import asyncio
 import collections
 import contextlib
 import fnmatch
+import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 
+from fleetctl.agent.follower import Follower
+from fleetctl.agent.logfile import NOTE
+from fleetctl.agent.tail import last_lines, size_of
 from fleetctl.jobs.resolved import task_name
+from fleetctl.report import LogLine
 from fleetctl.store import jobs
+from fleetctl.text import plain
 
 TaskLogs = dict[str, dict[str, str]]
-"""By host, the path of each task's log."""
+"""By host, the path of each task's log. It is empty if only the task's record on the host has it."""
+CONTROLLER = "(controller)"
+"""It stands for the host of a `then` that ran on this machine. No host can have this name."""
 
 
 def find_logs(inventory: Path, selectors: Sequence[str]) -> tuple[TaskLogs, list[str]]:
@@ -29,7 +39,20 @@ def find_logs(inventory: Path, selectors: Sequence[str]) -> tuple[TaskLogs, list
                 one = re.fullmatch(r"[0-9]{1,9}", pattern.removeprefix(f"{entry.label}."))
                 for task in store.tasks(entry, int(one[0]) if one else None):
                     name = task_name(entry.label, task.number)
-                    if task.host and task.log_path and fnmatch.fnmatchcase(name, pattern):
-                        logs[task.host][name] = task.log_path
+                    if task.log_path and fnmatch.fnmatchcase(name, pattern):
+                        logs[task.host or CONTROLLER][name] = task.log_path
                         matched.add(selector)
     return logs, [selector for selector in selectors if selector not in matched]
+
+
+async def read_here(name: str, path: str, lines: int, follow: bool, grep: str | None) -> AsyncGenerator[list[LogLine]]:
+    """The log of a `then` that ran on the controller."""
+    end, pattern = size_of(path), re.compile(grep or "")
+    with contextlib.closing(Follower(path, end)) as follower:
+        found = [line for line in last_lines(path, end, sys.maxsize if grep else lines, None) if pattern.search(line)]
+        if not (follow or os.path.exists(path)):
+            found = [f"{NOTE}] this log is gone; `fleetctl clean` removes old ones"]
+        yield [LogLine(CONTROLLER, name, plain(line)) for line in found[max(0, len(found) - lines) :]]
+        while follow:
+            await asyncio.sleep(0.1)
+            yield [LogLine(CONTROLLER, name, plain(line)) for line in follower.poll() if pattern.search(line)]

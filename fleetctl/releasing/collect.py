@@ -57,7 +57,7 @@ async def _seal_of(agent: AgentClient, collect: Collect) -> str:
         raise FleetError("collect", f"its outputs cannot be fetched: {error.message}", fix) from None
 
 
-def _check_links(listed: list[FoundFile]) -> None:
+def check_links(listed: list[FoundFile]) -> None:
     if links := [file.path for file in listed if file.kind in ("folder_link", "broken_link")]:
         fix = "remove the link; if it leads to a folder of outputs, add that folder to `collect`"
         raise FleetError("collect", f"fetching its outputs would pass over the link {some(links, 3)}", fix)
@@ -65,7 +65,7 @@ def _check_links(listed: list[FoundFile]) -> None:
 
 async def check_fetchable(agent: AgentClient, collect: Collect) -> None:
     await _seal_of(agent, collect)
-    _check_links(await agent.find(collect.remote, MAX_FILES, whole=True))
+    check_links(await agent.find(collect.remote, MAX_FILES, whole=True))
 
 
 async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable[[str], None]) -> Collected:
@@ -93,7 +93,7 @@ async def fetch(agent: AgentClient, host: Host, collect: Collect, note: Callable
         raise FleetError(
             "collect", f"the copy of {which} differs from the host's", "try again once nothing writes there"
         )
-    _check_links(listed)  # The other files are worth having even so.
+    check_links(listed)  # The other files are worth having even so.
     return Collected(collect.remote, seal, folder.path, len(files))
 
 

@@ -23,7 +23,7 @@ from fleetctl.pools.apply import apply_stops, report_moves
 from fleetctl.pools.catalog import Catalog
 from fleetctl.providers.account import Account
 from fleetctl.providers.instance import Answer
-from fleetctl.releasing import collect, hold
+from fleetctl.releasing import collect, hold, job_outputs
 from fleetctl.releasing.calling import Caller
 from fleetctl.releasing.listings import Fresh, Listings
 from fleetctl.releasing.looking import Looker
@@ -153,22 +153,25 @@ class _Release:
             self._check_unused(first)
             if self._order.by_policy and release.policy_verdict(self._host, first, None).action != "release":
                 raise Stays("in_use", "it has been used since the last look")
-            if self._paths:
+            owed = job_outputs.owed_by(session, self._host)
+            if self._paths or owed:
                 collect.check_elsewhere(self._host, first.usage.started)
             if not session.dry_run:
                 await lock.set_release_hold(self._token, lasts_s)
         if session.dry_run:
-            await self._preview(agent, first)
+            await self._preview(agent, first, owed)
             return
         async with contextlib.AsyncExitStack() as turn:
             # The wait for a turn can be long. The renewals end before the last check, which lengthens the hold.
             async with hold.renewed(session, self._host, self._token, lasts_s):
                 # Nothing is stopped or fetched for a machine that turns out to be another one.
-                if self._order.force or self._paths:
+                if self._order.force or self._paths or owed:
                     await self._check_listing(agent, first)
                 if self._order.force:
                     await self._stop_workers(agent)
                 collected = [await self._collect(agent, index) for index in range(len(self._paths))]
+                for outputs in owed:
+                    add_step(self._visit, await outputs.fetch(agent, self._visit.notes.append), True, "collect")
                 is_fresh, account = self._deadline(_LISTING_FRESH_S), await self._check_listing(agent, first)
                 await turn.enter_async_context(self._shared.caller.turn(account, self._order.action))
                 if not self._order.force:
@@ -178,6 +181,9 @@ class _Release:
             in_time = await self._last_check(agent, first)
             # This comes last, or a program could write its final file and end between the two checks.
             await collect.check_unchanged(agent, collected)
+            for outputs in owed:
+                await outputs.check_unchanged(agent)
+                outputs.record_rescue()
             if self._order.by_policy and self._shared.inventory_was_edited():
                 raise Stays("in_use", "the inventory has been edited since this pass began")
             await self._call(account, in_time)
@@ -242,12 +248,14 @@ class _Release:
         )
         return done
 
-    async def _preview(self, agent: AgentClient, look: Look) -> None:
+    async def _preview(self, agent: AgentClient, look: Look, owed: list[job_outputs.OwedOutputs]) -> None:
         await self._check_listing(agent, look)
         report_moves(self._session, self._visit, self._stops() if self._order.force else [])
         for path in self._paths:
             await collect.check_fetchable(agent, path)
             add_step(self._visit, f"{path.remote} into {collect.folder_of(self._host, path)}", None, "collect")
+        for outputs in owed:
+            add_step(self._visit, outputs.describe(), None, "collect")
         add_step(self._visit, f"{self._order.action}: {self._order.reason}", None)
 
     async def _without_host(self) -> None:
@@ -268,6 +276,10 @@ class _Release:
                 f"its outputs cannot be fetched, since {why}",
                 "start it, or take `collect` out if you have them already",
             )
+        for outputs in job_outputs.owed_by(self._session, self._host):
+            if outputs.would_be_lost:
+                fix = f"start it; or cancel the job, and drop it with `fleetctl jobs --forget {outputs.job.label}`"
+                raise Stays("collect", f"{outputs.describe()} cannot be fetched, since {why}", fix)
         if not order.force:
             raise Stays("unreadable", why, "add --force if you are sure that nothing on it is needed")
         # No machine has vouched for a written id, so the listing must, unless the instance has no address at all.

@@ -44,6 +44,25 @@ def read(owner: str) -> Collected:
         return Collected()
 
 
+class _Rescued(Struct):
+    version: int
+    ends: set[str]
+
+
+def rescued(owner: str) -> set[str]:
+    """The keys of the tasks' ends whose outputs a `release` has fetched."""
+    found = None
+    with contextlib.suppress(FleetError):
+        found = files.read_json(folder() / f"{owner}.rescued.json", _Rescued, FORMAT)
+    return found.ends if found else set()
+
+
+def add_rescued(owner: str, ends: list[str]) -> None:
+    path = folder() / f"{owner}.rescued.json"
+    with files.editing(path):
+        files.write_json(path, _Rescued(FORMAT, {*rescued(owner), *ends}))
+
+
 def write(owner: str, collected: Collected) -> None:
     """A failure to write is passed over, because the files themselves have arrived."""
     with contextlib.suppress(FleetError):

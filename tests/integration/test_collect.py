@@ -91,3 +91,47 @@ def test_a_job_whose_outputs_cannot_be_collected_is_not_done_until_that_is_mende
     (ctl.folder / "out").unlink()
     assert job_of(ctl.json("retry", "one"))["state"] == "done"
     assert contents(ctl.folder / "out") == {"a": "ran\n"}
+
+
+def test_then_runs_here_once_after_the_outputs_have_come_and_outlives_its_controller(lab, ctl):
+    command = """cat out/* >>merged; echo "$TOKEN" {rows.n}; until [ -e go ]; do sleep 0.02; done
+        echo '{"n": 2}' >$FLEETCTL_RESULT; cat needed | wc -l"""
+    job = {"command": "mkdir -p out; echo {n} >out/{n}", "each": {"n": "0..1"}, "collect": "out", "secrets": ["TOKEN"]}
+    job |= {"then": {"command": command, "where": "controller"}, "env": {"PATH": "/usr/bin:/bin"}}
+    ctl.write(lab.add(), jobs={"sum": job}, secret_stores=["env"])
+    ctl.env["TOKEN"], merged = "FAKE-SECRET-1", ctl.folder / "merged"
+
+    def begin(runs):
+        run = ctl.start("run", "sum")
+        until(lambda: merged.exists() and merged.read_text() == "0\n1\n" * runs)
+        return run
+
+    try:
+        kill(begin(1))
+        assert "still runs on this machine" in ctl("run", "sum", "--fresh", status=1).output
+        assert task_states(ctl.json("cancel", "sum")) == ["done", "done", "cancelled"]
+        kill(begin(2))
+    finally:
+        (ctl.folder / "go").touch()
+    report = ctl.json("run", "sum", status=1)
+    assert task_states(report)[-1] == "failed" and merged.read_text() == "0\n1\n" * 2
+    assert "stage 1 of" in report["notes"][0] and "needed" in " ".join(report["errors"][0]["log"])
+    assert "sum.then | *** 0 1" in ctl("logs", "sum", "--failed").stdout
+
+    (ctl.folder / "needed").touch()
+    then = job_of(ctl.json("retry", "sum"))["tasks"][-1]
+    assert (then["state"], then["attempts"], then["result"]) == ("done", 3, {"n": 2})
+    ctl("run", "sum")
+    assert merged.read_text() == "0\n1\n" * 3
+    assert ctl("logs", "sum", "--failed").output == "No task has failed.\n"
+
+
+def test_then_is_not_run_again_unasked_when_nothing_says_how_it_ended(lab, ctl):
+    then = {"command": "echo ran >>count; [ -e again ] && sleep 60; kill -KILL $PPID", "where": "controller"}
+    ctl.write(host := lab.add(), jobs={"one": {"command": "true", "then": then}})
+    for _ in range(2):
+        assert "nothing says how it ended" in ctl("run", "one", status=1).output
+    assert (ctl.folder / "count").read_text() == "ran\n"
+    (ctl.folder / "again").touch()
+    ctl.write(host, jobs={"one": {"command": "true", "then": then, "timeout": "1s"}})
+    assert "ran into its timeout" in ctl("retry", "one", status=1).output

@@ -307,3 +307,19 @@ async def test_each_providers_call_is_sent_once_and_its_answer_is_read(
     account = await Accounts(None, {}).account(ProviderSource(type=name, url=provider.url))
     assert (await account.release("ab1", action, lambda: True)).outcome == outcome
     assert [(r.method, r.path, json.loads(r.body)) for r in provider.requests] == [REQUESTS[name, action]]
+
+
+async def test_a_rental_is_not_destroyed_before_a_job_s_outputs_are_fetched_from_it(rented, ctl):
+    host, out = rented.add(), ctl.folder / "out"
+    rented.write(jobs={"one": {"command": "mkdir out; echo ran >out/a", "collect": "out"}})
+    out.write_text("in the way")
+    assert (await call("run", "one")).jobs[0].state == "incomplete"
+    assert errors(await call("release", "nc-048", destroy=True)) == ["in_use"]
+    assert errors(await call("release", "nc-048", destroy=True, force=True)) == ["file"]
+    out.unlink()
+    host.halt()
+    assert errors(await call("release", "nc-048", destroy=True, force=True))[-1] == "collect"
+    host.boot()
+    assert (await call("release", "nc-048", destroy=True, force=True)).ok
+    assert (out / "a").read_text() == "ran\n"
+    assert (await call("run", "one")).jobs[0].state == "done"

@@ -1,8 +1,11 @@
 """Tasks' results and metrics, and the `results` command."""
 
+import asyncio
+import csv
 import os
 import signal
 
+from fleetctl import Fleet
 from tests.driver import job_of
 from tests.lab import RTX_4090, until
 
@@ -41,6 +44,8 @@ def test_each_task_has_its_own_result_and_a_bad_one_is_only_a_note(lab, ctl):
     assert "not valid JSON" in notes["odd.3"] and "not a JSON object" in notes["odd.4"]
     assert "not a plain file" in notes["odd.5"] and "larger than 64 KiB" in notes["odd.6"]
     until(lambda: not host.state("tasks/*"))
+    failed = ctl("logs", "odd", "--failed").stdout
+    assert "odd.1 | broken" in failed and {line.split()[0] for line in failed.splitlines()} == {"odd.1"}
 
 
 def test_a_result_is_read_although_no_controller_saw_the_task_end(lab, ctl):
@@ -58,5 +63,49 @@ def test_a_result_is_read_although_no_controller_saw_the_task_end(lab, ctl):
     host.path("/root/go").touch()
     until(lambda: not host.keepers())
     assert host.state("logs/*.log.1")
-    for command in ("jobs", "run"):
+    for command in ("jobs", "results", "run"):
         assert job_of(ctl.json(command, "late"))["tasks"][0]["result"] == {"loss": 7}
+
+
+def test_the_table_is_sorted_by_number_and_its_text_stays_text_in_a_spreadsheet(lab, ctl):
+    results = [
+        '{"val": {"loss": 10}, "=1+1": "=cmd()", "state": "mine"}',
+        '{"val": {"loss": NaN}, "=1+1": " @x,\\ny\\u001b[2J"}',
+        '{"val": {"loss": -0.5}, "=1+1": "-Infinity", "ok": [true]}',
+        '{"val": {"loss": 9}, "=1+1": "-1+2"}',
+    ]
+    host = lab.add(gpus=[RTX_4090] * 4)
+    for number, result in enumerate(results):
+        host.path(f"/root/{number}.json").write_text(result)
+    job = {"command": "cp {task}.json $FLEETCTL_RESULT", "each": {"lr": ["1e-3", "-2", "+x", "3e-4"]}, "then": "true"}
+    ctl.write(host, jobs={"lr": job})
+    assert "has not been run" in ctl("results", "lr", status=2).output
+    ctl("run", "lr")
+    header, *rows = csv.reader(ctl("results", "lr", "--csv", "--sort", "val.loss").stdout.splitlines())
+    assert header == [
+        "task",
+        "lr",
+        "state",
+        "host",
+        "duration_s",
+        "revision",
+        "val.loss",
+        "'=1+1",
+        "result.state",
+        "ok",
+    ]
+    assert [row[:4] + row[6:] for row in rows] == [
+        ["lr.2", "'+x", "done", "nc-048", "-0.5", "'-Infinity", "", "[true]"],
+        ["lr.3", "3e-4", "done", "nc-048", "9", "'-1+2", "", ""],
+        ["lr.0", "1e-3", "done", "nc-048", "10", "'=cmd()", "mine", ""],
+        ["lr.1", "-2", "done", "nc-048", "NaN", "' @x, y", "", ""],
+    ]
+    lines = ctl("results", "lr", "--sort", "-val.loss").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["task", "lr.0", "lr.3", "lr.2", "lr.1"]
+    assert "did you mean val.loss?" in ctl("results", "lr", "--sort", "val_loss", status=2).output
+
+    async def by_value():
+        async with Fleet(ctl.folder / "inventory.yaml") as fleet:
+            return await fleet.results("lr", sort="lr")
+
+    assert [task.name for task in asyncio.run(by_value()).jobs[0].tasks] == ["lr.1", "lr.3", "lr.0", "lr.2", "lr.then"]

@@ -19,20 +19,27 @@ from fleetctl.report import LogLine, Problem
 from fleetctl.session.selection import Selection
 
 
-def print_logs(selectors: Names, pool: Names, gpu: Names, follow: bool, lines: int, grep: str | None) -> int:
+def print_logs(
+    selectors: Names, pool: Names, gpu: Names, follow: bool, lines: int, grep: str | None, failed: bool
+) -> int:
     as_json = current().as_json
     if not (selectors or pool or gpu):
-        raise click.UsageError("Say whose logs: a worker, a host, or a glob such as '*'.")
+        raise click.UsageError("Say whose logs: a worker, a host, a job, or a glob such as '*'.")
     if follow and as_json:
         raise click.UsageError("--json prints one document, so it cannot --follow.")
     return with_controller(
         lambda controller: _print_stream(
-            logs(controller, Selection(selectors, pool, gpu), lines, follow, grep), selectors, as_json
+            logs(controller, Selection(selectors, pool, gpu), lines, follow, grep, failed),
+            selectors,
+            as_json,
+            failed and not grep and lines > 0,
         )
     )
 
 
-async def _print_stream(stream: AsyncGenerator[LogLine | Problem], selectors: Names, as_json: bool) -> int:
+async def _print_stream(
+    stream: AsyncGenerator[LogLine | Problem], selectors: Names, as_json: bool, tell_if_empty: bool
+) -> int:
     """Print each line after its worker's name, unless that worker was the only one asked for."""
     screen, errors = Screen(), Screen(stderr=True)
     palette = itertools.cycle(("cyan", "green", "magenta", "yellow", "blue"))
@@ -59,4 +66,6 @@ async def _print_stream(stream: AsyncGenerator[LogLine | Problem], selectors: Na
                 flush = asyncio.get_running_loop().call_soon(screen.flush)
     if as_json:
         print_listing(failures, lines=kept)
+    elif tell_if_empty and not (flush or failures):
+        click.echo("No task has failed.", err=True)
     return 1 if failures else 0

@@ -55,9 +55,10 @@ def hosts(selectors: Names, forget_key: str | None, dry_run: bool) -> int:
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, until Ctrl-C.")
 @click.option("-n", "--lines", type=click.IntRange(0), default=20, show_default=True, help="Lines from each log.")
 @click.option("--grep", metavar="RE", help="Only lines that match this regular expression.")
+@click.option("--failed", is_flag=True, help="With a job's name: only its failed and incomplete tasks.")
 @options.json_option
-def logs(selectors: Names, pool: Names, gpu: Names, follow: bool, lines: int, grep: str | None) -> int:
-    """Print the end of workers' logs."""
+def logs(selectors: Names, pool: Names, gpu: Names, follow: bool, lines: int, grep: str | None, failed: bool) -> int:
+    """Print the end of workers' and tasks' logs."""
     from fleetctl.cli.actions.logs import print_logs
 
-    return print_logs(selectors, pool, gpu, follow, lines, grep)
+    return print_logs(selectors, pool, gpu, follow, lines, grep, failed)

@@ -20,5 +20,6 @@ def proposal_lines(proposal: Proposal, force: bool, width: int | None) -> list[L
     ]
     caveat = "Whatever runs there is ended." if force else "One that is in use, or cannot be read, stays."
     text = f"This will {proposal.action} {count(len(rows), 'rental')}. {caveat}"
+    text += " Jobs' uncollected outputs are fetched first."
     columns = ["HOST", "INSTANCE", ">$/H", "FETCHES FIRST", "ERASES", "STILL BILLED"]
     return stacked(table(columns, rows, width), hanging([], [(text, "bold")], width))
