@@ -323,3 +323,19 @@ async def test_a_rental_is_not_destroyed_before_a_job_s_outputs_are_fetched_from
     assert (await call("release", "nc-048", destroy=True, force=True)).ok
     assert (out / "a").read_text() == "ran\n"
     assert (await call("run", "one")).jobs[0].state == "done"
+
+
+async def test_a_forced_release_waits_for_a_task_s_open_output_and_fetches_it_with_no_controller(rented, ctl):
+    host = rented.add()
+    command = "mkdir out; exec >out/a; echo half; until [ -e go ]; do sleep 0.02; done; echo whole"
+    rented.write(jobs={"one": {"command": command, "collect": "out"}})
+    run = ctl.start("run", "one")
+    until(host.path("/root/out/a").exists)
+    run.kill()
+    run.wait()
+    (error,) = (await call("release", "nc-048", destroy=True, force=True)).errors
+    assert "an output of the job one is being written: a" in error.message
+    host.path("/root/go").touch()
+    until(lambda: not host.keepers())
+    assert (await call("release", "nc-048", destroy=True, force=True)).ok
+    assert (ctl.folder / "out/a").read_text() == "half\nwhole\n"
