@@ -7,7 +7,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from fleetctl.jobs import shares
+from fleetctl.jobs import local_then, shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.outputs import MAX_MISSING_KEPT
@@ -52,6 +52,9 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
 def job_report(
     entry: JobEntry, board: Board, controlled: bool, planned: Planned | None = None, lazy: bool = False
 ) -> JobReport:
+    """With no controller, the board is first told whether a `then` on this machine has ended."""
+    if not controlled:
+        local_then.catch_up(board)
     listed, then, places = board.view(), board.then, planned or {}
     size = len(listed)
     tasks = LazySequence(size + bool(then), lambda n: _task(entry, then if then and n == size else listed[n], places))
