@@ -3,7 +3,8 @@
 import contextlib
 import numbers
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+import shlex
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,7 @@ from fleetctl.commands.drain import set_drained
 from fleetctl.commands.fill import rebalance, top_up
 from fleetctl.commands.handoff import handoff
 from fleetctl.commands.hosts import list_hosts
-from fleetctl.commands.jobs import list_jobs
+from fleetctl.commands.jobs import forget, list_jobs
 from fleetctl.commands.logs import logs
 from fleetctl.commands.metrics import metrics
 from fleetctl.commands.period_report import report
@@ -27,6 +28,8 @@ from fleetctl.commands.retry import retry
 from fleetctl.commands.rollback import rollback
 from fleetctl.commands.run import run
 from fleetctl.commands.stop import stop
+from fleetctl.commands.submit import submit
+from fleetctl.commands.wait import wait
 from fleetctl.errors import UsageError
 from fleetctl.inventory.values import parse_duration_s
 from fleetctl.jobs.progress import Hooks
@@ -35,20 +38,36 @@ from fleetctl.session.controller import Controller
 from fleetctl.session.selection import OneOrMore, Selection
 from fleetctl.text import encodable
 
-Params = Mapping[str, str | float | os.PathLike[str]]
+Value = str | float | os.PathLike[str]
+Params = Mapping[str, Value]
+
+
+def _text(what: str, value: object) -> str:
+    """Spell a value that a program passes as the inventory and the command line would."""
+    if not isinstance(value, str | numbers.Number | os.PathLike):
+        raise UsageError("usage", f"{what} is {type(value).__name__}", "pass text or a number")
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else str(value).lower()
+    if "\0" in text or encodable(text) != text:
+        raise UsageError("usage", f"{what} holds a character that no command can take", "remove it")
+    return text
+
+
+def _texts(what: str, values: object) -> list[str]:
+    many = values if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
+    return [_text(what, value) for value in many]
 
 
 def _as_text(given: Params | None) -> dict[str, str]:
-    """Spell the values that a program passes as the inventory and the command line would."""
-    texts = {}
-    for name, value in (given or {}).items():
-        if not isinstance(value, str | numbers.Number | os.PathLike):
-            raise UsageError("usage", f"the parameter {name} is {type(value).__name__}", "pass text or a number")
-        text = os.fspath(value) if isinstance(value, str | os.PathLike) else str(value).lower()
-        if "\0" in text or encodable(text) != text:
-            raise UsageError("usage", f"the parameter {name} holds a character that no command can take", "remove it")
-        texts[name] = text
-    return texts
+    return {name: _text(f"the parameter {name}", value) for name, value in (given or {}).items()}
+
+
+def _job_keys(**given: object) -> dict[str, object]:
+    present = {key: value for key, value in given.items() if value not in (None, {}, (), [])}
+    as_lists = {key: _texts(key, present[key]) for key in present.keys() & {"after", "hosts", "gpu", "collect"}}
+    return {
+        key: value if isinstance(value, dict) else as_lists.get(key) or _text(key, value)
+        for key, value in present.items()
+    }
 
 
 def _window_s(window: float | str) -> float:
@@ -236,10 +255,74 @@ class Fleet:
         return (await results(self._controller, job, _as_text(params), sort))[0]
 
     async def run(
-        self, job: str, params: Params | None = None, *, fresh: bool = False, dry_run: bool = False
+        self,
+        job: str,
+        params: Params | None = None,
+        *,
+        fresh: bool = False,
+        dry_run: bool = False,
+        priority: int | None = None,
+        after: OneOrMore = None,
+        hosts: OneOrMore = None,
+        gpu: OneOrMore = None,
     ) -> JobsReport:
         """Run or resume a job, to its end. If this is cancelled, the tasks that have started go on."""
-        return await run(self._controller, job, _as_text(params), fresh, dry_run, Hooks())
+        keys = _job_keys(priority=priority, after=after, hosts=hosts, gpu=gpu)
+        return await run(self._controller, job, _as_text(params), fresh, dry_run, Hooks(), keys)
+
+    async def submit(
+        self,
+        command: str | Sequence[Value],
+        *,
+        name: str | None = None,
+        each: Mapping[str, Value | Iterable[Value]] | None = None,
+        priority: int | None = None,
+        after: OneOrMore = None,
+        hosts: OneOrMore = None,
+        gpu: OneOrMore = None,
+        gpu_count: int | None = None,
+        vram: str | None = None,
+        nodes: int | None = None,
+        per_host: int | None = None,
+        retries: int | None = None,
+        env: Params | None = None,
+        metrics: Mapping[str, str] | None = None,
+        workdir: str | None = None,
+        collect: OneOrMore = None,
+        folder: str | os.PathLike[str] = ".",
+        dry_run: bool = False,
+    ) -> JobsReport:
+        """Queue a line for the shell, or a list of arguments, with a frozen copy of `folder`. It does not wait."""
+        words = [command] if isinstance(command, str) else [shlex.join(_text("an argument", word) for word in command)]
+        swept = {key: _texts(f"a value of {key}", values) for key, values in (each or {}).items()}
+        keys = _job_keys(
+            each=swept,
+            priority=priority,
+            after=after,
+            hosts=hosts,
+            gpu=gpu,
+            gpu_count=gpu_count,
+            vram=vram,
+            nodes=nodes,
+            per_host=per_host,
+            retries=retries,
+            env=_as_text(env),
+            metrics=dict(metrics or {}),
+            workdir=workdir,
+            collect=collect,
+        )
+        return await submit(self._controller, words, name, keys, Path(folder).absolute(), dry_run, Hooks())
+
+    async def wait(self, *jobs: str, timeout: float | str | None = None) -> JobsReport:
+        """Wait until these jobs, or all, have ended. The report is `ok` if all are done. At the timeout, they go on."""
+        seconds = None if timeout is None else parse_duration_s(str(timeout))
+        if seconds is None and timeout is not None:
+            raise UsageError("usage", f"{timeout!r} is not a duration", "pass seconds, or text such as '2h'")
+        return await wait(self._controller, jobs, seconds)
+
+    async def forget(self, job: str, params: Params | None = None) -> JobsReport:
+        """Drop an ended job and its results, as `jobs --forget` does."""
+        return await forget(self._controller, job, _as_text(params))
 
     async def retry(
         self,
@@ -253,9 +336,11 @@ class Fleet:
         """Run the failed tasks again, or the named ones, with the job as it now stands."""
         return await retry(self._controller, job, _as_text(params), tasks, lost, dry_run, Hooks())
 
-    async def cancel(self, job: str, params: Params | None = None, *, dry_run: bool = False) -> JobsReport:
-        """Stop a job's tasks and its controller. `run` resumes it."""
-        return await cancel(self._controller, job, _as_text(params), dry_run)
+    async def cancel(
+        self, job: str, params: Params | None = None, *, dry_run: bool = False, requeue: bool = False
+    ) -> JobsReport:
+        """Stop a job, which `run` resumes, or one task such as `JOB.3`, which `requeue` puts back into the queue."""
+        return await cancel(self._controller, job, _as_text(params), dry_run, requeue)
 
     async def handoff(self, *, dry_run: bool = False) -> JobsReport:
         """Deal the queue's waiting tasks out to the hosts, which then work through them with no controller."""

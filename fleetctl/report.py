@@ -224,6 +224,8 @@ class JobReport(Struct, frozen=True, kw_only=True):
     priority: int = 0
     place: int | None = None
     """While it has waiting tasks, its place in the queue, from 1."""
+    queued: bool = False
+    """It is left to the background scheduler, whether or not that is running."""
 
 
 class JobsReport(_Document, frozen=True, kw_only=True):

@@ -46,7 +46,8 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
     monkeypatch.chdir(tmp_path / "work")
-    return tmp_path / "home"
+    yield tmp_path / "home"
+    kill_schedulers(tmp_path / "home/.local/state/fleetctl")
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,14 @@
 """Running the real `fleetctl` command as a user would."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,31 @@ def task_states(report):
 
 def codes(report):
     return [(error["host"], error["code"]) for error in report["errors"]]
+
+
+def schedulers(state_folder):
+    """The process ids of the background schedulers that hold a lock in this folder. 0 is one that is starting."""
+    found = []
+    for path in Path(state_folder).glob("locks/scheduler-*"):
+        with path.open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                # Until a new scheduler has signed the lock, that names the command which started it.
+                pid = int((lock.read().split() or [0])[-1])
+                found.append(0)
+                with contextlib.suppress(OSError):
+                    found[-1] = pid * (b"\0scheduler\0" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return found
+
+
+def kill_schedulers(state_folder):
+    deadline = time.monotonic() + 60
+    while (pids := schedulers(state_folder)) and time.monotonic() < deadline:
+        for pid in filter(None, pids):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.02)
 
 
 class Driver:

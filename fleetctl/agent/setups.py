@@ -15,6 +15,7 @@ from .tail import run_output_tail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import Json
     from .link import Link
     from .locks import Locks
     from .messages import FileFacts, LaunchSpec, SetupResult
@@ -35,6 +36,11 @@ def make_folder(workdir: str | None) -> None:
         raise write_failure(host_path(workdir), error) from None
 
 
+def _is_this_try(record: Json, spec: LaunchSpec) -> bool:
+    """A job's controller asks again and again with the same `try`, and must hear of a failure in between."""
+    return "try" in spec["extra"] and record.get("try") == spec["extra"]["try"]
+
+
 def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupResult:
     """Run the setup unless this revision of it has succeeded. `state` is finished, failed or running."""
     records, name, awaited = Records("setups"), spec["name"], None
@@ -43,7 +49,7 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupRe
         same = record is not None and record["revision"] == spec["revision"]
         if record and keeper:
             awaited = record["launch"] if same else None
-        elif record and same and (record["launch"] == awaited or is_done(link, spec)):
+        elif record and same and (record["launch"] == awaited or _is_this_try(record, spec) or is_done(link, spec)):
             log = run_output_tail(record["log"], record["log_start"])
             return {
                 "state": "finished" if record["state"] == "finished" else "failed",

@@ -47,7 +47,8 @@ def clean_state_folder(session: Session, sweep: Sweep) -> None:
 def _controller_logs(sweep: Sweep, labels: Collection[str]) -> None:
     folder = files.state_folder() / "controllers"
     for name in sweep.names_in(str(folder)):
-        if name.endswith(".log") and re.sub(r"(\.then\+\w+)?\.log$", "", name) not in labels:
+        is_of_a_scheduler = re.fullmatch(r"queue-[0-9a-f]{16}\.log", name)
+        if name.endswith(".log") and not is_of_a_scheduler and re.sub(r"(\.then\+\w+)?\.log$", "", name) not in labels:
             sweep.remove("logs", str(folder / name))
 
 

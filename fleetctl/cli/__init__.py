@@ -18,6 +18,7 @@ from fleetctl.cli.declarations import (
     handoff,
     jobs,
     metrics,
+    queue,
     remote,
     rentals,
     results,
@@ -36,7 +37,17 @@ _SECTIONS: dict[str, Sequence[click.Command]] = {
     "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events, automation.report),
     "Run workers": (workers.top_up, workers.stop, workers.restart, workers.rollback, workers.drain, workers.undrain),
     "Get more work per dollar": (tune.tune, rentals.release),
-    "Run jobs": (jobs.run, jobs.jobs, jobs.retry, jobs.cancel, *results.COMMANDS, *handoff.COMMANDS, *shell.COMMANDS),
+    "Run jobs": (
+        queue.submit,
+        queue.wait,
+        jobs.run,
+        jobs.jobs,
+        jobs.retry,
+        jobs.cancel,
+        *results.COMMANDS,
+        *handoff.COMMANDS,
+        *shell.COMMANDS,
+    ),
     "Leave it running": (automation.rebalance, automation.cron, metrics.metrics, clean.clean),
     "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull),
 }
@@ -55,7 +66,7 @@ class _SectionedGroup(click.Group):
 @click.group(
     "fleetctl",
     cls=_SectionedGroup,
-    commands=[command for commands in _SECTIONS.values() for command in commands],
+    commands=[*(command for commands in _SECTIONS.values() for command in commands), queue.scheduler],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="fleetctl")

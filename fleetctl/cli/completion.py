@@ -31,6 +31,16 @@ def remember_names(inventory_path: Path, report: Report) -> None:
         path.write_text(json.dumps(names))
 
 
+def _stored_jobs(inventory_path: Path) -> list[str]:
+    from fleetctl.store import jobs
+
+    with contextlib.suppress(FleetError):
+        if jobs.exists():
+            with contextlib.closing(jobs.JobStore(inventory_path, wait_s=0.2)) as store:
+                return [entry.label for entry in store.jobs()]
+    return []
+
+
 def known_names(kind: str, inventory_option: str | None) -> list[str]:
     """The names of one kind: hosts, workers, selectors, models, pools, jobs or secrets."""
     try:
@@ -43,6 +53,6 @@ def known_names(kind: str, inventory_option: str | None) -> list[str]:
     names["hosts"] += [host.name for host in spec.hosts]
     names["selectors"] = names["hosts"] + names["workers"]
     names["pools"] = [pool.name for pool in spec.pools]
-    names["jobs"] = [job.name for job in spec.jobs]
+    names["jobs"] = [job.name for job in spec.jobs] + (_stored_jobs(spec.path) if kind == "jobs" else [])
     names["secrets"] = spec.secret_names()
     return sorted(set(names[kind]))

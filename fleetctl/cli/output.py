@@ -49,7 +49,7 @@ def print_listing(errors: Sequence[Problem] = (), **fields: object) -> None:
     _print_json({"version": 1, "ok": not errors, "errors": errors, **fields})
 
 
-def print_json_line(report: Report) -> None:
+def print_json_line(report: Report | JobsReport) -> None:
     """Print a report on a single line, for a command that prints one report after another."""
     current().streaming = True
     print(json.dumps(report.to_dict()), flush=True)

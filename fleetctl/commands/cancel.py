@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from fleetctl.errors import FleetError
-from fleetctl.jobs import arrivals, entries, preview, reporting
+from fleetctl.commands.cancel_task import LEAVE_FREE_S, cancel_task, job_of_task
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.jobs import arrivals, entries, preview, queueing, reporting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon, LastCancel
 from fleetctl.jobs.board import Board
-from fleetctl.jobs.control import JobControl, has_controller
+from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.direct_stop import stop_directly
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.report import JobsReport, Problem
@@ -26,7 +27,18 @@ _CONTROLLER_WAIT_S = 5.0
 _STORE_WAIT_S = 5.0
 
 
-async def cancel(controller: Controller, name: str, params: Mapping[str, str], dry_run: bool) -> JobsReport:
+async def cancel(
+    controller: Controller,
+    name: str,
+    params: Mapping[str, str],
+    dry_run: bool,
+    requeue: bool = False,
+    leave_free_s: float = LEAVE_FREE_S,
+) -> JobsReport:
+    if entry := None if params else job_of_task(controller, name):
+        return await cancel_task(controller, entry, name, requeue, leave_free_s, dry_run)
+    if requeue:
+        raise UsageError("usage", f"--requeue is for one task, and {name} is none", "name a task, such as JOB.0")
     inventory, job = controller.inventory, None
     try:
         async with JobControl(controller, dry_run, _STORE_WAIT_S) as control:
@@ -50,6 +62,7 @@ async def cancel(controller: Controller, name: str, params: Mapping[str, str], d
 async def _cancel(controller: Controller, control: JobControl, job: ActiveJob, known: bool) -> JobsReport:
     store, resolved, clock = control.store, job.resolved, controller.clock
     number = store.add_request(job.label, Request(cancel=True))
+    queueing.ring(controller.inventory.path)
     # A controller of release 0.1.0 answers before it has stopped the tasks, so that one is waited for to its end.
     answers_last = not known or job.entry.revision is not None
 
@@ -85,7 +98,10 @@ def _from_the_inventory(controller: Controller, name: str, params: Mapping[str, 
 
 
 async def _cancel_without_the_store(controller: Controller, job: ActiveJob, error: StoreError) -> JobsReport:
-    if has_controller(controller, job.label) and not Beacon(controller.inventory.path, job.label).ask_to_cancel():
+    if (
+        queueing.has_controller(controller.inventory.path, job.label)
+        and not Beacon(controller.inventory.path, job.label).ask_to_cancel()
+    ):
         await _stop_directly(controller, job, lambda: True)
         message = f"the running tasks are stopped, but the job's controller could not be told: {error.message}"
         raise FleetError(error.code, message, error.fix)

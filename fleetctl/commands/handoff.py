@@ -6,7 +6,7 @@ from fleetctl.jobs import queueing, reporting, shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import UNDER_WAY, Board
-from fleetctl.jobs.control import JobControl, has_controller
+from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.dealer import Dealer, needs_the_controller
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.plan.deal import MAX_SHARE
@@ -30,7 +30,7 @@ async def handoff(controller: Controller, dry_run: bool) -> JobsReport:
         for entry in store.jobs():
             if entry.owner in queued and await control.lock(entry.label, lambda: clock.monotonic() >= deadline):
                 locked.add(entry.owner)
-            elif entry.owner in queued or has_controller(controller, entry.label):
+            elif entry.owner in queued or queueing.has_controller(inventory.path, entry.label):
                 message = f"{entry.label} is not handed off, since another fleetctl command is running it"
                 fix = f"end that command, which leaves the tasks running; then `fleetctl run {entry.label} --detach`"
                 problems.append(Problem("job_running", message, fix=f"{fix}, and `fleetctl handoff` again"))

@@ -1,57 +1,164 @@
-"""`jobs`: the state of the jobs that were run from this machine."""
+"""`jobs`: the state of the jobs that were run or submitted from this machine, and forgetting one."""
 
+import asyncio
+import collections
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from fleetctl.jobs import entries, preview, reporting, shares
-from fleetctl.jobs.active import ActiveJob
+from msgspec.structs import replace
+
+from fleetctl import files
+from fleetctl.errors import FleetError, UsageError
+from fleetctl.jobs import entries, local_then, preview, queueing, reporting, results, shares, waiting
+from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.beacon import Beacon
-from fleetctl.jobs.board import Board
-from fleetctl.jobs.control import has_controller
+from fleetctl.jobs.board import UNDER_WAY, Board
+from fleetctl.jobs.places import places_in_the_queue
 from fleetctl.jobs.resolved import ResolvedJob
+from fleetctl.remote.client import AgentClient
 from fleetctl.report import JobsReport, Problem
+from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
+from fleetctl.session.visit import Visit
 from fleetctl.store.jobs import JobEntry, JobStore
-from fleetctl.text import duration
+from fleetctl.text import count, duration, some
+
+_MOST_BEACONS = 10
+"""The jobs of one scheduler all have the same trouble."""
 
 
 async def list_jobs(controller: Controller, name: str | None, params: Mapping[str, str]) -> JobsReport:
     with contextlib.closing(JobStore(controller.inventory.path)) as store:
         chosen = entries.matching(controller.inventory, store, name, params) if name else store.jobs()
-        boards = [Board(store.tasks(entry)) for entry in chosen]
-    jobs, errors, notes = [], list[Problem](), list[str]()
+        return (await report_on(controller, store, chosen, is_all=not name))[0]
+
+
+async def report_on(
+    controller: Controller, store: JobStore, chosen: Sequence[JobEntry], is_all: bool = False
+) -> tuple[JobsReport, list[Board]]:
+    path, boards = controller.inventory.path, list(map(Board, store.tasks_of_each(chosen)))
+    queued, places = store.queued(), places_in_the_queue(store, path, chosen if is_all else None)
+    served = queued if queueing.has_scheduler(path) else set()
+    controlled = {
+        e.owner for e, b in zip(chosen, boards, strict=True) if e.owner in served or _is_held(controller, e, b)
+    }
+    alone = [(e, board) for e, board in zip(chosen, boards, strict=True) if board.open and e.owner not in controlled]
+    errors = await _ask_the_hosts(controller, alone) if alone else []
     for entry, board in zip(chosen, boards, strict=True):
-        controlled = has_controller(controller, entry.label)
-        if board.open and not controlled:
-            errors += await _ask_the_hosts(controller, entry, board)
-        jobs.append(reporting.job_report(entry, board, controlled))
-        notes += [*_notes_on_the_controller(controller, entry, controlled), *reporting.notes_on(entry, board)]
-    return JobsReport(ok=not errors, errors=tuple(dict.fromkeys(errors)), jobs=tuple(jobs), notes=tuple(notes))
+        if entry.owner not in controlled:
+            local_then.catch_up(board)
+    jobs, notes, beacons = [], list[str](), 0
+    for entry, board in zip(chosen, boards, strict=True):
+        place = places.get(entry.owner) if board.counts["waiting"] else None
+        entry.waiting_for = _waiting_for(entry, board, place, entry.owner in controlled)
+        job = reporting.job_report(entry, board, entry.owner in controlled)
+        jobs.append(replace(job, place=place, queued=entry.owner in queued))
+        if entry.owner not in controlled:
+            notes += _notes_on_the_end(entry)
+        elif (board.open or beacons < _MOST_BEACONS) and queueing.has_controller(path, entry.label):
+            notes += _notes_on_the_controller(controller, entry)
+        beacons += entry.owner in controlled
+        notes += reporting.notes_on(entry, board)
+    if unserved := [entry for entry in chosen if entry.owner in queued - controlled]:
+        notes.append(_note_on_the_queue(unserved))
+    report = JobsReport(ok=not errors, errors=tuple(dict.fromkeys(errors)), jobs=tuple(jobs), notes=tuple(notes))
+    return report, boards
 
 
-def _notes_on_the_controller(controller: Controller, entry: JobEntry, controlled: bool) -> list[str]:
+def _is_held(controller: Controller, entry: JobEntry, board: Board) -> bool:
+    """A job whose end has been announced needs no look at its lock, which matters in a long history."""
+    return entry.announced != board.state() and queueing.has_controller(controller.inventory.path, entry.label)
+
+
+def _waiting_for(entry: JobEntry, board: Board, place: int | None, controlled: bool) -> list[str]:
+    if entry.after:
+        return [waiting.comes_after(entry)]
+    if controlled and place and place > 1 and not (entry.waiting_for or board.open):
+        return [f"it is behind {count(place - 1, 'job')} in the queue"]
+    return entry.waiting_for if controlled or board.open else []
+
+
+def _note_on_the_queue(unserved: Sequence[JobEntry]) -> str:
+    labels = some([entry.label for entry in unserved])
+    if any(entry.handed_off for entry in unserved):
+        return f"Handed off to the hosts: {labels}. `fleetctl wait` takes up what is left."
+    return f"The scheduler is not running, so no more tasks of {labels} start. `fleetctl wait` starts it again."
+
+
+def _notes_on_the_controller(controller: Controller, entry: JobEntry) -> list[str]:
     beacon, now = Beacon(controller.inventory.path, entry.label), controller.clock.time()
-    status = beacon.status() if controlled else None
+    status = beacon.status()
     if status and beacon.is_silent(now):
         return [f"The controller of {entry.label} has been silent for {duration(now - status.at)}. Is it suspended?"]
     if status and status.trouble:
         return [f"No task of {entry.label} can start, and this list is out of date, since {status.trouble}."]
-    if problem := None if controlled else entry.stopped_by:
-        fix = f"; fix: {problem.fix}" if problem.fix else ""
-        return [f"The controller of {entry.label} could not go on: {problem.message}{fix}."]
     return []
 
 
-async def _ask_the_hosts(controller: Controller, entry: JobEntry, board: Board) -> list[Problem]:
-    """No controller keeps the job store up to date, so the board is updated from the hosts, and not saved."""
-    job = ActiveJob(ResolvedJob.of_entry(controller.inventory, entry), entry, board)
-    entry.waiting_for = []
+def _notes_on_the_end(entry: JobEntry) -> list[str]:
+    notes = [f"{entry.label} was cancelled, because {entry.cancelled_because}."] if entry.cancelled_because else []
+    hosts_by_cause = collections.defaultdict[str, list[str]](list)
+    for problem in entry.problems:
+        hosts_by_cause[problem.message] += filter(None, [problem.host])
+    notes += [
+        f"{entry.label}{f' on {some(hosts, 3)}' * bool(hosts)}: {cause}." for cause, hosts in hosts_by_cause.items()
+    ]
+    if stop := entry.stopped_by:
+        notes.append(
+            f"The controller of {entry.label} could not go on: {stop.message}{f'; fix: {stop.fix}' * bool(stop.fix)}."
+        )
+    return notes
+
+
+async def _ask_the_hosts(controller: Controller, stored: Sequence[tuple[JobEntry, Board]]) -> list[Problem]:
+    """No controller keeps the job store up to date, so the boards are updated from the hosts, and not saved."""
+    jobs = [ActiveJob(ResolvedJob.of_entry(controller.inventory, entry), entry, board) for entry, board in stored]
+
+    async def read(visit: Visit, agent: AgentClient) -> None:
+        snapshot = await agent.observe(jobs=[here.identity for here in by_host[visit]])
+        for here in by_host[visit]:
+            results.confirm_attempts(here, snapshot)
+            await results.settle_ended(here, agent, snapshot)
+
     async with open_session(controller, Selection(), dry_run=True) as session:
+        by_host = collections.defaultdict[Visit, list[JobOnHost]](list)
         for visit in session.visits:
-            if board.on_host(visit.host.name):
-                job.add_host(visit)
-        await preview.catch_up(session, job)
-    entry.waiting_for = shares.waiting_for(job)
-    return [problem for here in job.hosts.values() for problem in here.visit.problems]
+            for job in jobs:
+                if job.board.on_host(visit.host.name) and job.add_host(visit):
+                    by_host[visit].append(job.hosts[visit.host.name])
+        await asyncio.gather(*(fanout.on_host(session, visit, read) for visit in by_host))
+    for job in jobs:
+        preview.silence_unread_hosts(session, job)
+        job.entry.waiting_for = shares.waiting_for(job)
+    return [problem for visit in by_host for problem in visit.problems]
+
+
+async def forget(controller: Controller, name: str, params: Mapping[str, str]) -> JobsReport:
+    """Drop an ended job from the job store, with its results. No file is deleted, here or on a host."""
+    path = controller.inventory.path
+    with contextlib.closing(JobStore(path)) as store:
+        named = entries.one(controller.inventory, store, name, params)
+        if named is None:
+            raise UsageError("no_match", f"the job {name} has not been run from here", "see `fleetctl jobs`")
+        label = named.label
+        with files.held("job", path, label) as free:
+            entry = entries.labelled(store, label) or named
+            board = Board(store.tasks(entry, skip_damaged=True))
+            if (
+                not free
+                or entry.owner in store.queued()
+                or board.open
+                or (board.state() in UNDER_WAY and not entry.stopped_by)
+            ):
+                fix = f"wait for it, or run `fleetctl cancel {label}` first"
+                raise FleetError("job_running", f"the job {label} has not ended, or a task of it may still run", fix)
+            queued = store.queued()
+            if later := [e.label for e in store.jobs() if label in e.after and e.owner in queued]:
+                message = f"{some(later)} still {'comes' if len(later) == 1 else 'come'} after {label}"
+                raise FleetError("job_running", message, "forget it once they have begun, or cancel them first")
+            store.forget(entry)
+    folder = entry.revisions[entry.revision].workdir if entry.submission and entry.revision else None
+    kept = f" Its files on the hosts stay, in {folder}." if folder and any(t.attempts for t in board.touched()) else ""
+    return JobsReport(ok=True, notes=(f"{label} is forgotten.{kept}",))

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from fleetctl.errors import FleetError, UsageError
-from fleetctl.jobs import entries, preview, reporting, requests, revisions
+from fleetctl.jobs import entries, preview, queueing, reporting, requests, revisions
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon, LastCancel
-from fleetctl.jobs.board import Board
+from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.progress import Hooks
 from fleetctl.jobs.resolved import ResolvedJob
@@ -32,7 +32,7 @@ async def retry(
             raise UsageError("no_match", f"the job {name} has not been run from here", f"run `fleetctl run {name}`")
         label = asked.label
         last_cancel = LastCancel(controller.inventory.path, label)
-        present = ResolvedJob(controller.inventory, asked.name, asked.params, label)
+        present = ResolvedJob.present(controller.inventory, asked)
         entries.check_split(asked, present.job)
         # What is wrong with the job as it stands is found on a copy of the board, before any controller is asked.
         copy = ActiveJob(present, asked, Board(store.tasks(asked)))
@@ -49,6 +49,7 @@ async def retry(
         number = None
         if not await control.lock(label, give_up=lambda: True):
             number = store.add_request(label, request)
+            queueing.ring(controller.inventory.path)
             ours = await _await_answer(controller, control, label, number)
             if store.is_answered(number):
                 return _taken_up(control, label)
@@ -71,6 +72,11 @@ async def retry(
             changed = some(keys or ["files"])
             again = f"Name the tasks to run again, or begin again with `fleetctl run {label} --fresh`."
             job.note(f"Every task of {label} is done, so its results are from before the change to {changed}. {again}")
+        is_for_the_queue = entry.submission or (
+            control.is_queued(entry) and queueing.has_scheduler(controller.inventory.path)
+        )
+        if is_for_the_queue and job.board.state() in UNDER_WAY:
+            return await control.enqueue(job, answering=number)
         return await control.run(job, answering=number)
 
 

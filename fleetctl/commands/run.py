@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from fleetctl.errors import FleetError
+from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.notes import notes_on_exclusions
 from fleetctl.inventory.rows import Row
-from fleetctl.jobs import arrivals, entries, preview, reporting, revisions
+from fleetctl.inventory.schema import Inventory
+from fleetctl.jobs import arrivals, entries, preview, queueing, reporting, revisions
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import LastCancel
 from fleetctl.jobs.board import UNDER_WAY, Board
@@ -18,19 +19,23 @@ from fleetctl.plan import tasks
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
 from fleetctl.session.session import Session
+from fleetctl.store.jobs import JobEntry
 
 _LOCK_WAIT_S = 1.0
 
 
 async def run(
-    controller: Controller, name: str, params: Mapping[str, str], fresh: bool, dry_run: bool, hooks: Hooks
+    controller: Controller,
+    name: str,
+    params: Mapping[str, str],
+    fresh: bool,
+    dry_run: bool,
+    hooks: Hooks,
+    keys: Mapping[str, object] | None = None,
 ) -> JobsReport:
+    """`keys` are job keys from the command line."""
     async with JobControl(controller, dry_run) as control:
-        # A job with parameters can be resumed by the name that `jobs` shows.
-        known = entries.labelled(control.store, name)
-        if known and known.name != name and not params:
-            name, params = known.name, known.params
-        resolved = ResolvedJob(controller.inventory, name, params)
+        resolved = _resolve(controller.inventory, entries.labelled(control.store, name), name, params, keys or {})
         last_cancel = LastCancel(controller.inventory.path, resolved.label)
         if not dry_run:
             control.enter_context(arrivals.announced(controller.inventory.path, entries.new(resolved)))
@@ -40,7 +45,8 @@ async def run(
         tasks.check_count(definition, len(rows) * (definition.shards or 1))
         last_cancel.refuse_if_changed()
         deadline = controller.clock.monotonic() + _LOCK_WAIT_S
-        if not await control.lock(label, give_up=lambda: controller.clock.monotonic() >= deadline):
+        locked = await control.lock(label, give_up=lambda: controller.clock.monotonic() >= deadline)
+        if not locked or (not dry_run and _is_in_the_schedulers_queue(controller, control, label)):
             fix = f"follow it with `fleetctl jobs {label}`, or end it with `fleetctl cancel {label}`"
             raise FleetError("job_running", f"the job {label} has a controller on this machine already", fix)
 
@@ -49,7 +55,7 @@ async def run(
         if old and not fresh:
             entries.check_resumable(old.entry, resolved, old.board)
         job = ActiveJob(resolved, old.entry, old.board) if old and not fresh else _new_job(resolved)
-        job.fresh, job.hooks = fresh, hooks
+        job.fresh, job.hooks, job.entry.keys = fresh, hooks, resolved.keys
         for note in resolved.notes(rows, stored):
             job.note(note)
         # Without `shards`, a `split` has a task for each usable GPU, so the hosts must be counted first.
@@ -61,7 +67,7 @@ async def run(
         scheduler = await control.scheduler()
         for note in notes_on_exclusions(definition, scheduler.session.listing.hosts):
             job.note(note)
-        _choose_revision(scheduler.session, job, resolved, rows, refreeze=bool(cancelled))
+        _choose_revision(scheduler.session, job, resolved, rows, refreeze=bool(cancelled) and not resolved.submission)
         if old and fresh:
             await succeed(scheduler, old, job)
         scheduler.find_hosts(job)
@@ -74,6 +80,27 @@ async def run(
         if old and fresh:
             distrust_partial_outputs(old, job)
         return await control.run(job, old.entry if old and fresh else None)
+
+
+def _resolve(
+    inventory: Inventory, known: JobEntry | None, name: str, params: Mapping[str, str], keys: Mapping[str, object]
+) -> ResolvedJob:
+    """`known` is the stored job of this name. One with parameters can be resumed by the name that `jobs` shows."""
+    if known and known.submission:
+        if any(job.name == name for job in inventory.jobs):
+            message = f"{name} is both a job of the inventory and one that was submitted"
+            raise UsageError(
+                "usage", message, f"rename the first, or drop the second with `fleetctl jobs --forget {name}`"
+            )
+        return ResolvedJob(inventory, name, params, name, {**known.keys, **keys}, known.submission)
+    if known and known.name != name and not params:
+        name, params = known.name, known.params
+    return ResolvedJob(inventory, name, params, keys=keys)
+
+
+def _is_in_the_schedulers_queue(controller: Controller, control: JobControl, label: str) -> bool:
+    entry = entries.labelled(control.store, label) if queueing.has_scheduler(controller.inventory.path) else None
+    return entry is not None and control.is_queued(entry)
 
 
 def _new_job(resolved: ResolvedJob) -> ActiveJob:

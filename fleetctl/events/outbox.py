@@ -71,9 +71,13 @@ class Outbox:
             await asyncio.sleep(_RETRY_AFTER_DAMAGE_S)
 
     async def _notify_directly(self) -> Problem | None:
-        events = list(self._events)
-        problem = await notifications.send(self._session.inventory, self._session.secrets, events) if events else None
-        if not problem:
-            self._notified += events
-            del self._events[: len(events)]
-        return problem
+        """The events are out of the list meanwhile, since several jobs may be ending at once."""
+        session, events, self._events = self._session, self._events, []
+        unsent = events
+        try:
+            problem = await notifications.send(session.inventory, session.secrets, events) if events else None
+            if not problem:
+                self._notified, unsent = self._notified + events, []
+            return problem
+        finally:
+            self._events[:0] = unsent

@@ -1,15 +1,15 @@
 """A job in the inventory: a command, and the values to run it with, one task for each set of values."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Annotated
 
 from msgspec import Struct, field
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from fleetctl.errors import FleetError
 from fleetctl.inventory import values
-from fleetctl.inventory.document import Node
+from fleetctl.inventory.document import Node, from_command_line
 from fleetctl.inventory.job_outputs import CollectRule, read_collect, read_metrics
 from fleetctl.inventory.program import Program, check_placeholders, check_program
 from fleetctl.inventory.ranges import Span, is_range, is_simple, read_span
@@ -247,6 +247,13 @@ def read_job(name: str, node: Node) -> Job:
     _check_names(job, node)
     _check_key_combinations(job, node.mapping())
     return job
+
+
+def with_keys(job: Job, keys: Mapping[str, object]) -> Job:
+    """A job of the inventory, with some keys as the command line gives them."""
+    given = from_command_line(dict(keys)).mapping()
+    changes = {name: read(given[key]) for key, (name, read) in values.readers(Job).items() if key in given}
+    return replace(job, **changes)
 
 
 def _check_names(job: Job, node: Node) -> None:

@@ -1,7 +1,9 @@
 """What the scheduler keeps in memory about a job that it serves: as a whole, and on each host."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
 
 from fleetctl.agent.messages import JobIdentity
 from fleetctl.errors import FleetError
@@ -19,6 +21,7 @@ from fleetctl.plan.placement import Placements, placements_if_empty
 from fleetctl.plan.tasks import with_shards
 from fleetctl.remote.launch_spec import workdir_of
 from fleetctl.report import Problem
+from fleetctl.secrets import Secrets
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
 from fleetctl.store.jobs import JobEntry
@@ -56,6 +59,16 @@ class ActiveJob:
         """What ended the job as a whole."""
         self.delivering = False
         """Outputs are being fetched, or `then` runs on the controller."""
+        self.paused = False
+        """It starts nothing, because it is served only to stop some of its tasks."""
+        self.leave_when: Callable[[], bool] | None = None
+        """The scheduler lets go of it once this is true, although it has not ended."""
+        self.left = False
+        self.finished = False
+        """Its next save takes it out of the queue."""
+        self.sparing: dict[str, float] = {}
+        """By attempt that is being stopped, for how long after its end its GPUs are left free."""
+        self.problems: list[Problem] = []
         self.durations_s = collections.deque[float](maxlen=500)
 
     @property
@@ -76,6 +89,10 @@ class ActiveJob:
         """Its controller runs in the background, and the person has been told that it does."""
         return bool(self.hooks.patience_s) and not self.hooks.on_begun
 
+    def is_at_rest(self) -> bool:
+        """Nothing would be missed if it were not served for a while."""
+        return not (self.board.open or self.delivering or self.board.uncollected or self.entry.spared)
+
     def set_definition(self, present: ResolvedJob) -> None:
         """Call this after the inventory has been read again, or the entry's revision has changed."""
         self._present = present
@@ -91,8 +108,7 @@ class ActiveJob:
 
     def update_rows(self, present: ResolvedJob, rows: Sequence[Row]) -> None:
         """Bring the board into line with the job's rows and its `then`."""
-        entry, then, expect = self.entry, present.job.then, present.job.expect
-        then_digest = digest(then.command, then.gpu_count) if then else None
+        entry, then, then_digest, expect = self.entry, present.job.then, present.then_digest, present.job.expect
         sharded = with_shards(present.job, rows, entry.shards)
         before = self.board.touched()
         self.board.update_rows(sharded, bool(then), entry.then not in (None, then_digest), present.file_columns(rows))
@@ -103,12 +119,24 @@ class ActiveJob:
                 " A changed row is a new task. No output is deleted."
             )
 
-    async def load(self, session: Session) -> None:
+    def update_then(self) -> None:
+        """The job's `then` may have been edited while the job was in the queue."""
+        entry, then_digest = self.entry, self._present.then_digest
+        if entry.then != then_digest:
+            self.board.update_rows([task.values for task in self.board.listed()], bool(then_digest), bool(entry.then))
+            entry.then, self.entry_changed = then_digest, True
+
+    async def load(self, session: Session, secrets: Secrets | None = None) -> None:
         """Read the frozen files and the secrets, so that what would fail on every host is raised before any start."""
         entry = self.entry
         if entry.revision and not self.files and not session.dry_run:
             self.files = frozen_files(self.label, entry.revisions[entry.revision])
-        self.secrets = await session.secrets.get(self.definition.secrets)
+        self.secrets = await self.secrets_for(self.definition, secrets or session.secrets)
+
+    async def secrets_for(self, definition: Job, stores: Secrets) -> dict[str, str]:
+        """Those that the job has already may have come from another process, whose stores we cannot read."""
+        known = {name: self.secrets[name] for name in definition.secrets if name in self.secrets}
+        return known | await stores.get(name for name in definition.secrets if name not in known)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -133,12 +161,22 @@ class ActiveJob:
         return self._columns
 
 
+class Setup(Struct):
+    """A run of a job's `setup` that we are waiting for."""
+
+    key: str
+    began_at: float
+    is_slow: bool = False
+
+
 class JobOnHost:
     def __init__(self, job: ActiveJob, visit: Visit) -> None:
         self.job = job
         self.visit = visit
         self.host = visit.host
-        self.claimed = False
+        definition = job.definition
+        has_past = definition.markers or definition.expect or job.board.on_host(self.host.name)
+        self.claimed = not (self.needs_a_claim or has_past)
         """The host carries the job's claim, and has been searched for outputs that exist already."""
         self.claim_renewed_at = 0.0
         self.searched = False
@@ -146,6 +184,7 @@ class JobOnHost:
         self.prepared: str | None = None
         """The revision that tasks can start on here."""
         self.leased = False
+        self.setup: Setup | None = None
         self.installed: str | None = None
         """The file set that has been copied here whole, in this run."""
         self.files_in_use: str | None = None
@@ -162,6 +201,16 @@ class JobOnHost:
         self.columns: dict[str, Columns] = {}
         """By the path of a file of rows on this host."""
         self.successes = self.failures = 0
+
+    @property
+    def needs_a_claim(self) -> bool:
+        """No other controller can have a job that was submitted here."""
+        return self.job.entry.submission is None
+
+    @property
+    def is_held_up(self) -> bool:
+        """Its tasks should go to other hosts meanwhile."""
+        return bool(self.files_in_use or (self.setup and self.setup.is_slow))
 
     @property
     def workdir(self) -> str | None:
@@ -228,6 +277,8 @@ class JobOnHost:
         job, board = self.job, self.job.board
         if (
             job.cancelling
+            or job.paused
+            or job.entry.after
             or self.blocked
             or self.visit.retiring
             or self.former_tasks()

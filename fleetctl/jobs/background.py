@@ -40,8 +40,8 @@ class Background:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.changed.wait(), seconds)
         self.changed.clear()
-        for task in self._tasks.values():
-            if task.done() and not task.cancelled():
+        for key in [key for key, task in self._tasks.items() if task.done()]:
+            if not (task := self._tasks.pop(key)).cancelled():
                 task.result()
 
     async def stop(self, keys: Iterable[Hashable]) -> None:

@@ -77,6 +77,10 @@ class Board:
         task = self.tasks.get(THEN)
         return task if task and not task.dropped else None
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changed or self._unsaved)
+
     def take_changes(self) -> list[TaskEntry]:
         self._changed.update(self._unsaved)
         self._unsaved = range(0)

@@ -32,7 +32,7 @@ async def claim(here: JobOnHost, agent: AgentClient) -> Snapshot:
     async with agent.lock(jobs=[here.identity]) as lock:
         job.error = job.error or foreign_claim(here, lock.snapshot)
         is_ours = lock.snapshot.claims.get(here.identity["claim"]) == job.entry.owner
-        if not (job.error or job.cancelling or is_ours) and job.board.state() != "done":
+        if here.needs_a_claim and not (job.error or job.cancelling or is_ours) and job.board.state() != "done":
             await agent.set_claim(here.identity["claim"], job.entry.owner)
         elif is_ours and not job.error and job.board.state() in UNDER_WAY:
             await agent.renew_claim(here.identity, under_way=True)
@@ -45,6 +45,8 @@ async def claim_first_host(session: Session, job: ActiveJob) -> None:
     async def claim_it(visit: Visit, agent: AgentClient) -> None:
         await claim(job.hosts[visit.host.name], agent)
 
+    if job.entry.submission:
+        return
     by_account = {here.visit.snapshot.account: here.visit for here in job.hosts.values() if here.visit.snapshot}
     for account in sorted(by_account) if len(job.hosts) > 1 and job.board.state() in UNDER_WAY else ():
         await fanout.on_host(session, by_account[account], claim_it)

@@ -6,15 +6,18 @@ the requests in order, and deletes each one only when it is done. So none is los
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+
+from msgspec.structs import replace
 
 from fleetctl import files
 from fleetctl.errors import FleetError
-from fleetctl.jobs import claims, entries, finish, preview, reporting, requests
+from fleetctl.jobs import claims, entries, finish, preview, queueing, reporting, requests, waiting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.background import Halt
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import UNDER_WAY, Board
+from fleetctl.jobs.progress import UNATTENDED_PATIENCE_S
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.jobs.scheduler import Scheduler, open_scheduler
 from fleetctl.report import JobsReport
@@ -26,11 +29,6 @@ from fleetctl.store.jobs import JobEntry, JobStore
 _SIGN_OF_LIFE_S = 2.0
 
 
-def has_controller(controller: Controller, label: str) -> bool:
-    with files.held("job", controller.inventory.path, label) as free:
-        return not free
-
-
 class JobControl(contextlib.AsyncExitStack):
     """What one command holds until it ends: the job store, the job's lock and the scheduler."""
 
@@ -39,6 +37,9 @@ class JobControl(contextlib.AsyncExitStack):
         self._controller = controller
         self._dry_run = dry_run
         self._scheduler: Scheduler | None = None
+        self.has_lock = False
+        if not dry_run:
+            self.callback(queueing.ring, controller.inventory.path)  # By then the job's lock is free.
         self.store = self.enter_context(contextlib.closing(JobStore(controller.inventory.path, store_wait_s)))
 
     async def lock(self, label: str, give_up: Callable[[], bool]) -> bool:
@@ -48,6 +49,7 @@ class JobControl(contextlib.AsyncExitStack):
                 if attempt.enter_context(files.held("job", self._controller.inventory.path, label)):
                     self.enter_context(attempt.pop_all())
                     self._start_beacon(label)
+                    self.has_lock = True
                     break
             if give_up():
                 return False
@@ -89,6 +91,9 @@ class JobControl(contextlib.AsyncExitStack):
                 break
             if request.cancel:
                 await self.cancel(resolved, number)
+            elif request.stop_as and (job := self.stored_job(resolved.label)):
+                requests.apply_stop(job, request, self._controller.clock.time())
+                self.store.save(job.entry, job.board.take_changes(), answered=number)
             elif job := self.stored_job(resolved.label):
                 scheduler = await self.scheduler()
                 scheduler.find_hosts(job)
@@ -116,37 +121,91 @@ class JobControl(contextlib.AsyncExitStack):
         job, scheduler = self.job_to_cancel(resolved), await self.scheduler()
         job.stored = entries.labelled(self.store, resolved.label) is not None
         scheduler.find_hosts(job)
+        job.hosts = {name: here for name, here in job.hosts.items() if here.needs_a_claim or here.attempts()}
         await scheduler.survey(job, everyone=False)
         await self._serve_to_the_end(job)
+        self.store.set_queued(job.entry, False)
         self.store.answer(request_number)
         return job
 
-    async def run(self, job: ActiveJob, replacing: JobEntry | None = None, answering: int | None = None) -> JobsReport:
-        """Check the job, store it, and serve it to its end. `answering` is the request that its board now meets."""
-        scheduler, board, entry = await self.scheduler(), job.board, job.entry
+    async def stop_tasks(self, job: ActiveJob, numbers: Collection[int]) -> None:
+        """Serve the job, without starting anything, until these tasks have been stopped or their hosts have failed."""
+        scheduler, attempts = await self.scheduler(), [a for number in numbers for a in job.board.tasks[number].open]
+        scheduler.find_hosts(job)
+        job.hosts = {name: here for name, here in job.hosts.items() if any(a in attempts for a in here.attempts())}
+        await scheduler.survey(job, everyone=True)
+        job.stored = job.paused = True
+        job.leave_when = lambda: not any(a.key in job.board.open and a.silent_since is None for a in attempts)
+        await self._serve_to_the_end(job)
+        requests.keep_sparing(job, self._controller.clock.time())
+        self.store.save(job.entry, job.board.take_changes())
+
+    def is_queued(self, entry: JobEntry) -> bool:
+        return entry.owner in self.store.queued()
+
+    async def _make_ready(self, job: ActiveJob) -> None:
+        """Raise what would keep the job from running, and give it its place in the queue."""
+        scheduler, board, entry, definition = await self.scheduler(), job.board, job.entry, job.definition
         for here in job.hosts.values():
             if here.visit.snapshot and (error := claims.foreign_claim(here, here.visit.snapshot)):
                 raise error
         # `then` can still become due if missing outputs have been supplied, or a copy that was given up succeeds.
         if board.state() in UNDER_WAY or (board.then and (board.counts["incomplete"] or board.open)):
             await job.load(scheduler.session)
+        if board.counts["waiting"] and (
+            error := waiting.over_max_gpus(job.label, definition, self._controller.inventory)
+        ):
+            raise error
+        has_begun = any(task.attempts for task in board.touched())
+        names = () if has_begun or not board.counts["waiting"] else definition.after
+        entry.after = [earlier.label for earlier in scheduler.dependencies.check(job.label, names)]
+        if not self.is_queued(entry):
+            entry.queued_at = self._controller.clock.time()
+        entry.priority, entry.needs = definition.priority, definition.needs
+        if board.state() in ("waiting", "running"):
+            entry.announced = entry.cancelled_because = None
+        entry.stopped_by, entry.problems, entry.fresh = None, [], False
+
+    async def enqueue(self, job: ActiveJob, answering: int | None = None) -> JobsReport:
+        """Check the job, and leave it to the background scheduler."""
+        await self._make_ready(job)
+        if self._dry_run:
+            return await preview.dry_run(await self.scheduler(), job)
+        return await self._hand_over(job, answering)
+
+    async def _hand_over(self, job: ActiveJob, answering: int | None = None) -> JobsReport:
+        entry, session = job.entry, (await self.scheduler()).session
+        entry.fresh = job.fresh
+        self.store.wait_only_briefly(False)
+        self.store.save(entry, job.board.take_changes(), answered=answering or 0, enqueue=True)
+        await queueing.wake_scheduler(self._controller, {entry.owner: job.secrets})
+        report = replace(reporting.job_report(entry, job.board, True, lazy=job.hooks.lazy_tasks), queued=True)
+        return JobsReport(ok=True, jobs=(report,), notes=tuple(dict.fromkeys([*session.notes, *job.notes])))
+
+    async def run(self, job: ActiveJob, replacing: JobEntry | None = None, answering: int | None = None) -> JobsReport:
+        """Check the job, store it, and serve it to its end. `answering` is the request that its board now meets."""
+        scheduler, board, entry = await self.scheduler(), job.board, job.entry
+        await self._make_ready(job)
         if self._dry_run:
             return await preview.dry_run(scheduler, job)
-        if board.state() in ("waiting", "running"):
-            entry.announced = None
-        entry.stopped_by = None
+        if job.hooks.detach:
+            job.hooks.on_begun, job.hooks.patience_s = lambda _: None, UNATTENDED_PATIENCE_S
+            job.leave_when = lambda: job.is_unattended and not job.delivering
         self.store.save(entry, board.take_changes(), replacing, answering or 0)
         self.store.wait_only_briefly()
         job.stored = True
         try:
             await claims.claim_first_host(scheduler.session, job)
             await self._serve_to_the_end(job)
+            if job.left:
+                return await self._hand_over(job)
             for note in reporting.note_on_old_outputs(entry, board):
                 job.note(note)
             return await finish.announce(scheduler, job)
         except (Halt, Exception) as error:
             cause = error.error if isinstance(error, Halt) else error
-            if job.is_unattended:
+            if job.is_unattended and not job.hooks.detach:
+                await scheduler.close()
                 await finish.announce_failure(scheduler, job, cause if isinstance(cause, FleetError) else as_bug(cause))
             raise cause from None
 
@@ -160,4 +219,5 @@ class JobControl(contextlib.AsyncExitStack):
                 raise halt.error from None
         if job.error:
             raise job.error
-        await finish.release_hosts(scheduler.session, job)
+        if not (job.left or job.paused):
+            await finish.release_hosts(scheduler.session, job)

@@ -11,7 +11,7 @@ from fleetctl.jobs.resolved import ResolvedJob, job_named
 from fleetctl.jobs.revisions import changed_keys
 from fleetctl.store.jobs import JobEntry, JobStore
 from fleetctl.store.tasks import THEN
-from fleetctl.text import some
+from fleetctl.text import nearest, some
 
 
 def new(resolved: ResolvedJob) -> JobEntry:
@@ -24,6 +24,8 @@ def new(resolved: ResolvedJob) -> JobEntry:
         command=job.command,
         split=job.split,
         shards=job.shards,
+        submission=resolved.submission,
+        keys=resolved.keys,
     )
 
 
@@ -37,6 +39,11 @@ def matching(
     """The stored or `arriving` jobs with this name. It is no error to find none, if the inventory has such a job."""
     known = {entry.label: entry for entry in (*arriving, *store.jobs())}
     entries = [e for e in known.values() if name in (e.label, e.name) and params.items() <= e.params.items()]
+    if not entries and name not in {job.name for job in inventory.jobs} and any(e.submission for e in known.values()):
+        near = nearest(name, [*known, *(job.name for job in inventory.jobs)])
+        raise UsageError(
+            "no_match", f"there is no job {name}", f"did you mean {near}?" if near else "see `fleetctl jobs`"
+        )
     if not entries:
         job_named(inventory, name)
     return entries

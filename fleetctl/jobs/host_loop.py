@@ -7,7 +7,7 @@ the host lock. And it is taken not to have happened only when a count under that
 import asyncio
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from fleetctl.agent.messages import JobIdentity, LaunchSpec, Watch
@@ -45,8 +45,8 @@ class Dispatcher(Protocol):
     def save(self) -> bool:
         """Store the changes on the boards, and say whether that worked."""
 
-    def save_starts(self, jobs: Sequence[JobOnHost]) -> bool:
-        """Store the attempts that these jobs have just opened, and say whether they may be sent."""
+    def save_starts(self, starts: Mapping[str, JobOnHost]) -> bool:
+        """Store the attempts with these keys, which have just been opened, and say whether they may be sent."""
 
     def note_health(self, visit: Visit) -> None:
         """The host has been counted, or has failed."""
@@ -60,6 +60,15 @@ class HostLoop:
         self._woken = asyncio.Event()
         self._watching: AgentClient | None = None
         self._next_timeout_s = math.inf
+        self._departed: list[JobOnHost] = []
+        self.is_polling = False
+        """Tasks wait for this host, so it is counted again within POLL_S."""
+
+    def let_go(self, here: JobOnHost) -> None:
+        """The job is no longer served. Its lease belongs to this loop's connection, so it is released from here."""
+        if here.leased:
+            self._departed.append(here)
+            self.wake()
 
     def wake(self) -> None:
         """Have the loop count its host now, because there is new work or something to stop."""
@@ -76,8 +85,9 @@ class HostLoop:
                 await self._wait_for_work()
                 await fanout.on_host(self._session, visit, self._step)
                 continue
+            self.is_polling = False
             for here in self._jobs():
-                here.offers, here.claimed = [], False
+                here.offers, here.claimed, here.setup = [], False, None
                 if visit.state != "busy":
                     here.job.board.silence(visit.host.name, self._session.clock.time())
             self._dispatcher.save()
@@ -91,6 +101,7 @@ class HostLoop:
         return self._dispatcher.jobs_on(self.visit)
 
     async def _wait_for_work(self) -> None:
+        self.is_polling = False
         if not any(not h.claimed or h.leased or h.attempts() or h.live_tasks() or h.wanted() for h in self._jobs()):
             for here in self._jobs():
                 here.offer(None)
@@ -108,15 +119,21 @@ class HostLoop:
         refusals = {here: here.refusals for here in jobs}
         snapshot, unprepared = await self._count_and_start(jobs, agent)
         await self._renew_claims(jobs, agent)
+        self._release_departed(agent)
+        unprepared += [here for here in jobs if here.setup and here.wanted() and here not in unprepared]
         for here in unprepared:
-            await prepare_host(self._session, here, agent)
-            if not here.files_in_use:
-                self._woken.set()
+            if here in self._jobs():
+                await prepare_host(self._session, here, agent)
+                if here not in self._jobs():
+                    release_files(here, agent)
+                if not here.files_in_use:
+                    self._woken.set()
         for here in jobs:
-            await results.settle_ended(here, agent, snapshot)
+            if here in self._jobs():
+                await results.settle_ended(here, agent, snapshot)
             if here not in unprepared and not here.attempts() and not self._woken.is_set():
                 release_files(here, agent)
-        spent = [key for here in jobs if not here.job.error for key in results.spent_records(here, snapshot)]
+        spent = [key for here in jobs for key in self._spent_records(here, snapshot)]
         # Only once the results are stored may the host delete their records.
         if self._dispatcher.save() and spent:
             agent.forget_tasks(spent)
@@ -128,6 +145,21 @@ class HostLoop:
                 here.disk_trouble = None
         if any(here.disk_trouble for here in jobs):
             await asyncio.sleep(POLL_S)
+
+    def _release_departed(self, agent: AgentClient) -> None:
+        """A job that has come back may hold the same lease again."""
+        leased = {here.job.entry.owner for here in self._jobs() if here.leased}
+        for here in self._departed:
+            if here.job.entry.owner not in leased:
+                release_files(here, agent)
+        self._departed.clear()
+
+    def _spent_records(self, here: JobOnHost, snapshot: Snapshot) -> list[str]:
+        """A job may have left during this step. What has changed on its board since then will not be saved."""
+        board = here.job.board
+        if here.job.error or (board.has_changes and here not in self._jobs()):
+            return []
+        return [key for key in results.spent_records(here, snapshot) if key not in board.open]
 
     async def _claim(self, here: JobOnHost, agent: AgentClient) -> None:
         job = here.job
@@ -155,7 +187,8 @@ class HostLoop:
     async def _renew_claims(self, jobs: list[JobOnHost], agent: AgentClient) -> None:
         now = self._session.clock.monotonic()
         for here in jobs:
-            if now - here.claim_renewed_at >= _RENEW_CLAIMS_S and here.job.board.state() in UNDER_WAY:
+            is_due = here.needs_a_claim and now - here.claim_renewed_at >= _RENEW_CLAIMS_S
+            if is_due and here.job.board.state() in UNDER_WAY:
                 await agent.renew_claim(here.identity, under_way=True)
                 here.claim_renewed_at = now
 
@@ -167,6 +200,7 @@ class HostLoop:
         unconfirmed = any(not attempt.confirmed for attempt in attempts)
         urgent, wanted = self._woken.is_set() or unconfirmed, any(here.wanted() for here in jobs)
         self._woken.clear()
+        self.is_polling = wanted
         keys = {*(attempt.key for attempt in attempts), *(task.key for here in jobs for task in here.live_tasks())}
         wait_s = 0 if urgent else min(POLL_S if wanted else _IDLE_POLL_S, self._next_timeout_s)
         watch = Watch(keys=list(keys), wait_s=wait_s, lock_at_an_end=wanted)
@@ -208,13 +242,13 @@ class HostLoop:
         for here, placements in choices.items():
             for placement in placements:
                 # Reading a task's rows takes a request, and meanwhile the job may change or run out of tasks.
-                if here.is_prepared(lock.snapshot) and here.wanted():
+                if here.is_prepared(lock.snapshot) and here.wanted() and here in self._jobs():
                     here.offers = here.offers[1:]
                     if spec := await begin_task(here, agent, placement, lock.snapshot):
                         started.append((here, spec))
                     else:
                         self._woken.set()
-        if started and not self._dispatcher.save_starts([here for here, _ in started]):
+        if started and not self._dispatcher.save_starts({spec["name"]: here for here, spec in started}):
             for here, spec in started:
                 here.job.board.vanished(spec["name"], started=False)
         elif started:

@@ -27,15 +27,23 @@ class LoopGroup:
         self._background = background
         self._visits = {visit.host.name: visit for visit in session.visits if not visit.host.skipped}
         self._loops: dict[str, HostLoop] = {}
+        self.lasting = False
+        """The loops stay when the last job has left, and the inventory may be edited meanwhile."""
+
+    @property
+    def visits(self) -> list[Visit]:
+        return list(self._visits.values())
 
     def find_hosts(self, job: ActiveJob) -> None:
         for visit in self._visits.values():
             job.add_host(visit)
 
-    def serve(self, job: ActiveJob) -> None:
-        for here in job.hosts.values():
-            self._serve_host(here)
-        if self._session.inventory.sources and not self._background.is_running("listing"):
+    def serve(self, job: ActiveJob, is_behind: bool) -> None:
+        """A job that `is_behind` another with the same needs is no news for the hosts that look for room already."""
+        for name, here in job.hosts.items():
+            if not (is_behind and here.claimed and name in self._loops and self._loops[name].is_polling):
+                self._serve_host(here)
+        if (self.lasting or self._session.inventory.sources) and not self._background.is_running("listing"):
             self._background.start("listing", self._follow_the_listing())
 
     def wake(self, job: ActiveJob) -> None:
@@ -43,9 +51,12 @@ class LoopGroup:
             self._loops[name].wake()
 
     async def leave(self, job: ActiveJob) -> None:
-        """The job is no longer served. The loops end with the last job."""
+        """The job is no longer served."""
         await self._background.stop([("survey", name, job) for name in job.hosts])
-        if not self._jobs:
+        if self._jobs or self.lasting:
+            for name in job.hosts.keys() & self._loops.keys():
+                self._loops[name].let_go(job.hosts[name])
+        else:
             await self._background.stop(["listing", *(("loop", name) for name in self._loops)])
             self._loops.clear()
 
@@ -82,11 +93,11 @@ class LoopGroup:
             await asyncio.sleep(RELIST_S / 6)
             silent = any(attempt.silent_since for job in self._jobs for _, attempt in job.board.open.values())
             if silent or session.clock.monotonic() - listed_at >= RELIST_S:
-                await session.list_again()
+                await self.list_again()
                 listed_at = session.clock.monotonic()
-                self._take_in_the_listing()
 
-    def _take_in_the_listing(self) -> None:
+    async def list_again(self) -> None:
+        await self._session.list_again()
         attempts = [attempt for job in self._jobs for _, attempt in job.board.open.values()]
         in_use = [*(machine_of(visit.host) for visit in self._visits.values()), *(a.instance for a in attempts)]
         self.roster.update(self._session.listing, filter(None, in_use), self._session.clock.monotonic())

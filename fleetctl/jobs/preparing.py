@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fleetctl.agent.messages import LeaseFiles
 from fleetctl.errors import FleetError
 from fleetctl.inventory.job import Job
-from fleetctl.jobs.active import JobOnHost
+from fleetctl.jobs.active import JobOnHost, Setup
 from fleetctl.jobs.outputs import BadRows
 from fleetctl.jobs.results import output_checker
 from fleetctl.jobs.revisions import changed_files
@@ -18,7 +18,6 @@ from fleetctl.model import LocalFile
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.copy import facts_of
 from fleetctl.remote.launch_spec import setup_revision, workdir_of
-from fleetctl.remote.prepare import WHOLE_SETUP_S
 from fleetctl.remote.replies import Leased
 from fleetctl.report import Problem
 from fleetctl.session.session import Session
@@ -26,10 +25,14 @@ from fleetctl.text import encodable, some
 from fleetctl.transport.channel import Refused
 
 _OFFER_STANDS_S = 5.0
+_SETUP_POLL_S = 1.0
 
 
 async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) -> None:
-    """Afterwards the host is `prepared` for the revision, or has `refused`, or waits for its turn with the files."""
+    """Afterwards the host is `prepared` for the revision, or has `refused`, or waits for its turn with the files.
+
+    Or its `setup` is still running. Then call this again; the host serves other jobs in between.
+    """
     job, revision = here.job, here.job.entry.revision
     # Tasks wait for this host's GPUs through a quick copy. During a long setup they go to other hosts.
     withdrawal = asyncio.get_running_loop().call_later(_OFFER_STANDS_S, here.offers.clear)
@@ -44,6 +47,10 @@ async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) ->
         withdrawal.cancel()
     if job.entry.revision != revision:
         return  # A `retry` came meanwhile.
+    if here.setup and problem and problem.code == "setup_running":
+        here.setup.is_slow = session.clock.monotonic() - here.setup.began_at >= _OFFER_STANDS_S
+        return
+    here.setup = None
     here.blocked = None
     if problem:
         here.refused(problem, session.clock.monotonic())
@@ -56,6 +63,7 @@ def release_files(here: JobOnHost, agent: AgentClient) -> None:
     if here.leased:
         agent.release_files(here.job.entry.owner)
         here.leased, here.prepared = False, None
+    here.setup = None
 
 
 async def _prepare(
@@ -63,7 +71,7 @@ async def _prepare(
 ) -> Problem | None:
     preparer, file_set = session.preparer(here.visit, agent), here.file_set
     here.files_in_use = None
-    if file_set:
+    if file_set and not here.setup:
         stale = await _lease(session, here, agent, job, files, file_set)
         if here.files_in_use:
             return None
@@ -71,8 +79,13 @@ async def _prepare(
             return stale
         await preparer.send(job, stale)
         here.installed = file_set
-    if job.setup and (problem := await preparer.set_up(job, files, WHOLE_SETUP_S, file_set)):
-        return problem
+    elif job.snapshot_of:
+        agent.make_folder(workdir_of(job, here.host))
+    if job.setup:
+        here.setup = here.setup or Setup(os.urandom(8).hex(), session.clock.monotonic())
+        labels = {"try": here.setup.key, **({"file_set": file_set} if file_set else {})}
+        if problem := await preparer.set_up(job, files, _SETUP_POLL_S, labels, here.job.secrets):
+            return problem
     if not await agent.is_folder(workdir_of(job, here.host)):
         return Problem("no_workdir", f"the folder {job.workdir} does not exist", fix="create it, or correct `workdir`")
     return await _check_rows(here, agent, job)

@@ -25,6 +25,12 @@ def capacity(job: ActiveJob) -> int:
     )
 
 
+def has_room_when_empty(job: ActiveJob) -> bool:
+    counted = ((here.host, here.visit.snapshot) for here in job.hosts.values() if here.visit.snapshot)
+    able = sum(bool(placements_if_empty(job.definition, host, snapshot).free) for host, snapshot in counted)
+    return able >= (job.definition.nodes or 1)
+
+
 async def catch_up(session: Session, job: ActiveJob, outputs: bool = False) -> None:
     """Bring the board up to date with the hosts. With `outputs`, also search for outputs that exist already."""
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+UNATTENDED_PATIENCE_S = 86400.0
+
 
 class Progress(Struct, frozen=True):
     label: str
@@ -21,6 +23,8 @@ class Hooks(Struct):
     """Called with the job's name, once a task has started or the job has good reason to wait."""
     on_note: Callable[[str], None] | None = None
     """Called with each note that should not wait for the report."""
+    detach: bool = False
+    """Once it has begun, the job is left to the background scheduler."""
     lazy_tasks: bool = False
     """The report's `tasks` are made as they are read. They are then no tuple, so this is only for printing them."""
     patience_s: float | None = None

@@ -39,6 +39,18 @@ def log_path(inventory: Path) -> Path:
     return files.state_folder() / "controllers" / f"{files.lock_path('queue', inventory).name}.log"
 
 
+def has_controller(inventory: Path, label: str) -> bool:
+    """Some process holds the job's lock."""
+    with files.held("job", inventory, label) as free:
+        return not free
+
+
+def is_locked(inventory: Path) -> bool:
+    """A scheduler is there, perhaps on another machine that shares this home, or `handoff` is at work."""
+    with files.held("scheduler", inventory) as free:
+        return not free
+
+
 def has_scheduler(inventory: Path) -> bool:
     try:
         os.close(os.open(bell_path(inventory), os.O_WRONLY | os.O_NONBLOCK))

@@ -1,4 +1,4 @@
-"""A job of the inventory, with its parameters filled in: its rows, its tasks' values, and their launch specs."""
+"""A job with its parameters filled in: its rows, its tasks' values, and their launch specs."""
 
 import array
 import copy
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from fleetctl import files
 from fleetctl.agent.messages import LaunchSpec
 from fleetctl.errors import FleetError, UsageError
-from fleetctl.inventory.job import RUN, Expect, Job
+from fleetctl.inventory.job import RUN, Expect, Job, with_keys
 from fleetctl.inventory.notes import notes_on_program
 from fleetctl.inventory.program import digest
 from fleetctl.inventory.ranges import is_range
@@ -26,7 +26,7 @@ from fleetctl.model import MAX_OCCUPANTS, Host, Snapshot
 from fleetctl.plan import tasks
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.launch_spec import program_spec, workdir_of
-from fleetctl.store.jobs import JobEntry, Revision
+from fleetctl.store.jobs import JobEntry, Revision, Submission
 from fleetctl.store.tasks import THEN, TaskEntry
 from fleetctl.text import nearest
 
@@ -45,20 +45,39 @@ def task_name(label: str, number: int) -> str:
 
 
 class ResolvedJob:
-    def __init__(self, inventory: Inventory, name: str, given: Mapping[str, str], label: str | None = None) -> None:
-        job = job_named(inventory, name)
+    def __init__(
+        self,
+        inventory: Inventory,
+        name: str,
+        given: Mapping[str, str],
+        label: str | None = None,
+        keys: Mapping[str, object] | None = None,
+        submission: Submission | None = None,
+    ) -> None:
+        """`keys` are job keys from the command line. With a `submission`, the job is not one of the inventory's."""
+        self.keys, self.submission = dict(keys or {}), submission
+        if submission:
+            job = inventory.queue.job(name, self.keys, {"workdir": submission.workdir, "strict": "true"})
+            job = replace(job, snapshot_of=None if "workdir" in self.keys else submission.folder)
+        else:
+            job = with_keys(job_named(inventory, name), self.keys)
         self.params = tasks.resolve_params(job, given)
         self.label = label or tasks.label_of(job, self.params)
         self.job = replace(job, constants={RUN: f"{{{RUN}}}", **self.params, "job": name})
         self._unfrozen_constants = self.job.constants
-        self.folder = inventory.path.parent
+        self.folder = Path(submission.folder) if submission else inventory.path.parent
         """The folder on the controller that its relative paths start from."""
+
+    @classmethod
+    def present(cls, inventory: Inventory, entry: JobEntry) -> "ResolvedJob":
+        """The job of a stored entry, as the inventory has it now."""
+        return cls(inventory, entry.name, entry.params, entry.label, entry.keys, entry.submission)
 
     @classmethod
     def of_entry(cls, inventory: Inventory, entry: JobEntry) -> "ResolvedJob":
         """The job of a stored entry. One that has left the inventory gets a stand-in, so that it can be cancelled."""
         try:
-            return cls(inventory, entry.name, entry.params, entry.label)
+            return cls.present(inventory, entry)
         except UsageError:
             stand_in = Job(name=entry.name, command=entry.command, params=dict(entry.params))
             return cls(replace(inventory, jobs=(stand_in,)), entry.name, entry.params, entry.label)
@@ -80,6 +99,11 @@ class ResolvedJob:
 
     def _needed_columns(self) -> list[str]:
         return [name for name in self.job.used_by_tasks() if name not in {RUN, *self.job.own_names()}]
+
+    @property
+    def then_digest(self) -> str | None:
+        then = self.job.then
+        return digest(then.command, then.gpu_count) if then else None
 
     def check_values(self, rows: Sequence[Row]) -> None:
         """Refuse a command that uses a value which the rows do not have."""
@@ -245,7 +269,8 @@ class ResolvedJob:
         """The name of the job's claim. It covers the folder, since two projects may both have a job `train`."""
         # {run} stays unfilled, so that a controller that has not frozen the job arrives at the same name.
         workdir = workdir_of(replace(self.job, constants=self._unfrozen_constants), host)
-        return f"{self.label}-{digest(workdir)[:8]}"
+        own_folder = [self.submission.workdir] if self.submission else []
+        return f"{self.label}-{digest(workdir, *own_folder)[:8]}"
 
     def launch_spec(
         self,

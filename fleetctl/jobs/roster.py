@@ -69,8 +69,9 @@ class Roster:
             # A working connection is not given up for a new address or price.
             unchanged = replace(listed, routes=host.routes, usd_per_hour=host.usd_per_hour) if answers else listed
             return Verdict.KEEP if unchanged == host else Verdict.DROP
-        # Its label no longer matches, or its name now belongs to another machine.
+        # Its label no longer matches, its name now belongs to another machine, or a person has taken it out.
         displaced = machine in self._excluded or host.name in self.usable or host.name in self.listing.clashes
+        displaced |= host.source == "inventory"
         all_missing = not any(other.source == host.source for other in (*self.listing.hosts, *self.listing.excluded))
         if not answers:
             stopped = machine in self._listed

@@ -44,7 +44,7 @@ class Saver:
         changes = job.board.take_changes()
         if changes or job.entry_changed or self.trouble:
             try:
-                self._store.save(job.entry, changes, answered=job.answered)
+                self._store.save(job.entry, changes, answered=job.answered, dequeue=job.finished)
             except FleetError as error:
                 job.board.put_back(changes)
                 self._note(error)
@@ -60,6 +60,8 @@ class Saver:
             return {
                 number: request for number, request in self._store.requests(job.entry).items() if number > job.answered
             }
-        except FleetError as error:
+        except Unavailable as error:
             self._note(error)
-            return {}
+        except FleetError as error:
+            job.error = error
+        return {}

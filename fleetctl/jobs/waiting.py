@@ -1,13 +1,20 @@
 """What a job is waiting for, and whether it is worth waiting."""
 
+from fleetctl.errors import UsageError
+from fleetctl.inventory.job import Job
+from fleetctl.inventory.schema import Inventory
 from fleetctl.jobs import standstill
-from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.progress import Progress
 from fleetctl.jobs.roster import Roster
 from fleetctl.model import Login
 from fleetctl.plan import reasons
+from fleetctl.plan.assign import fits_under
 from fleetctl.plan.placement import describe_obstacles
+from fleetctl.sources import Listing
+from fleetctl.store.jobs import JobEntry
+from fleetctl.text import some
 
 _MAX_LINES = 20
 _QUICK_FAILURE_S = 5.0
@@ -16,9 +23,9 @@ _QUICK_FAILURE_S = 5.0
 def has_begun(job: ActiveJob, roster: Roster, served_s: float) -> bool:
     """Whether `--detach` may report success. A job that cannot run at all ends before this is true."""
     started = any(attempt.confirmed and attempt.silent_since is None for _, attempt in job.board.open.values())
-    if started or any(here.successes for here in job.hosts.values()):
+    if started or job.entry.after or any(here.successes for here in job.hosts.values()):
         return True
-    waits = any(h.claimed and h.could_take_a_task() and (h.files_in_use or not h.offers) for h in job.hosts.values())
+    waits = any(h.claimed and h.could_take_a_task() and (h.is_held_up or not h.offers) for h in job.hosts.values())
     return waits or (served_s >= _QUICK_FAILURE_S and patience_s(job, roster) != 0)
 
 
@@ -45,8 +52,10 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
         or any(not here.visit.tried or here.visit.state == "busy" for here in hosts)
     ):
         return None
-    if job.cancelling:
+    if job.cancelling or job.paused:
         return 0
+    if job.entry.after:
+        return None
     silent = [attempt for _, attempt in job.board.open.values() if not attempt.given_up]
     if any(here.could_take_a_task() for here in hosts) or (silent and job.definition.lost_after_s is not None):
         return None
@@ -59,7 +68,30 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
     ]
     if timeouts_s or job.misses_a_host:
         return job.hooks.patience_s or 2 * max(timeouts_s, default=Login().timeout_s)
-    return (job.hooks.patience_s or 0) if hosts_not_ready(job, roster) else 0
+    may_mend = job.is_unattended and (bool(roster.listing.problems) or any(map(_may_be_mended, hosts)))
+    return (job.hooks.patience_s or 0) if may_mend or hosts_not_ready(job, roster) else 0
+
+
+def _may_be_mended(here: JobOnHost) -> bool:
+    snapshot = here.visit.snapshot
+    return bool(here.wanted()) and (snapshot is None or bool(snapshot.drained) or snapshot.gpus is None)
+
+
+def hosts_that_may_be_mended(job: ActiveJob, listing: Listing) -> list[str]:
+    """A line for each host of the job that is not running, silent, drained or has unreadable GPUs."""
+    lines = [f"{host.name}: {host.skipped}" for host in listing.hosts if host.skipped and job.definition.runs_on(host)]
+    for name, here in job.hosts.items():
+        if _may_be_mended(here):
+            drained = here.visit.snapshot and here.visit.snapshot.drained
+            lines.append(f"{name}: {here.visit.reason or ('it is drained' if drained else 'its GPUs cannot be read')}")
+    return lines
+
+
+def over_max_gpus(label: str, job: Job, inventory: Inventory) -> UsageError | None:
+    if fits_under(job, max_gpus := inventory.queue.max_gpus):
+        return None
+    message = f"a task of {label} needs {job.gpus_for_a_task * (job.nodes or 1)} GPUs, and `max_gpus` is {max_gpus}"
+    return UsageError("no_place", message, "ask for fewer GPUs, or raise `queue.max_gpus` in the inventory")
 
 
 def hosts_not_ready(job: ActiveJob, roster: Roster) -> list[str]:
@@ -93,6 +125,10 @@ def obstacles(job: ActiveJob) -> list[str]:
         lines += [f"{name} {line}" for line in describe_obstacles(found)]
         if here.files_in_use and here.wanted():
             lines.append(f"{name}: {here.files_in_use}")
+        if here.setup and here.setup.is_slow:
+            lines.append(f"{name}: its setup is running")
+        if here.blocked and job.board.counts["waiting"]:
+            lines.append(f"{name}: {here.blocked.message}")
         if here.disk_trouble and here.wanted():
             lines.append(f"{name}: {here.disk_trouble.message}")
         if here.visit.snapshot is None and here.visit.reason:
@@ -100,13 +136,19 @@ def obstacles(job: ActiveJob) -> list[str]:
     return lines
 
 
+def comes_after(entry: JobEntry) -> str:
+    return f"it comes after {some(entry.after)}"
+
+
 def progress(job: ActiveJob, roster: Roster) -> Progress:
-    hopeful = any(here.visit.snapshot is None or here.could_take_a_task() for here in job.hosts.values())
+    hopeful = any(_may_be_mended(h) or h.visit.snapshot is None or h.could_take_a_task() for h in job.hosts.values())
     counts, then, remaining_s = job.board.counts, job.board.then, None
     if job.durations_s and counts["running"]:
         mean_s = sum(job.durations_s) / len(job.durations_s)
         remaining_s = mean_s * (counts["waiting"] / counts["running"] + 0.5)
     waiting_for = (obstacles(job) if hopeful else hosts_not_ready(job, roster))[:_MAX_LINES]
+    if job.entry.after:
+        waiting_for = [comes_after(job.entry)]
     if not waiting_for and (cause := standstill.cause(job)):
         waiting_for = [cause]
     return Progress(job.label, +counts, then.state if then else None, remaining_s, waiting_for)

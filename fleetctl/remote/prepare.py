@@ -1,6 +1,6 @@
 """Making a host ready for a pool or a job: copy its files, then run its setup. This happens outside the host lock."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fleetctl.inventory.program import Program
 from fleetctl.model import Host, LocalFile
@@ -45,18 +45,23 @@ class Preparer:
             self._report("copy", program, f"{count(len(stale), 'file')}: {names}", True)
 
     async def set_up(
-        self, program: Program, files: Sequence[LocalFile], wait_s: float, file_set: str | None = None
+        self,
+        program: Program,
+        files: Sequence[LocalFile],
+        wait_s: float,
+        labels: Mapping[str, str] | None = None,
+        secrets: dict[str, str] | None = None,
     ) -> Problem | None:
-        """Run the setup unless it has succeeded with these files. A job's `file_set` stays in use while it runs."""
+        """Run the setup unless it has succeeded with these files. A job gives its own `labels` and `secrets`."""
         spec, facts = setup_spec(program, self._host, files), copy.facts_of(files)
-        spec["extra"] |= {"file_set": file_set} if file_set else {}
+        spec["extra"] |= labels or {}
         if await self._agent.is_set_up(spec, facts):
             if not self._dry_run:
                 self._agent.make_folder(spec["workdir"])
             return None
         result = SetupResult("finished")
         if not self._dry_run:
-            spec["secrets"] = await self._secrets.get(program.secrets)
+            spec["secrets"] = secrets or await self._secrets.get(program.secrets)
             result = await self._agent.set_up(spec, facts, wait_s)
         if result.state == "running":
             fix = "it goes on by itself, and a later pass will start the workers"

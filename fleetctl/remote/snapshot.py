@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fleetctl import files
@@ -26,12 +27,17 @@ _CACHE_SIGNS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 _USE_WORKDIR = "use --workdir DIR to run in a folder that is already on the hosts"
 
 
-def take(folder: Path, private: Collection[Path], note: Callable[[str], None]) -> list[LocalFile]:
-    """What git tracks or would add under `folder`, named relative to it, in the order of the names."""
+def take(
+    folder: Path, private: Collection[Path], note: Callable[[str], None], outputs: Collection[str] = ()
+) -> list[LocalFile]:
+    """What git tracks or would add under `folder`, named relative to it, in the order of the names.
+
+    `outputs` are paths or globs in it to leave out.
+    """
     folder = Path(os.path.realpath(folder))
     _refuse_home(folder)
     try:
-        found = _list(folder, note)
+        found = _list(folder, note, outputs)
         withheld = private_identities(private)
         left_out = {file[0] for file in found if is_private(file, withheld) or _is_named_as_secret(file)}
         kept = [file for file in found if file[0] not in left_out]
@@ -55,7 +61,7 @@ def _refuse_home(folder: Path) -> None:
         raise UsageError("snapshot", message, f"change to your project's folder, or {_USE_WORKDIR}")
 
 
-def _list(folder: Path, note: Callable[[str], None]) -> list[Found]:
+def _list(folder: Path, note: Callable[[str], None], outputs: Collection[str]) -> list[Found]:
     """It stops at one file more than a snapshot may have."""
     own = set(filter(None, map(identity_of, (files.state_folder(), files.cache_folder()))))
 
@@ -64,10 +70,16 @@ def _list(folder: Path, note: Callable[[str], None]) -> list[Found]:
             return True
         return not tracked and os.path.basename(path) in _CACHE_NAMES
 
+    def is_input(file: Found) -> bool:
+        matches = (path for path in outputs if fnmatchcase(file[0], path) or fnmatchcase(file[0], f"{path}/*"))
+        if output := next(matches, None):
+            note(f"{plain(output)} is not sent to the hosts, because the job's outputs are collected there.")
+        return output is None
+
     walker, rules = Walker(folder, note, skips), personal_rules(folder)
-    found = list(itertools.islice(walker.files(folder, "", rules), MAX_FILES + 1))
+    found = list(itertools.islice(filter(is_input, walker.files(folder, "", rules)), MAX_FILES + 1))
     if all(os.path.basename(name) in PLACEHOLDERS for name, _, _ in found):
-        whole = list(itertools.islice(walker.files(folder, "", rules, unignore=True), MAX_FILES + 1))
+        whole = list(itertools.islice(filter(is_input, walker.files(folder, "", rules, unignore=True)), MAX_FILES + 1))
         if len(whole) > len(found):
             note("Git ignores this folder as a whole. It is sent all the same, less what other patterns ignore.")
             return whole

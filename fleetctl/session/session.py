@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from fleetctl.agent.messages import CpuSample
 from fleetctl.errors import FleetError
 from fleetctl.inventory.backlog import Backlog
+from fleetctl.inventory.job import Job
 from fleetctl.inventory.program import Program
 from fleetctl.model import Host, LocalFile, Snapshot, Verdict
 from fleetctl.plan.pools import Goal
@@ -17,6 +19,7 @@ from fleetctl.plan.subjects import shared_part
 from fleetctl.remote import manifest
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import Preparer
+from fleetctl.remote.snapshot import take as take_snapshot
 from fleetctl.report import Problem
 from fleetctl.secrets import Secrets, changes
 from fleetctl.session.backlogs import read_backlog
@@ -76,6 +79,11 @@ class Session:
             self.problems.append(Problem("no_match", message, fix="correct the source, or select hosts without it"))
             self.visits = []
 
+    def read_inventory_again(self) -> None:
+        self.controller.reload()
+        self.inventory = self.controller.inventory
+        self.pools = {pool.name: pool for pool in self.inventory.pools}
+
     async def list_again(self) -> None:
         self.listing = await list_hosts(self.inventory, self.secrets, self.controller.addresses)
         self.problems = list(self.listing.problems)
@@ -133,12 +141,19 @@ class Session:
 
     def read_files(self, program: Program) -> list[LocalFile]:
         """List and hash a program's `files`. The inventory, the secret files and the SSH keys are left out."""
+        if isinstance(program, Job) and program.snapshot_of:
+            return self._snapshot(program, Path(program.snapshot_of))
         if not program.files:
             return []
         try:
             return manifest.collect(program.files, self.inventory.path.parent, self.private_files(), self._note_once)
         except FleetError as error:
             raise FleetError(error.code, f"the files of {program.name}: {error.message}", error.fix) from None
+
+    def _snapshot(self, job: Job, folder: Path) -> list[LocalFile]:
+        """What was collected earlier is left out. On a host it would pass for this job's own output."""
+        paths = (os.path.normpath(rule.folder or rule.remote) for rule in job.collect)
+        return take_snapshot(folder, self.private_files(), self._note_once, outputs=set(paths))
 
     @functools.cached_property
     def pool_files(self) -> PoolFiles:

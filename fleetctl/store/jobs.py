@@ -5,7 +5,7 @@ Nothing else knows which tasks are done. The names of these structs' fields are 
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,8 @@ CREATE TABLE IF NOT EXISTS queue (owner TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS tasks_with_attempts ON tasks (owner) WHERE {_HAS_ATTEMPTS}
 """
 MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
+_TEXT = "CAST(body AS TEXT)"
+_LISTED = "(SELECT value FROM json_each(?))"
 
 
 class Revision(Struct, frozen=True):
@@ -97,6 +99,12 @@ class JobEntry(Struct, kw_only=True):
     """The host and the index of each GPU that `cancel --requeue` has freed for someone else, and until when."""
     handed_off: bool = False
     """Hosts may have shares of its tasks, and no controller has served it since."""
+    fresh: bool = False
+    """It went into the queue from `run --fresh`, so an earlier run's claims do not count against it."""
+    cancelled_because: str | None = None
+    """What became of the job that it was to come after."""
+    problems: list[Problem] = []
+    """What kept hosts from taking its tasks, when it ended."""
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -130,8 +138,8 @@ class JobStore:
             # WAL would be faster, but it fails on the NFS homes of lab servers. This saves creating a file each time.
             self._database.execute("PRAGMA journal_mode = TRUNCATE")
 
-    def wait_only_briefly(self) -> None:
-        self._rows(f"PRAGMA busy_timeout = {sqlite.BRIEF_WAIT_S * 1000:.0f}")
+    def wait_only_briefly(self, briefly: bool = True) -> None:
+        self._rows(f"PRAGMA busy_timeout = {(sqlite.BRIEF_WAIT_S if briefly else sqlite.WAIT_S) * 1000:.0f}")
 
     def close(self) -> None:
         self._database.close()
@@ -141,7 +149,7 @@ class JobStore:
         with sqlite.explained(self._path), sqlite.transaction(self._database):
             yield
 
-    def _rows(self, query: str, *arguments: object) -> list[tuple[bytes, int]]:
+    def _rows(self, query: str, *arguments: object) -> list[Any]:
         with sqlite.explained(self._path):
             return self._database.execute(query, arguments).fetchall()
 
@@ -153,14 +161,43 @@ class JobStore:
             raise sqlite.StoreError("journal", message, f"restore the file from a backup, or {fix}") from None
 
     def jobs(self, of_other_inventories: bool = False) -> list[JobEntry]:
-        sign = "!=" if of_other_inventories else "="
-        rows = self._rows(f"SELECT body, rowid FROM jobs WHERE inventory {sign} ? ORDER BY rowid", self._inventory)
+        return self._jobs(f"inventory {'!=' if of_other_inventories else '='} ?")
+
+    def queued_jobs(self) -> list[JobEntry]:
+        return self._jobs("inventory = ? AND owner IN queue")
+
+    def queued_job(self, owner: str) -> JobEntry | None:
+        return next(iter(self._jobs("inventory = ? AND owner = ? AND owner IN queue", owner)), None)
+
+    def _jobs(self, condition: str, *arguments: object) -> list[JobEntry]:
+        query = f"SELECT body, rowid FROM jobs WHERE {condition} ORDER BY rowid"
+        rows = self._rows(query, self._inventory, *arguments)
         fix = "forget that job with the SQL `DELETE FROM jobs WHERE rowid = {}`"
         return [self._decode(body, JobEntry, "the entry of a job", fix.format(rowid)) for body, rowid in rows]
 
     def tasks(self, job: JobEntry, number: int | None = None, skip_damaged: bool = False) -> list[TaskEntry]:
         which = "" if number is None else f"AND number = {number:d}"
         rows = self._rows(f"SELECT body, number FROM tasks WHERE owner = ? {which} ORDER BY number", job.owner)
+        return self._decoded_tasks(job, rows, skip_damaged)
+
+    def tasks_of_each(self, jobs: Sequence[JobEntry]) -> list[list[TaskEntry]]:
+        rows: dict[str, list[tuple[bytes, int]]] = {job.owner: [] for job in jobs}
+        query = f"SELECT owner, body, number FROM tasks WHERE owner IN {_LISTED} ORDER BY owner, number"
+        for owner, body, number in self._rows(query, _as_list(jobs)):
+            rows[owner].append((body, number))
+        return [self._decoded_tasks(job, rows[job.owner], skip_damaged=False) for job in jobs]
+
+    def counts(self, jobs: Sequence[JobEntry]) -> dict[str, dict[str, int]]:
+        """By owner, the number of tasks in each state, without `then`. It is much faster than reading the tasks."""
+        counted = f"number >= 0 AND json_valid({_TEXT}) AND NOT COALESCE(json_extract({_TEXT}, '$.dropped'), 0)"
+        state = f"COALESCE(json_extract({_TEXT}, '$.state'), 'waiting')"
+        query = f"SELECT owner, {state}, COUNT(*) FROM tasks WHERE owner IN {_LISTED} AND {counted} GROUP BY 1, 2"
+        counts: dict[str, dict[str, int]] = {job.owner: {} for job in jobs}
+        for owner, name, number in self._rows(query, _as_list(jobs)):
+            counts[owner][name] = number
+        return counts
+
+    def _decoded_tasks(self, job: JobEntry, rows: list[tuple[bytes, int]], skip_damaged: bool) -> list[TaskEntry]:
         fix, tasks = f"begin again with `fleetctl run {job.label} --fresh`", []
         for body, found in rows:
             try:
@@ -177,6 +214,7 @@ class JobStore:
         replacing: JobEntry | None = None,
         answered: int = 0,
         enqueue: bool = False,
+        dequeue: bool = False,
     ) -> None:
         """`answered` is the id of the last request that these changes carry out."""
         encode, database = msgspec.json.encode, self._database
@@ -196,6 +234,8 @@ class JobStore:
             database.execute("DELETE FROM requests WHERE owner = ? AND id <= ?", (job.owner, answered))
             if enqueue:
                 database.execute("REPLACE INTO queue VALUES (?)", (job.owner,))
+            elif dequeue:
+                database.execute("DELETE FROM queue WHERE owner = ?", (job.owner,))
 
     def forget(self, job: JobEntry) -> None:
         with self._writing():
@@ -264,6 +304,10 @@ class JobStore:
     def _decoded_requests(self, rows: list[tuple[bytes, int]]) -> dict[int, Request]:
         fix = "drop it with the SQL `DELETE FROM requests WHERE id = {}`"
         return {number: self._decode(body, Request, "a request", fix.format(number)) for body, number in rows}
+
+
+def _as_list(jobs: Sequence[JobEntry]) -> str:
+    return msgspec.json.encode([job.owner for job in jobs]).decode()
 
 
 def exists() -> bool:

@@ -1,20 +1,25 @@
 """`run JOB`, `retry`, `cancel` and `jobs`."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 import click
 from msgspec.structs import replace
 
+from fleetctl.cli.actions.watch import LISTING_TTL_S, display
 from fleetctl.cli.context import with_controller
-from fleetctl.cli.detach import Detached, report_begun, start_in_background, take_parent_pipe
 from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.job_progress import progress_display
-from fleetctl.cli.output import print_report, unread_output_ignored
+from fleetctl.cli.output import print_json_line, print_report, unread_output_ignored
+from fleetctl.cli.render import problems
 from fleetctl.cli.render.jobs import job_tables
-from fleetctl.cli.render.lines import hanging
+from fleetctl.cli.render.lines import Line, hanging
 from fleetctl.cli.render.screen import Screen
 from fleetctl.commands.cancel import cancel
-from fleetctl.commands.jobs import list_jobs
+from fleetctl.commands.cancel_task import LEAVE_FREE_S
+from fleetctl.commands.jobs import forget, list_jobs
 from fleetctl.commands.retry import retry
 from fleetctl.commands.run import run
 from fleetctl.jobs.progress import Hooks
@@ -22,15 +27,17 @@ from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
 from fleetctl.text import encodable, plain
 
-_DETACHED_PATIENCE_S = 86400.0
+_WATCH_EVERY_S = 2.0
 
 
-def run_job(job: str, words: Names, fresh: bool, detach: bool, dry_run: bool, quiet: bool) -> int:
+def run_job(
+    job: str, words: Names, keys: Mapping[str, object], fresh: bool, detach: bool, dry_run: bool, quiet: bool
+) -> int:
     params, rest = _split_params(words)
     if rest:
         raise click.UsageError(f"Expected NAME=VALUE, and found {rest[0]!r}. A command goes after --.")
     return _follow(
-        lambda controller, hooks: run(controller, job, params, fresh, dry_run, hooks),
+        lambda controller, hooks: run(controller, job, params, fresh, dry_run, hooks, keys),
         detach and not dry_run,
         quiet,
     )
@@ -45,14 +52,48 @@ def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, q
     )
 
 
-def cancel_job(job: str, words: Names, dry_run: bool, quiet: bool) -> int:
+def cancel_job(job: str, words: Names, requeue: bool, leave_free_s: float | None, dry_run: bool, quiet: bool) -> int:
     params = _only_params(words)
-    return _print(with_controller(lambda controller: cancel(controller, job, params, dry_run), "Cancelling"), quiet)
+    spare_s = LEAVE_FREE_S if leave_free_s is None else leave_free_s
+    report = with_controller(
+        lambda controller: cancel(controller, job, params, dry_run, requeue, spare_s), "Cancelling"
+    )
+    return print_jobs_report(report, quiet)
+
+
+def forget_job(job: str, words: Names) -> int:
+    params = _only_params(words)
+    return print_jobs_report(with_controller(lambda controller: forget(controller, job, params)), quiet=False)
+
+
+def watch_jobs(job: str | None, words: Names) -> int:
+    params, screen, as_json = _only_params(words), Screen(), current().as_json
+
+    async def watch(controller: Controller) -> int:
+        controller.listing_ttl_s = LISTING_TTL_S
+        with contextlib.nullcontext(print) if as_json else display(screen) as show:
+            while True:
+                report = await list_jobs(controller, job, params)
+                if as_json:
+                    print_json_line(report)
+                else:
+                    lines = [
+                        *job_tables(report, screen.width, job is not None),
+                        *problems.grouped(report.errors, screen.width),
+                    ]
+                    title: Line = [(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends the watch, and the jobs go on", "dim")]
+                    show([title, *(lines[1 - screen.height :] if screen.is_terminal and job else lines)])
+                await asyncio.sleep(_WATCH_EVERY_S)
+
+    current().streaming = True
+    with contextlib.suppress(KeyboardInterrupt):
+        with_controller(watch)
+    return 0
 
 
 def print_jobs(job: str | None, words: Names) -> int:
     params = _only_params(words)
-    return _print(
+    return print_jobs_report(
         with_controller(lambda controller: list_jobs(controller, job, params)),
         quiet=False,
         with_tasks=job is not None,
@@ -76,16 +117,27 @@ def _only_params(words: Names) -> dict[str, str]:
     return params
 
 
-def _print(report: JobsReport, quiet: bool, with_tasks: bool = False) -> int:
+def print_jobs_report(report: JobsReport, quiet: bool, with_tasks: bool = False) -> int:
     with_tasks = with_tasks or report.dry_run
     return print_report(report, lambda _, width: [] if quiet else job_tables(report, width, with_tasks))
 
 
 def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: bool, quiet: bool) -> int:
-    """Run a job to its end while showing its progress, or hand it to a background process."""
-    parent_pipe = take_parent_pipe()
-    if detach and parent_pipe is None:
-        return _detach(quiet)
+    """Run a job to its end while showing its progress, or until it has been left to the background scheduler."""
+    with notes_shown_once() as (hooks, without_shown), progress_display(quiet or detach) as hooks.on_progress:
+        hooks.detach = detach
+        report = without_shown(with_controller(lambda controller: work(controller, hooks)))
+    with unread_output_ignored():
+        if detach and report.ok and report.jobs[0].controlled and not current().as_json:
+            _print_detached(report, quiet)
+        else:
+            print_jobs_report(report, quiet)
+    return 0 if report.ok else 1
+
+
+@contextlib.contextmanager
+def notes_shown_once() -> Iterator[tuple[Hooks, Callable[[JobsReport], JobsReport]]]:
+    """Yields hooks that print a job's notes at once, and a function that takes those notes out of its report."""
     shown: list[str] = []
 
     def show_note(note: str) -> None:
@@ -93,17 +145,10 @@ def _follow(work: Callable[[Controller, Hooks], Awaitable[JobsReport]], detach: 
         with unread_output_ignored():
             _print_note(note)
 
-    with progress_display(quiet) as on_progress:
-        hooks = Hooks(on_progress, on_note=show_note, lazy_tasks=True)
-        if parent_pipe is not None:
-            hooks.on_begun = lambda label: report_begun(parent_pipe, label, shown)
-            hooks.patience_s = _DETACHED_PATIENCE_S
-        report = with_controller(lambda controller: work(controller, hooks))
-    if not current().as_json:
-        report = replace(report, notes=tuple(note for note in report.notes if note not in shown))
-    with unread_output_ignored():
-        _print(report, quiet)
-    return 0 if report.ok else 1
+    def without_shown(report: JobsReport) -> JobsReport:
+        return report if current().as_json else replace(report, notes=tuple(n for n in report.notes if n not in shown))
+
+    yield Hooks(on_note=show_note, lazy_tasks=True), without_shown
 
 
 def _print_note(note: str) -> None:
@@ -113,19 +158,10 @@ def _print_note(note: str) -> None:
         stderr.show(hanging([], [(plain(note), "yellow")], stderr.width))
 
 
-def _detach(quiet: bool) -> int:
-    as_json = current().as_json
-    started = start_in_background(as_json)
-    if not isinstance(started, Detached):
-        return started
-    label = started.label
-    if as_json:
-        report = with_controller(lambda controller: list_jobs(controller, label, {}))
-        return _print(replace(report, notes=(*started.notes, *report.notes)), quiet)
-    for note in started.notes:
+def _print_detached(report: JobsReport, quiet: bool) -> None:
+    label = report.jobs[0].name
+    for note in report.notes:
         _print_note(note)
     if not quiet:
         click.echo(f"{label} runs in the background, and you can log out.")
-        click.echo(f"  fleetctl jobs {label}\n  fleetctl cancel {label}")
-        click.echo(f"The controller's output goes to {started.log}")
-    return 0
+        click.echo(f"  fleetctl jobs {label}\n  fleetctl wait {label}\n  fleetctl cancel {label}")

@@ -21,7 +21,7 @@ HISTORY_LENGTH = 10
 
 
 @contextlib.contextmanager
-def _display(screen: Screen) -> Iterator[Callable[[list[Line]], None]]:
+def display(screen: Screen) -> Iterator[Callable[[list[Line]], None]]:
     """Yield a function that shows a frame: in place on a terminal, or below the last one in a pipe."""
     if not screen.is_terminal:
         yield lambda lines: screen.show([*lines, []])
@@ -66,7 +66,7 @@ async def watch_ps(
         lambda: collections.deque(maxlen=HISTORY_LENGTH)
     )
     screen, as_json = Screen(), current().as_json
-    with contextlib.nullcontext(print) if as_json else _display(screen) as show:
+    with contextlib.nullcontext(print) if as_json else display(screen) as show:
         while True:
             began = time.monotonic()
             report = await read(controller)

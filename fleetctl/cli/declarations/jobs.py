@@ -3,10 +3,10 @@
 import click
 
 from fleetctl.cli.declarations import options
-from fleetctl.cli.declarations.options import WithCommand
+from fleetctl.cli.declarations.options import Duration, WithCommand
 from fleetctl.cli.invocation import Names, current
 
-_detach = click.option("--detach", is_flag=True, help="Leave a controller in the background, which ends with the job.")
+_detach = click.option("--detach", is_flag=True, help="Leave the job to the background scheduler once it has begun.")
 
 
 @click.command(cls=WithCommand)
@@ -14,6 +14,7 @@ _detach = click.option("--detach", is_flag=True, help="Leave a controller in the
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
 @_detach
 @click.option("--fresh", is_flag=True, help="Forget what was done, and begin again.")
+@options.queueing
 @click.option("--gpu-count", type=click.IntRange(1, 256), metavar="N", help="With --: how many GPUs. Default: 1.")
 @click.option("--gpus", metavar="2,3", help="With --: these GPUs.")
 @click.option("--vram", metavar="SIZE", help="With --: the room needed on each. Default: a GPU that is nearly empty.")
@@ -29,6 +30,10 @@ def run(
     fresh: bool,
     dry_run: bool,
     quiet: bool,
+    priority: int | None,
+    after: Names,
+    hosts: Names,
+    gpu: Names,
     **gpu_options: str | int | None,
 ) -> int:
     """Run or resume a job, or run a command on free GPUs.
@@ -37,17 +42,19 @@ def run(
     fleetctl run JOB [NAME=VALUE]...        a job of the inventory, across the fleet
     fleetctl run [--gpu-count N] -- CMD     a command on this machine, in this terminal
     """
-    if command and not (job or detach or fresh or current().as_json):
+    keys = options.job_keys({"priority": priority, "after": after, "hosts": hosts, "gpu": gpu})
+    if command and not (job or keys or detach or fresh or current().as_json):
         from fleetctl.cli.actions.run_here import run_here
 
         return run_here(command, gpu_options, dry_run, quiet)
     if command or not job or any(value is not None for value in gpu_options.values()):
         raise click.UsageError(
-            "Give a JOB, or -- and a command. The options for GPUs go with --, and the rest with a JOB."
+            "Give a JOB, or -- and a command. `fleetctl run --help` says which options go with --."
+            " To queue a command, use `submit`."
         )
     from fleetctl.cli.actions.jobs import run_job
 
-    return run_job(job, words, fresh, detach, dry_run, quiet)
+    return run_job(job, words, keys, fresh, detach, dry_run, quiet)
 
 
 @click.command()
@@ -70,22 +77,35 @@ def retry(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet
 @click.command()
 @click.argument("job", shell_complete=options.complete_jobs)
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option("--requeue", is_flag=True, help="With a task: put it back into the queue, to give someone its GPUs.")
+@click.option("--leave-free", type=Duration(), help="With --requeue: leave its GPUs free for this long. Default: 30s.")
 @options.inventory_option
 @options.changing
-def cancel(job: str, words: Names, dry_run: bool, quiet: bool) -> int:
-    """Stop a job's tasks and its controller. `run` resumes it."""
+def cancel(job: str, words: Names, requeue: bool, leave_free: float | None, dry_run: bool, quiet: bool) -> int:
+    """Stop a job, or one task such as JOB.3.
+
+    `retry` runs what was cancelled again, and `run` resumes the job.
+    """
+    if leave_free and not requeue:
+        raise click.UsageError("--leave-free goes with --requeue.")
     from fleetctl.cli.actions.jobs import cancel_job
 
-    return cancel_job(job, words, dry_run, quiet)
+    return cancel_job(job, words, requeue, leave_free, dry_run, quiet)
 
 
 @click.command()
 @click.argument("job", required=False, shell_complete=options.complete_jobs)
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C.")
+@click.option("--forget", is_flag=True, help="Drop this ended job and its results. No file is deleted.")
 @options.inventory_option
 @options.json_option
-def jobs(job: str | None, words: Names) -> int:
-    """Show jobs' progress, tasks and missing outputs."""
-    from fleetctl.cli.actions.jobs import print_jobs
+def jobs(job: str | None, words: Names, watch: bool, forget: bool) -> int:
+    """Show the queue, or one job's tasks and missing outputs."""
+    if forget and (watch or not job):
+        raise click.UsageError("--forget takes a JOB, and no --watch.")
+    from fleetctl.cli.actions.jobs import forget_job, print_jobs, watch_jobs
 
-    return print_jobs(job, words)
+    if forget and job:
+        return forget_job(job, words)
+    return watch_jobs(job, words) if watch else print_jobs(job, words)

@@ -1,6 +1,6 @@
 """Options that several commands share, and their completion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
@@ -107,6 +107,34 @@ _gpu = click.option("--gpu", multiple=True, metavar="MODEL", shell_complete=_com
 def selecting(function: F) -> F:
     """Add the arguments that choose hosts and workers: selectors, --pool, --gpu and -i."""
     return _selectors(_pool(_gpu(inventory_option(function))))
+
+
+def queueing(function: F) -> F:
+    """Add the options that say when and where a job runs. `job_keys` reads them."""
+    for option in (
+        click.option(
+            "--gpu", multiple=True, metavar="MODEL", shell_complete=_completer("models"), help="Only on this GPU model."
+        ),
+        click.option(
+            "--hosts", multiple=True, metavar="SELECTOR", shell_complete=complete_hosts, help="Only on these hosts."
+        ),
+        click.option(
+            "--after", multiple=True, metavar="JOB", shell_complete=complete_jobs, help="Once that job is done."
+        ),
+        click.option(
+            "--priority", type=click.IntRange(-(10**8), 10**8), metavar="N", help="Higher goes first. Default: 0."
+        ),
+    ):
+        function = option(function)
+    return function
+
+
+def job_keys(given: Mapping[str, Any]) -> dict[str, object]:
+    """The options that were given, as the job keys of the same names. A list of names may be written with commas."""
+    keys: dict[str, object] = {name: value for name, value in given.items() if value not in (None, (), {})}
+    for name in keys.keys() & {"hosts", "after", "gpu"}:
+        keys[name] = [part.strip() for word in given[name] for part in word.split(",")]
+    return keys
 
 
 def changing(function: F) -> F:

@@ -1,7 +1,7 @@
 """The tables of jobs and tasks, and a running job's progress line."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fleetctl.cli.render.lines import Cell, Line, bar, hanging, joined
 from fleetctl.cli.render.tables import table
@@ -11,6 +11,8 @@ from fleetctl.text import count, duration, plain
 
 MOST_TASK_ROWS = 60
 _MOST_MISSING = 20
+_MOST_JOB_ROWS = 40
+_UNDER_WAY = ("waiting", "running", "lost")
 _STYLES = {"done": "green", "running": "cyan", "waiting": "dim", "cancelled": "yellow"}
 
 
@@ -66,16 +68,16 @@ def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
     return lines
 
 
-def _details(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
+def _details(job: JobReport, width: int | None, dry_run: bool, alone: bool) -> list[Line]:
     lines: list[Line] = []
-    for reason in job.waiting_for:
+    for reason in job.waiting_for if alone else ():
         lines += hanging([("Left out: " if dry_run else "Waiting: ", "yellow")], plain(reason), width)
     if job.outputs and job.outputs.missing:
         lines.append([(f"Missing from {job.name}:", "red")])
         lines += [[(f"  {plain(path)}", "")] for path in job.outputs.missing[:_MOST_MISSING]]
         if (more := len(job.outputs.missing) - _MOST_MISSING) > 0:
             lines.append([(f"  ... and {more:,} more; see --json", "dim")])
-    if not job.controlled and not dry_run and job.state in ("waiting", "running"):
+    if not job.controlled and not dry_run and job.state in ("waiting", "running") and not job.queued:
         text = f"{job.name} has no controller. `fleetctl run {job.name}` resumes it."
         lines += hanging([], [(text, "yellow")], width)
     return lines
@@ -91,7 +93,32 @@ def _job_row(job: JobReport) -> list[Cell]:
         f"{done:,}/{total:,}",
         f"{job.outputs.found:,}/{job.outputs.expected:,}" if job.outputs else "",
         _counts(counts),
+        str(job.place or ""),
+        str(job.priority or ""),
+        plain(job.waiting_for[0]) + ", and more" * (len(job.waiting_for) > 1) if job.waiting_for else "",
     ]
+
+
+def _shown(jobs: Sequence[JobReport]) -> list[JobReport]:
+    """The jobs that have ended, oldest first, and then the queue from its front. A long list loses its far ends."""
+    ended = [job for job in jobs if job.state not in _UNDER_WAY]
+    queue = sorted((job for job in jobs if job.state in _UNDER_WAY), key=lambda job: job.place or 0)
+    ended = ended[-max(_MOST_JOB_ROWS // 4, _MOST_JOB_ROWS - len(queue)) :]
+    return [*ended, *queue][:_MOST_JOB_ROWS]
+
+
+def submission_lines(report: JobsReport, width: int | None, quiet: bool, with_hints: bool) -> list[Line]:
+    """With `quiet` it is only the job's name, for a script."""
+    (job,) = report.jobs
+    if quiet:
+        return [[(job.name, "")]]
+    tasks = count(len(job.tasks) - job.tasks[-1].name.endswith(".then"), "task")
+    place = f", at place {job.place}" if job.place and job.place > 1 else ""
+    after = "".join(f"; {reason}" for reason in job.waiting_for)
+    lines = [line for note in report.notes for line in hanging([], [(plain(note), "yellow")], width)]
+    lines.append([(job.name, "bold"), (f" is queued with {tasks}{place}{after}.", "")])
+    hints = "   ".join(f"fleetctl {command} {job.name}" for command in ("jobs", "wait", "results"))
+    return [*lines, [(f"  {hints}", "dim")]] if with_hints else lines
 
 
 def job_tables(report: JobsReport, width: int | None, with_tasks: bool) -> list[Line]:
@@ -99,10 +126,14 @@ def job_tables(report: JobsReport, width: int | None, with_tasks: bool) -> list[
     for job in report.jobs:
         if with_tasks and job.tasks:
             lines += [*_task_table(job, width, report.dry_run), []]
-    rows = [_job_row(job) for job in report.jobs]
-    lines += table(["JOB", "STATE", "|bar", ">DONE", ">OUTPUTS", "OTHERS"], rows, width, ["|bar"])
-    for job in report.jobs:
-        lines += _details(job, width, report.dry_run)
+    shown, alone = _shown(report.jobs), len(report.jobs) == 1
+    columns = ["JOB", "STATE", "|bar", ">DONE", ">OUTPUTS", "OTHERS", ">PLACE", ">PRIORITY", "WAITING"]
+    rows = [[*_job_row(job)[:-1], ""] if alone else _job_row(job) for job in shown]
+    lines += table(columns, rows, width, ["|bar", ">PRIORITY"])
+    if more := len(report.jobs) - len(shown):
+        lines.append([(f"... and {count(more, 'more job')}; --json has them all", "dim")])
+    for job in shown:
+        lines += _details(job, width, report.dry_run, alone)
     for note in report.notes:
         lines += hanging([], [(plain(note), "yellow")], width)
     if not lines and report.ok:
