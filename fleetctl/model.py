@@ -324,6 +324,11 @@ class ObservedTask(Occupant, frozen=True, kw_only=True):
     log: tuple[str, ...] = ()
     """The last lines of its log, once it has ended."""
 
+    @property
+    def shares_nothing(self) -> bool:
+        """It is a shell that holds whole GPUs."""
+        return self.key.startswith("shell@") and not self.vram_mib
+
 
 class Verdict(Struct, frozen=True):
     """A rejection of a pool's revision, or the lifting of one."""

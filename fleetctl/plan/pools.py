@@ -337,8 +337,8 @@ class _PoolPlanner:
 
     def _hold_for_room(self, slot: Slot, status: reasons.BelowTarget, cause: reasons.CannotStart) -> None:
         reason = reasons.Held(status, cause)
-        if isinstance(cause.obstacle, reasons.AboveFreeBelow):
-            # The pool asked to leave GPUs that others use alone, so this is not a shortfall.
+        if isinstance(cause.obstacle, reasons.AboveFreeBelow | reasons.TakenBy):
+            # The pool asked to leave GPUs that others use alone, or a person holds this one, so it is not a shortfall.
             slot.wanted, slot.may_trim = slot.present, False
             self._add("hold", slot, reason)
             return

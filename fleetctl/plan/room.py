@@ -102,6 +102,8 @@ class Room:
     def obstacle(self, index: int, vram_mib: int | None, free_below_mib: int | None) -> Obstacle | None:
         """Return what keeps one more worker off this GPU, or None if it fits."""
         gpu = self._gpus[index]
+        if shells := [o.name for o in self._ours[index] if isinstance(o, ObservedTask) and o.shares_nothing]:
+            return reasons.TakenBy(tuple(shells))
         if gpu.mode == "exclusive" and (gpu.processes or self._ours[index] or self._planned[index]):
             return SimpleObstacle.EXCLUSIVE_AND_TAKEN
         if gpu.used_mib is None and (vram_mib or free_below_mib is not None):

@@ -12,7 +12,7 @@ import urllib.request
 import pytest
 
 from fleetctl import files
-from tests.driver import FLEETCTL
+from tests.driver import FLEETCTL, pool, steps
 from tests.lab import A100, RTX_4090, reserve_port, until
 
 
@@ -89,7 +89,8 @@ def ports():
 def test_a_shell_holds_its_gpu_and_hands_over_in_order(lab, ctl, terminal, ports):
     host = lab.add(gpus=(RTX_4090, A100))
     job = {"command": "touch ~/ran", "gpu": "A100", "vram": "1GB"}
-    ctl.write(host, jobs={"j": job})
+    sharing = {"command": "true", "gpu": "A100", "when_busy": "share", "per_gpu": 2}
+    ctl.write(host, jobs={"j": job, "shell": sharing}, encode=pool(per_gpu=1))
     assert "would open a shell on GPU 1 of nc-048" in ctl("shell", "--gpu", "A100", "--dry-run").stdout
     first = terminal(FLEETCTL, "shell", "--gpu", "A100", "--forward", "{}:{}".format(*ports))
     first.has_gpus("1")
@@ -103,7 +104,10 @@ def test_a_shell_holds_its_gpu_and_hands_over_in_order(lab, ctl, terminal, ports
     # However long it has been idle, a task that needs only a little memory gets none.
     (record,) = host.state("tasks/shell@*")
     record.write_text(record.read_text().replace('"since": 1', '"since": '))
-    assert '"action": "start"' not in ctl("run", "j", "--dry-run", "--json").stdout
+    for other in ("j", "shell"):
+        assert "would start" not in ctl("run", other, "--dry-run").stdout
+    report = ctl.json("rebalance")
+    assert host.layout() == {"0": ["nc-048a"]} and f"taken by {name}" in steps(report, "hold")[0]["reason"]
 
     waiting = []
     for more in ((), (), ("--priority", "1")):
