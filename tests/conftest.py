@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 from tests import lab as labs
-from tests.driver import ROOT, Driver, require
+from tests.driver import ROOT, Driver, kill_schedulers, require
 from tests.forking import Forker
 from tests.lab.provider import Provider
 from tests.lab.relay import Relay

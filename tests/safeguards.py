@@ -21,7 +21,7 @@ SAFEGUARDS = {
     "setup-again": [Patch("remote/launch_spec.py", "[(file.name, file.digest) for file in files]", "[]")],
     # Jobs.
     "expected-outputs": [Patch("jobs/results.py", "if outputs.found != outputs.expected:", "if False:")],
-    "frozen-files": [Patch("commands/run.py", "refreeze=bool(cancelled)", "refreeze=True")],
+    "frozen-files": [Patch("commands/run.py", "refreeze=bool(cancelled) and", "refreeze=True or")],
     "changed-job": [Patch("jobs/entries.py", "if keys := changed_keys(entry, resolved.job):", "if keys := ():")],
     "taking-turns": [Patch("agent/leases.py", "for other, job in in_use.items():", "for other, job in ():")],
     "task-revision": [Patch("jobs/reporting.py", 'entry.revision if task.state == "waiting"', "entry.revision if 1")],
@@ -54,9 +54,9 @@ SAFEGUARDS = {
     "store-notice": [Patch("jobs/scheduler.py", "if trouble and lasting and", "if False and")],
     "standstill-notice": [Patch("jobs/standstill.py", "if why := cause(job):", "if why := None:")],
     "beacon": [Patch("commands/jobs.py", "if status and status.trouble:", "if False:")],
-    "late-events": [Patch("events/outbox.py", "self._notified += events", "pass")],
+    "late-events": [Patch("events/outbox.py", "self._notified + events", "self._notified")],
     "end-notice": [Patch("jobs/finish.py", "if entry.announced != state:", "if False:")],
-    "last-words": [Patch("jobs/control.py", "if job.is_unattended:", "if False:")],
+    "last-words": [Patch("jobs/control.py", "if job.is_unattended and", "if False and")],
     # Rentals.
     "release-hold": [
         Patch("agent/release_hold.py", "return None if holder() is None else _refusal()", "return None"),
