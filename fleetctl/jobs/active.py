@@ -189,6 +189,7 @@ class JobOnHost:
         """The file set that has been copied here whole, in this run."""
         self.files_in_use: str | None = None
         """Why the job cannot put its files here yet."""
+        self.files_used_by: str | None = None
         self.blocked: Problem | None = None
         """Why the host gets no more of this job's tasks."""
         self.disk_trouble: Problem | None = None
@@ -204,8 +205,8 @@ class JobOnHost:
 
     @property
     def needs_a_claim(self) -> bool:
-        """No other controller can have a job that was submitted here."""
-        return self.job.entry.submission is None
+        """No other controller can have a submitted job. But a claim also keeps a rental with uncollected outputs."""
+        return self.job.entry.submission is None or bool(self.job.definition.collect)
 
     @property
     def is_held_up(self) -> bool:

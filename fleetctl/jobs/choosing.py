@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 
+from fleetctl.jobs import shares
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.host_loop import Choices
 from fleetctl.jobs.notices import Notice, Waiting
@@ -53,15 +54,13 @@ class Chooser:
         return frozenset((host, index) for job in self._jobs for host, index, end in job.entry.spared if end > now)
 
     def _held(self, without: Container[str] = ()) -> frozenset[Card]:
-        """Until a share has been taken back, its host may use any part of `max_gpus`."""
         max_gpus = self._session.inventory.queue.max_gpus
         boards = (job.board for job in self._jobs if max_gpus)
         attempts = [
             a for board in boards for key, (_, a) in board.open.items() if key not in without and not a.given_up
         ]
-        if any(a.handed_off and not a.confirmed and a.silent_since is None for a in attempts):
-            return frozenset(("", index) for index in range(max_gpus or 0))
-        return frozenset((attempt.host, index) for attempt in attempts for index in attempt.gpus)
+        cards = frozenset((attempt.host, index) for attempt in attempts for index in attempt.gpus)
+        return cards | shares.reserved_cards(attempts, max_gpus or 0)
 
 
 def _offers(job: ActiveJob) -> Offers:
@@ -72,13 +71,16 @@ def _offers(job: ActiveJob) -> Offers:
 def _waiting(job: ActiveJob) -> Waiting | None:
     if job.error or not (job.board.counts["waiting"] or job.board.then_is_due):
         return None
-    wanted, unable = None, set()
+    wanted, unable, in_the_way = None, set(), set()
     for name, here in job.hosts.items():
         is_down = here.visit.tried and here.visit.snapshot is None and here.visit.state != "busy"
-        if not is_down and (wanted_here := here.wanted()):
-            wanted = wanted_here
-        else:
+        if is_down or not (wanted_here := here.wanted()):
             unable.add(name)
+            continue
+        wanted = wanted_here
+        if here.files_in_use:
+            unable.add(name)
+            in_the_way.add((name, here.files_used_by or ""))
     if wanted is None:
         return None
     entry, (definition, tasks) = job.entry, wanted
@@ -89,4 +91,5 @@ def _waiting(job: ActiveJob) -> Waiting | None:
         needs=definition.needs,
         tasks=tasks,
         unable=frozenset(unable),
+        files_used_by=frozenset(in_the_way),
     )

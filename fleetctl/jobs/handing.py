@@ -10,7 +10,7 @@ from fleetctl.inventory.rows import Row
 from fleetctl.jobs import launching, results, shares
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.claims import claim
-from fleetctl.jobs.preparing import own_stamps, prepare_host, release_files
+from fleetctl.jobs.preparing import own_stamps, prepare_host_fully, release_files
 from fleetctl.model import Host, Snapshot
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient, HostLock
@@ -86,7 +86,7 @@ class Hand:
     async def prepare(self, _: Visit, agent: AgentClient) -> None:
         for here in self.dealt:
             if not here.prepared:
-                await prepare_host(self._session, here, agent)
+                await prepare_host_fully(self._session, here, agent)
 
     async def open_attempts(self, _: Visit, agent: AgentClient) -> None:
         """The host chooses each task's GPUs, so the specs have blanks for them."""
@@ -129,7 +129,7 @@ class Hand:
                     return
             for here in disturbed:
                 if not here.blocked:
-                    await prepare_host(self._session, here, agent)
+                    await prepare_host_fully(self._session, here, agent)
 
     async def _send(
         self, lock: HostLock, owners: list[str], own_files: dict[JobOnHost, list[tuple[int, int, int]]]

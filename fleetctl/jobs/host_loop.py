@@ -120,7 +120,8 @@ class HostLoop:
         snapshot, unprepared = await self._count_and_start(jobs, agent)
         await self._renew_claims(jobs, agent)
         self._release_departed(agent)
-        unprepared += [here for here in jobs if here.setup and here.wanted() and here not in unprepared]
+        held_up = (here for here in jobs if (here.setup or here.files_in_use) and here.wanted())
+        unprepared += [here for here in held_up if here not in unprepared]
         for here in unprepared:
             if here in self._jobs():
                 await prepare_host(self._session, here, agent)

@@ -33,6 +33,8 @@ class Waiting(Struct, frozen=True, kw_only=True):
     tasks: int
     unable: frozenset[str] = frozenset()
     """The hosts that it cannot use for now, although its `needs` allow them."""
+    files_used_by: frozenset[tuple[str, str]] = frozenset()
+    """Each a host, and the job whose files there are in the way of its own. If that job comes later, it must yield."""
 
 
 class Notice(Struct, frozen=True):

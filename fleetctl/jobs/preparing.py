@@ -59,6 +59,13 @@ async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) ->
         here.prepared = revision
 
 
+async def prepare_host_fully(session: Session, here: JobOnHost, agent: AgentClient) -> None:
+    """The same, but it waits for the setup to end."""
+    await prepare_host(session, here, agent)
+    while here.setup:
+        await prepare_host(session, here, agent)
+
+
 def release_files(here: JobOnHost, agent: AgentClient) -> None:
     if here.leased:
         agent.release_files(here.job.entry.owner)
@@ -111,6 +118,7 @@ async def _lease(
     if reply.conflict:
         user = "its own earlier revision" if reply.conflict.job == label else f"the job {reply.conflict.job}"
         here.files_in_use = f"it waits its turn, since {user} needs other content in {reply.conflict.path}"
+        here.files_used_by = reply.conflict.job
         here.installed = None if first_time else file_set
         return []
     displaced, changed = ([f for i, f in enumerate(files) if i in found] for found in (reply.displaced, reply.changed))

@@ -33,7 +33,11 @@ class Turns:
         notices, max_gpus = [own, *self.notices.of_others()], inventory.queue.max_gpus
         by_owner = {waiting.owner: waiting for notice in reversed(notices) for waiting in notice.waiting}
         queue = sorted(by_owner.values(), key=lambda waiting: (waiting.rank, waiting.owner))
-        demands = {waiting.owner: self._demand(waiting, offers.get(waiting.owner, {}), host) for waiting in queue}
+        demands, yielding = {}, set[tuple[str, str]]()
+        for waiting in queue:
+            must_yield = (host.name, waiting.label) in yielding
+            demands[waiting.owner] = self._demand(waiting, offers.get(waiting.owner, {}), host, must_yield)
+            yielding |= waiting.files_used_by
         demands = {owner: demand for owner, demand in demands.items() if demand.runs_here or max_gpus}
         self.held_by_others.note_count(host.name, snapshot)
         held = self.held(notices, own_owners)
@@ -67,14 +71,14 @@ class Turns:
         held = self.held([own, *self.notices.of_others()], own_owners)
         return cards <= held or len(held | cards) <= max_gpus
 
-    def _demand(self, waiting: Waiting, offers: Offers, host: Host) -> Demand:
+    def _demand(self, waiting: Waiting, offers: Offers, host: Host, must_yield: bool) -> Demand:
         job, now = waiting.needs.as_job(waiting.label), self._session.clock.monotonic()
         prospects = {
             name: prospect
             for name, (found_at, prospect) in self._prospects[waiting.owner].items()
             if now - found_at < _PROSPECT_STANDS_S and name not in waiting.unable
         }
-        runs_here = job.runs_on(host) and host.name not in waiting.unable
+        runs_here = job.runs_on(host) and host.name not in waiting.unable and not must_yield
         return Demand(waiting.label, job, waiting.tasks, offers, prospects, runs_here)
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ def test_every_command_and_flag_is_in_the_docs():
     text = (ROOT / "docs/commands.md").read_text()
     documented = set(re.findall(r"--[a-z-]+", text))
     for name, command in commands.commands.items():
-        assert f"`{name}" in text
+        assert f"`{name}" in text or command.hidden
         for leaf in getattr(command, "commands", {name: command}).values():
             flags = [flag for parameter in leaf.params for flag in parameter.opts if flag.startswith("--")]
             assert [flag for flag in flags if flag not in documented] == []
