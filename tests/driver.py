@@ -131,7 +131,8 @@ class Driver:
         return done
 
     def json(self, *arguments, status=0, **options):
-        done = self(*arguments, "--json", status=status, **options)
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        done = self(*arguments[:end], "--json", *arguments[end:], status=status, **options)
         report = json.loads(done.stdout)
         assert report["version"] == 1
         assert report["ok"] is (done.returncode == 0)

@@ -14,7 +14,8 @@ while not os.path.exists("/tmp/go"):
     time.sleep(0.05)
 pathlib.Path("out").mkdir(exist_ok=True)
 pathlib.Path(f"out/{sys.argv[1]}").write_text("VERSION")
-json.dump({"version": "VERSION", "after": os.environ.get("FLEETCTL_AFTER_FOLDER")}, open(os.environ["FLEETCTL_RESULT"], "w"))
+result = {"version": "VERSION", "after": os.environ.get("FLEETCTL_AFTER_FOLDER")}
+json.dump(result, open(os.environ["FLEETCTL_RESULT"], "w"))
 """
 
 
@@ -62,7 +63,9 @@ def test_submit_edit_hand_off_kill_and_come_back_to_a_table(lab, ctl):
 
 def test_the_order_holds_across_a_killed_scheduler_and_a_run_in_a_terminal(lab, ctl):
     host = lab.add()
-    ctl.write(host, jobs={"declared": {"command": GATED}}, queue={"defaults": {"secrets": ["TOKEN"]}}, secret_stores=["env"])
+    ctl.write(
+        host, jobs={"declared": {"command": GATED}}, queue={"defaults": {"secrets": ["TOKEN"]}}, secret_stores=["env"]
+    )
     ctl.env["TOKEN"] = "FAKE-SECRET-first"
     ctl("submit", "--name", "first", "--", GATED)
     until(lambda: starts(host))
@@ -75,7 +78,16 @@ def test_the_order_holds_across_a_killed_scheduler_and_a_run_in_a_terminal(lab, 
     assert "The scheduler is not running" in ctl("jobs").stdout
     assert codes(ctl.json("wait", "first", "--timeout", "0.2", status=1)) == [(None, "timeout")]
     # The scheduler that `wait` has started lacks this value.
-    ctl("submit", "--name", "high", "--priority", "1", "--", f'test "${{TOKEN#*-*-}}" = own; {GATED}', env={"TOKEN": "FAKE-SECRET-own"})
+    ctl(
+        "submit",
+        "--name",
+        "high",
+        "--priority",
+        "1",
+        "--",
+        f'test "${{TOKEN#*-*-}}" = own; {GATED}',
+        env={"TOKEN": "FAKE-SECRET-own"},
+    )
     until(lambda: "taken by first.0" in ctl("jobs", "high").stdout)
     host.run("touch /tmp/go")
     ctl("wait")
@@ -188,9 +200,13 @@ async def test_many_submissions_at_once_get_a_name_each_and_run_in_order(lab, ct
         reports = await asyncio.gather(*(fleet.submit(["sh", "-c", GATED]) for _ in range(24)))
         assert len({report.jobs[0].name for report in reports}) == 24
         await fleet.cancel("sh-20")
-        queue = sorted((job for job in (await fleet.jobs()).jobs if job.place and job.name != "gate"), key=lambda job: job.place)
+        queue = sorted(
+            (job for job in (await fleet.jobs()).jobs if job.place and job.name != "gate"), key=lambda job: job.place
+        )
         host.run("touch /tmp/go")
         report = await fleet.wait()
     assert report.ok and starts(host) == ["gate.0", *(f"{job.name}.0" for job in queue)] and len(queue) == 23
     watch = ctl.start("jobs", "--watch", "--json")
-    assert len(json.loads(until(lambda: watch.output().endswith("\n") and watch.output()).splitlines()[0])["jobs"]) == 25
+    assert (
+        len(json.loads(until(lambda: watch.output().endswith("\n") and watch.output()).splitlines()[0])["jobs"]) == 25
+    )
