@@ -2,6 +2,8 @@
 
 import collections
 
+from fleetctl.errors import FleetError
+from fleetctl.inventory.schema import Inventory
 from fleetctl.jobs import queueing, reporting, shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon
@@ -15,6 +17,7 @@ from fleetctl.report import JobReport, JobsReport, Problem
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import Session, open_session
+from fleetctl.store.jobs import JobEntry, JobStore
 from fleetctl.text import count, some
 
 _LOCK_WAIT_S = 1.0
@@ -36,7 +39,7 @@ async def handoff(controller: Controller, dry_run: bool) -> JobsReport:
                 problems.append(Problem("job_running", message, fix=f"{fix}, and `fleetctl handoff` again"))
         # The entries are read again, since their last controllers wrote until they let go of the locks.
         entries = sorted((entry for entry in store.jobs() if entry.owner in locked), key=lambda entry: entry.rank)
-        jobs = [ActiveJob(ResolvedJob.of_entry(inventory, e), e, Board(store.tasks(e))) for e in entries]
+        jobs = [_stored_job(inventory, store, entry) for entry in entries]
         if not jobs:
             return JobsReport(ok=not problems, dry_run=dry_run, errors=tuple(problems), notes=("No job is queued.",))
 
@@ -47,6 +50,17 @@ async def handoff(controller: Controller, dry_run: bool) -> JobsReport:
             dealer = Dealer(session, store, jobs, has_request)
             await dealer.run()
             return _report(session, dealer, jobs, problems)
+
+
+def _stored_job(inventory: Inventory, store: JobStore, entry: JobEntry) -> ActiveJob:
+    """A job that the inventory no longer allows is not dealt, but its shares are still taken back."""
+    job = ActiveJob(ResolvedJob.of_entry(inventory, entry), entry, Board(store.tasks(entry)))
+    job.fresh = entry.fresh
+    try:
+        job.set_definition(ResolvedJob.present(inventory, entry))
+    except FleetError as error:
+        job.error = error
+    return job
 
 
 def _report(session: Session, dealer: Dealer, jobs: list[ActiveJob], problems: list[Problem]) -> JobsReport:

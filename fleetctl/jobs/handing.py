@@ -60,7 +60,11 @@ class Hand:
 
     async def catch_up(self, _: Visit, agent: AgentClient) -> None:
         """Take back any earlier share, claim the jobs, and learn how their tasks have ended."""
-        for here in self.jobs:
+        unclaimed = [here for here in self.jobs if not here.claimed]
+        for here in unclaimed:
+            # Files that its tasks have changed are not put back, since those may still run.
+            if any(attempt.revision == here.job.entry.revision for attempt in here.attempts()):
+                here.installed = here.file_set
             await shares.take_back(here, agent)
             snapshot = await claim(here, agent)
             if here.job.error:
@@ -73,6 +77,8 @@ class Hand:
             if here.job.definition.markers and here.job.board.counts["waiting"]:
                 await agent.set_marker(here.workdir, here.job.marker(), None)
             await results.search_for_outputs(here, agent)
+        if not unclaimed:
+            await agent.observe()
 
     async def preview(self, _: Visit, agent: AgentClient) -> None:
         """The same for a dry run, which changes nothing on the host."""

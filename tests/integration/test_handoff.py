@@ -128,15 +128,19 @@ async def test_a_share_keeps_its_files_and_says_why_it_cannot_go_on(lab, ctl):
         "two": {**job, "files": ["code"]},
         "huge": {**job, "gpu_count": 8},
         "unready": {**job, "setup": "exit 3"},
+        "removed": job,
     }
     ctl.write(host, jobs=jobs)
     for name in jobs:
         (ctl.folder / "code").write_text(name)
         await enqueue(name)
+    del jobs["removed"]
+    ctl.write(host, jobs=jobs)
     report = ctl.json("handoff", status=1)
-    assert codes(report) == [(host.name, "setup_failed"), *[(None, "not_dealt")] * 3]
+    assert codes(report) == [(host.name, "setup_failed"), *[(None, "not_dealt")] * 4]
     causes = [error["message"].partition(": ")[2] for error in report["errors"][1:]]
     assert causes[:2] == ["another job needs its folder", "no GPU could ever hold a task of huge"]
+    assert causes[3] == "the inventory has no job removed"
 
     until(lambda: starts(host) == ["one.0"])
     ctl("push", "code", "/srv/app/code")
