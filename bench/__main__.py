@@ -3,7 +3,7 @@ import os
 import resource
 import sys
 
-from bench import curves, jobs, memory, pools, report, revisions
+from bench import curves, jobs, memory, pools, queue, report, revisions
 from tests.lab import unavailable
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "small": lambda: pools.small_things(options.rounds),
     "scale": lambda: pools.scale(options.rounds),
     "refill": lambda: jobs.refill(options.rounds),
+    "queue": lambda: queue.long_queue(options.rounds),
     "tasks": jobs.growth,
     "memory": memory.largest_inputs,
     "curves": curves.compare,

@@ -49,14 +49,14 @@ class Rig:
             *(names or self.ports), ssh={"config": "ssh_config", "timeout": timeout}, **sections
         )
 
-    def measure(self, *command, exit_status=0):
+    def measure(self, *command, exit_status=0, folder="."):
         """CPU includes the command's children, and peak memory is that of its largest process."""
         with tempfile.TemporaryFile("w+") as output:
             began = time.monotonic()
             # Through /usr/bin/time, since a fork of this large process would begin with its peak.
             timed = ["/usr/bin/time", "--quiet", "-f", "%M", "-o", self.folder / "peak", *command]
             process = subprocess.Popen(
-                timed, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=self.folder, env=self.env
+                timed, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=self.folder / folder, env=self.env
             )
             _, status, usage = os.wait4(process.pid, 0)
             wall_s, process.returncode = time.monotonic() - began, status
@@ -67,8 +67,8 @@ class Rig:
             wall_s, usage.ru_utime + usage.ru_stime, int((self.folder / "peak").read_text()) * 1024 / 1e6, said
         )
 
-    def fleetctl(self, *arguments, exit_status=0):
-        return self.measure(FLEETCTL, *arguments, exit_status=exit_status)
+    def fleetctl(self, *arguments, **options):
+        return self.measure(FLEETCTL, "-i", self.folder / "inventory.yaml", *arguments, **options)
 
     def peer(self, work, tool):
         python = sys.executable if tool == "floor" else ROOT / ".venv-peers/bin/python"
