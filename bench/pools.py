@@ -12,12 +12,15 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import yaml
+
 from bench.rig import described, median, raised
 from fleetctl import Fleet
 from tests.driver import pool
 from tests.lab import until
 
 PEERS = ("script", "clustershell", "parallel-ssh", "pyinfra", "ansible")
+KEPT = "fleetctl, kept connections"
 HEADER = "| Tool | Wall s (range) | CPU s | Peak MB | Wall / floor |\n| --- | --- | --- | --- | --- |"
 
 
@@ -28,14 +31,20 @@ def _forget_the_agent(rig):
 
 def _once(rig, work, tool):
     if tool.startswith("fleetctl"):
+        inventory = "kept.yaml" if tool == KEPT else "inventory.yaml"
+        if tool == KEPT:
+            rig.fleetctl("ps", "-i", inventory)
         if tool.endswith("first contact"):
             _forget_the_agent(rig)
-        sample = rig.fleetctl("ps" if work == "ps" else "top-up", "--json")
+        sample = rig.fleetctl("ps" if work == "ps" else "top-up", "--json", "-i", inventory)
         models = [host["gpus"][0]["model"] for host in json.loads(sample.output)["hosts"]]
         assert models == ["RTX 4090"] * len(rig.hosts)
     else:
         sample = rig.peer(work, tool)
         assert sample.output.count("RTX 4090") == len(rig.hosts), sample.output[-2000:]
+    if tool == KEPT:
+        rig.fleetctl("disconnect")  # Its agents must not weigh on the next tool.
+        until(lambda: not any(host.agents() for host in rig.hosts))
     for host in rig.hosts if work == "fill" else ():
         until(lambda host=host: len(host.workers()) == 4)
         host.kill(*host.keepers().values(), *(worker.pid for worker in host.workers()))
@@ -45,9 +54,12 @@ def _once(rig, work, tool):
 
 
 def compare(size, rtt_s, rounds, peers):
-    tools = ["floor", "fleetctl, first contact", "fleetctl", *peers]
+    tools = ["floor", "fleetctl, first contact", "fleetctl", KEPT, *peers]
     with raised(size, rtt_s) as rig:
         rig.write(encode=pool(per_gpu=4, settle=0))
+        kept = yaml.safe_load((rig.folder / "inventory.yaml").read_text())
+        kept["ssh"]["persist"] = "1m"
+        (rig.folder / "kept.yaml").write_text(yaml.safe_dump(kept))
         for work in ("ps", "fill"):
             samples = {tool: [] for tool in tools}
             for tool in tools * rounds:

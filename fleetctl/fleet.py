@@ -12,6 +12,7 @@ from fleetctl import inventory as inventories
 from fleetctl.commands import tune as tuning
 from fleetctl.commands.cancel import cancel
 from fleetctl.commands.clean import clean
+from fleetctl.commands.disconnect import disconnect
 from fleetctl.commands.drain import set_drained
 from fleetctl.commands.fill import rebalance, top_up
 from fleetctl.commands.handoff import handoff
@@ -102,6 +103,10 @@ class Fleet:
     async def close(self) -> None:
         """Close the connections. Workers go on running."""
         await self._controller.close()
+
+    async def disconnect(self, *, dry_run: bool = False) -> Report:
+        """End the process that keeps the command line's connections. A `Fleet` has connections of its own."""
+        return await disconnect(dry_run)
 
     async def hosts(self, *selectors: str) -> Report:
         """What the inventory and its sources list, and what they leave out. It connects to no host."""

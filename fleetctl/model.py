@@ -31,6 +31,8 @@ class Login(Struct, frozen=True, kw_only=True):
     via: str | None = None
     timeout: float | None = None
     python: str | None = None
+    persist: float | None = None
+    """For how many seconds an unused connection is kept for later commands. With 0 or None it is not."""
 
     def over(self, weaker: "Login") -> "Login":
         """These settings, with any that are None taken from `weaker`."""

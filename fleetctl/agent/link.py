@@ -51,6 +51,11 @@ class Link:
         request: Json = json.loads(line)
         return request
 
+    def start_afresh(self) -> None:
+        """Forget the input that a fork has dealt with, and begin to count the silence again."""
+        self._input = bytearray()
+        signal.alarm(SILENCE_S)
+
     @property
     def interrupted(self) -> bool:
         """Whether another complete request is waiting to be read."""

@@ -248,6 +248,12 @@ class Server(Requests):
         self.unlock()
         return holder
 
+    def do_leave(self, _: messages.Empty) -> None:
+        """The command that this agent was forked for has finished, and the connection is kept."""
+        from .resting import FINISHED
+
+        raise SystemExit(FINISHED)
+
     def do_logs(self, request: messages.Logs) -> None:
         from .logs import send_logs
 
@@ -266,6 +272,12 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
     try:
         while True:
             request = link.receive()
+            if request["op"] == "rest":
+                from .resting import fork_for_each_command
+
+                fork_for_each_command(link)
+                server = Server(link)
+                continue
             kind, body = "ok", None
             try:
                 body = getattr(server, "do_" + request["op"])(request["args"])
@@ -288,7 +300,8 @@ def serve(token: str, early: bytes, timeout_s: float) -> None:
             if request["reply"]:
                 link.send(kind, body)
             procs.reap_children()
-    except SystemExit:
+    except SystemExit as end:
         if server.receiver:
             server.receiver.discard()
-        os._exit(0)  # Skips the interpreter's clean-up, which the controller would be waiting for.
+        # This skips the interpreter's clean-up, which the controller would be waiting for.
+        os._exit(end.code if isinstance(end.code, int) else 0)

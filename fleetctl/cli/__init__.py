@@ -15,6 +15,7 @@ from fleetctl import __version__
 from fleetctl.cli.declarations import (
     automation,
     clean,
+    disconnect,
     handoff,
     jobs,
     metrics,
@@ -49,7 +50,7 @@ _SECTIONS: dict[str, Sequence[click.Command]] = {
         *shell.COMMANDS,
     ),
     "Leave it running": (automation.rebalance, automation.cron, metrics.metrics, clean.clean),
-    "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull),
+    "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull, disconnect.disconnect),
 }
 
 

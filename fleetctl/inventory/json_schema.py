@@ -77,6 +77,7 @@ _KEYS: dict[str, tuple[Json, str]] = {
     "via": (_choice("asyncssh", "openssh"), "openssh runs the ssh program."),
     "timeout": (_AMOUNT, "How long to wait for a login, a silent host, the host lock or the GPU driver."),
     "python": (_TEXT, "The agent's Python on the host."),
+    "persist": (_OR_OFF, "Keep connections open between commands, until they have been unused for this long."),
     "name": (_SCALAR, "The host's name, which its workers' names begin with."),
     "address": (_SCALAR, "The host, in any form that hosts accepts."),
     "HostEntry.port": (_WHOLE, "The SSH port."),

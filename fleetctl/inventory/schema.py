@@ -63,6 +63,7 @@ LOGIN_KEYS: dict[str, values.Reader[object]] = {
     "via": values.one_of("asyncssh", "openssh"),
     "timeout": values.positive(values.duration),
     "python": lambda node: home_as_tilde(values.words(node)),
+    "persist": lambda node: values.unless_off(values.duration)(node) or 0.0,
 }
 
 

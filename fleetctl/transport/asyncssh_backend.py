@@ -1,6 +1,8 @@
 """The default SSH backend, which runs asyncssh inside the controller's process."""
 
 import asyncio
+import contextlib
+import functools
 import itertools
 import os
 import socket
@@ -69,7 +71,9 @@ class AsyncsshBackend:
                 raise Unreachable("the connection was lost after the login") from None
             raise
         assert isinstance(channel, _Session)
-        return Pipes(stdin, channel.stdout, channel.stderr, connection.close)
+        pipes = Pipes(stdin, channel.stdout, channel.stderr, connection.close)
+        pipes.run_beside = functools.partial(_end_of_output, connection)
+        return pipes
 
     async def _connect(
         self, endpoint: Endpoint, login: Login, instance: str | None, name: str, timeout_s: float, hops: int
@@ -179,6 +183,16 @@ class AsyncsshBackend:
             if task.done() and _usable(task):
                 task.result().close()
             task.cancel()
+
+
+async def _end_of_output(connection: Connection, command: str) -> bytes:
+    channel, session = await connection.create_session(_Session, command, encoding=None, request_pty=False)
+    assert isinstance(session, _Session)
+    with contextlib.closing(channel):
+        output = b""
+        while data := await session.stdout.read(1 << 16):
+            output = (output + data)[-4096:]
+        return output
 
 
 def _usable(task: asyncio.Task[Connection]) -> bool:

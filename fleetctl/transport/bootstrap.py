@@ -42,9 +42,9 @@ def script(python: str | None) -> str:
     )
 
 
-def command(python: str | None) -> str:
-    """The script, wrapped so that any login shell can run it."""
-    return f"sh -c '{script(python)}'"
+def command(python: str | None, first: str = "") -> str:
+    """The script, wrapped so that any login shell can run it. `first` is more script, which goes before it."""
+    return f"sh -c '{first}{script(python)}'"
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def _sources() -> dict[str, bytes]:
 
 
 @functools.cache
-def _digest() -> str:
+def digest() -> str:
     """Identifies the payload in a host's cache. It hashes the inputs, so a cache hit needs no trimming."""
     trimmer = Path(__file__).with_name("trim.py").read_bytes()
     return hashlib.sha256(b"\0".join([trimmer, *_sources().values()])).hexdigest()[:24]
@@ -73,7 +73,7 @@ def _digest() -> str:
 
 def loader(token: str, timeout_s: float) -> bytes:
     """The second stage. It runs the cached agent, or asks for the payload."""
-    source = _sources()["agent.loader"] + f"\nboot({token!r}, {_digest()!r}, {timeout_s!r})\n".encode()
+    source = _sources()["agent.loader"] + f"\nboot({token!r}, {digest()!r}, {timeout_s!r})\n".encode()
     return b"%d\n%b" % (len(source), source)
 
 

@@ -22,6 +22,7 @@ from fleetctl.transport.pipes import Pipes, Unreachable
 
 T = TypeVar("T")
 
+GOODBYE = b'{"op":"leave","args":{},"reply":false}\n'
 _PING_S = 15.0
 _LOST_FIX = "run the command again: it counts afresh, and starts nothing twice"
 
@@ -32,22 +33,24 @@ class Refused(FleetError):
 
 class Channel:
     def __init__(self, pipes: Pipes, timeout_s: float) -> None:
-        token = f"fleetctl-{os.urandom(8).hex()}"
         self.route = pipes.route
         self.closed = False
         self.reconnect: Callable[[], Awaitable[Pipes]] | None = None
         """Set when an idle connection is reused. If it turns out to be dead, the next request reconnects."""
-        self._token = token
         self._timeout_s = timeout_s
         self._attach(pipes)
 
     def _attach(self, pipes: Pipes) -> None:
         self._pipes = pipes
-        self._frames = Frames(self._token)
+        self.token = pipes.loan.token if pipes.loan else f"fleetctl-{os.urandom(8).hex()}"
+        self._frames = Frames(self.token)
         self._inbox: collections.deque[tuple[str, Any]] = collections.deque()
-        self._agent_started = False
+        self._agent_started = pipes.loan is not None
+        self._confirm = pipes.loan.confirm if pipes.loan else None
+        self._unconfirmed: list[tuple[bytes, bool]] = []
+        """The requests made before a kept agent was confirmed, each with whether it has been sent."""
         # The loader goes out with the first request, so a warm host answers in one round trip.
-        self._unsent_loader = bootstrap.loader(self._token, self._timeout_s)
+        self._unsent_loader = b"" if pipes.loan else bootstrap.loader(self.token, self._timeout_s)
         self._pinger = asyncio.get_running_loop().call_later(_PING_S, self._ping)
 
     def _ping(self) -> None:
@@ -60,9 +63,36 @@ class Channel:
             self._pipes.stdin.write(data)
 
     def _send(self, op: str, args: dict[str, Any], reply: bool) -> None:
-        request = json.dumps({"op": op, "args": args, "reply": reply}, separators=(",", ":"))
-        self._write(self._unsent_loader + request.encode() + b"\n")
+        request = json.dumps({"op": op, "args": args, "reply": reply}, separators=(",", ":")).encode() + b"\n"
+        if self._confirm:
+            # A count is safe to send twice, so it need not wait a round trip to learn that a kept agent is there.
+            early = op == "observe" and not self._unconfirmed
+            self._unconfirmed.append((request, early))
+            if not early:
+                return
+        self._write(self._unsent_loader + request)
         self._unsent_loader = b""
+
+    async def confirm(self) -> None:
+        """Wait to hear from a kept agent, and send the requests that were held back.
+
+        If that agent is of no use, all the requests so far go to the one that replaces it.
+        """
+        requests = self._unconfirmed
+        while self._confirm:
+            try:
+                other = await self._confirm()
+            except BaseException:
+                self.close()
+                raise
+            self._confirm = None
+            if other:
+                self._pinger.cancel()
+                self._attach(other)
+                self.route, requests = other.route, [(request, False) for request, _ in requests]
+        if requests:
+            self._write(self._unsent_loader + b"".join(request for request, sent in requests if not sent))
+            self._unsent_loader, self._unconfirmed = b"", []
 
     def tell(self, op: str, **args: Any) -> None:
         """Send a request without waiting for a reply."""
@@ -99,6 +129,7 @@ class Channel:
 
     async def _next_in_time(self, takes_s: float | None) -> tuple[str, Any]:
         """Wait for the next reply or event. The deadline holds even if heartbeats keep arriving."""
+        await self.confirm()
         try:
             async with asyncio.timeout(None if takes_s is None else takes_s + 4 * self._timeout_s + 10):
                 return await self._next()
@@ -176,6 +207,17 @@ class Channel:
         else:
             fix = "check that `ssh HOST true` works: the login shell and its rc files must let a command run"
         return FleetError("login", f"the login did not run our command, and said: {output}", fix)
+
+    def detach(self) -> None:
+        """Stop using the pipes, and leave them open."""
+        self.closed = True
+        self._pinger.cancel()
+
+    def finish(self) -> None:
+        """Close the channel between two requests. Only after this can a kept connection serve another command."""
+        if self._pipes.loan and not self.closed:
+            self._write(GOODBYE)
+        self.close()
 
     def close(self) -> None:
         if not self.closed:

@@ -18,6 +18,7 @@ from fleetctl.transport.ssh_config import Resolver
 
 if TYPE_CHECKING:
     from fleetctl.transport.asyncssh_backend import AsyncsshBackend
+    from fleetctl.transport.kept_client import KeptConnections
 
 MAX_OPEN = 4096
 MAX_HANDSHAKES = 64
@@ -43,6 +44,8 @@ class Connections:
     def __init__(self, raise_limit: bool = True) -> None:
         self.resolver = Resolver()
         self.ask_passphrase: Callable[[str], str | None] | None = None
+        self.kept: KeptConnections | None = None
+        """If this is set, the hosts that have `persist` are reached through it."""
         self._transports: dict[str, AsyncsshBackend | OpensshBackend] = {}
         self._idle: dict[tuple[object, str], Channel] = {}
         self._capacity = _capacity() if raise_limit else 1
@@ -58,6 +61,8 @@ class Connections:
                 self._idle.pop(key).close()
         for transport in self._transports.values():
             transport.begin_pass()
+        if self.kept:
+            self.kept.begin_pass(hosts if forget else None)
 
     async def whereabouts(self, host: Host, answered: Route | None = None) -> tuple[str | None, int | None, str | None]:
         """The address, port and user that were used to connect to a host, or that would be."""
@@ -91,6 +96,7 @@ class Connections:
                 else:
                     agent = Channel(await self._dial(host), host.login.timeout_s)
                 yield agent
+                await agent.confirm()
             except BaseException:
                 if agent:
                     agent.close()  # The agent may hold the host lock, and closing releases it.
@@ -124,7 +130,12 @@ class Connections:
             if sys.platform != "linux":
                 raise FleetError("not_linux", "`local` needs Linux, and this machine is not", "list Linux hosts")
             return await spawn("sh", "-c", bootstrap.script(host.login.python or sys.executable))
-        command, timeout_s = bootstrap.command(host.login.python), host.login.timeout_s
+        borrowed = await self.kept.borrow(host, lambda: self._dial(host)) if self.kept else None
+        return borrowed or await self.start_over_ssh(host, bootstrap.command(host.login.python))
+
+    async def start_over_ssh(self, host: Host, command: str) -> Pipes:
+        """Log in by the first route that answers, and start a command."""
+        timeout_s = host.login.timeout_s
         for route in host.routes:
             last = route is host.routes[-1]
             endpoint = await self.resolver.resolve(route, host.login)
@@ -160,7 +171,9 @@ class Connections:
 
     async def close(self) -> None:
         while self._idle:
-            self._idle.popitem()[1].close()
+            self._idle.popitem()[1].finish()
+        if self.kept:
+            self.kept.close()
         while self._transports:
             self._transports.popitem()[1].close()
         # Let the transports finish closing before the loop does.

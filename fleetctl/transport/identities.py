@@ -42,7 +42,7 @@ class Identities:
         cache_key = (paths, only_named, endpoint.agent_socket, endpoint.certificate_files)
         async with self._lock:
             if cache_key not in self._offers:
-                agent_keys = await self._keys_in_agent(endpoint.agent_socket)
+                agent_keys = await self.keys_in_agent(endpoint.agent_socket)
                 self._offers[cache_key] = self._choose(paths, only_named, agent_keys, endpoint)
         offer = self._offers[cache_key]
         if isinstance(offer, FleetError):
@@ -107,7 +107,7 @@ class Identities:
             self._files[path] = _read_key(path, None)
         return self._files[path]
 
-    async def _keys_in_agent(self, socket: str | None) -> list[asyncssh.SSHKeyPair]:
+    async def keys_in_agent(self, socket: str | None) -> list[asyncssh.SSHKeyPair]:
         if socket and socket not in self._agent_keys:
             self._agent_keys[socket] = []
             self._agents.append(agent := asyncssh.SSHAgentClient(socket))

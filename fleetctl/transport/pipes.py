@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import errno
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple, Protocol
 
 from fleetctl import shell
 from fleetctl.errors import FleetError
@@ -28,12 +28,23 @@ class Unreachable(FleetError):
         super().__init__("unreachable", message, fix)
 
 
+class Loan(NamedTuple):
+    """Comes with the pipes to an agent that is running already, on a kept connection."""
+
+    token: str
+    confirm: Callable[[], Awaitable["Pipes | None"]] | None
+    """Waits until the agent has proved to be there and up to date. If it is not, this returns other pipes."""
+
+
 class Pipes:
     def __init__(self, stdin: Writable, stdout: Readable, stderr: Readable, close: Callable[[], None]) -> None:
         self.stdin = stdin
         self.route: Route | None = None
         """The route over which the host was reached."""
         self.process: asyncio.subprocess.Process | None = None
+        self.loan: Loan | None = None
+        self.run_beside: Callable[[str], Awaitable[bytes]] | None = None
+        """Runs another command on the same connection, and returns the end of its output."""
         self._stdout = stdout
         self._peeked = b""
         self._close = close

@@ -238,6 +238,10 @@ class Resolver:
         self._configs.clear()
         self._endpoints.clear()
 
+    def learn(self, route: Route, login: Login, endpoint: Endpoint) -> None:
+        """Take over what another process has resolved, in its own environment."""
+        self._endpoints[route, login] = endpoint
+
     async def resolve(self, route: Route, login: Login) -> Endpoint:
         if (route, login) not in self._endpoints:
             if login.config not in self._configs:
