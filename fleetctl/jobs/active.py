@@ -179,7 +179,7 @@ class JobOnHost:
         self.claimed = not (self.needs_a_claim or has_past)
         """The host carries the job's claim, and has been searched for outputs that exist already."""
         self.claim_renewed_at = 0.0
-        self.searched = False
+        self.searched = self.claimed
         self.surveyed = False
         self.prepared: str | None = None
         """The revision that tasks can start on here."""

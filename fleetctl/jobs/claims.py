@@ -1,5 +1,7 @@
 """A job's claim on a host, which keeps a second controller from running the same job there."""
 
+from collections.abc import Sequence
+
 from fleetctl.errors import FleetError
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
@@ -26,16 +28,17 @@ def foreign_claim(here: JobOnHost, snapshot: Snapshot) -> FleetError | None:
     return FleetError("foreign_job", message, f"go on from that controller; or, if it is gone, {otherwise}")
 
 
-async def claim(here: JobOnHost, agent: AgentClient) -> Snapshot:
-    """Claim the job on one host, or set its error. Returns the count that was made meanwhile."""
-    job = here.job
-    async with agent.lock(jobs=[here.identity]) as lock:
-        job.error = job.error or foreign_claim(here, lock.snapshot)
-        is_ours = lock.snapshot.claims.get(here.identity["claim"]) == job.entry.owner
-        if here.needs_a_claim and not (job.error or job.cancelling or is_ours) and job.board.state() != "done":
-            await agent.set_claim(here.identity["claim"], job.entry.owner)
-        elif is_ours and not job.error and job.board.state() in UNDER_WAY:
-            await agent.renew_claim(here.identity, under_way=True)
+async def claim(jobs: Sequence[JobOnHost], agent: AgentClient) -> Snapshot:
+    """Claim each job on one host, or set its error. Returns the count that was made meanwhile, under the lock."""
+    async with agent.lock(jobs=[here.identity for here in jobs]) as lock:
+        for here in jobs:
+            job = here.job
+            job.error = job.error or foreign_claim(here, lock.snapshot)
+            is_ours = lock.snapshot.claims.get(here.identity["claim"]) == job.entry.owner
+            if here.needs_a_claim and not (job.error or job.cancelling or is_ours) and job.board.state() != "done":
+                await agent.set_claim(here.identity["claim"], job.entry.owner)
+            elif is_ours and not job.error and job.board.state() in UNDER_WAY:
+                await agent.renew_claim(here.identity, under_way=True)
     return lock.snapshot
 
 
@@ -43,7 +46,7 @@ async def claim_first_host(session: Session, job: ActiveJob) -> None:
     """Two controllers that begin at the same moment both try the same host first, so exactly one of them goes on."""
 
     async def claim_it(visit: Visit, agent: AgentClient) -> None:
-        await claim(job.hosts[visit.host.name], agent)
+        await claim([job.hosts[visit.host.name]], agent)
 
     if job.entry.submission:
         return

@@ -57,7 +57,7 @@ def _may_have_a_share(here: JobOnHost, snapshot: Snapshot) -> bool:
 async def _withdraw(here: JobOnHost, agent: AgentClient) -> None:
     """A host withdraws the share before it waits for its lock, so a lock that stays taken does no harm."""
     try:
-        await shares.take_back(here, agent)
+        await shares.take_back([here], agent)
     except Refused as error:
         if error.code != "busy":
             raise

@@ -33,7 +33,7 @@ async def succeed(scheduler: Scheduler, old: ActiveJob, new: ActiveJob) -> None:
 
 
 async def _take_back(here: JobOnHost, _: Visit, agent: AgentClient) -> None:
-    await shares.take_back(here, agent)
+    await shares.take_back([here], agent)
 
 
 def distrust_partial_outputs(old: ActiveJob, new: ActiveJob) -> None:

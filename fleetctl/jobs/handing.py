@@ -65,8 +65,10 @@ class Hand:
             # Files that its tasks have changed are not put back, since those may still run.
             if any(attempt.revision == here.job.entry.revision for attempt in here.attempts()):
                 here.installed = here.file_set
-            await shares.take_back(here, agent)
-            snapshot = await claim(here, agent)
+        if unclaimed:
+            await shares.take_back(unclaimed, agent)
+            snapshot = await claim(unclaimed, agent)
+        for here in unclaimed:
             if here.job.error:
                 continue
             results.confirm_attempts(here, snapshot)

@@ -112,9 +112,13 @@ class HostLoop:
                     await self._woken.wait()
 
     async def _step(self, visit: Visit, agent: AgentClient) -> None:
-        for here in self._jobs():
-            if not here.claimed:
-                await self._claim(here, agent)
+        if unclaimed := [here for here in self._jobs() if not here.claimed]:
+            await shares.take_back(unclaimed, agent)
+            snapshot = await claim(unclaimed, agent)
+            for here in unclaimed:
+                await self._catch_up(here, agent, snapshot)
+            for here in unclaimed:
+                await self._await_other_hosts(here)
         jobs = [here for here in self._jobs() if here.claimed]
         refusals = {here: here.refusals for here in jobs}
         snapshot, unprepared = await self._count_and_start(jobs, agent)
@@ -162,11 +166,9 @@ class HostLoop:
             return []
         return [key for key in results.spent_records(here, snapshot) if key not in board.open]
 
-    async def _claim(self, here: JobOnHost, agent: AgentClient) -> None:
+    async def _catch_up(self, here: JobOnHost, agent: AgentClient, snapshot: Snapshot) -> None:
         job = here.job
-        await shares.take_back(here, agent)
-        snapshot = await claim(here, agent)
-        if job.error:
+        if here not in self._jobs():
             return
         self.visit.problems.clear()
         # A `retry` waits for this, so that it also covers the tasks that failed while no controller ran.
@@ -177,7 +179,10 @@ class HostLoop:
         await results.search_for_outputs(here, agent)
         self._dispatcher.save()
         here.searched = True
-        # With `skip_existing`, a task's outputs may be on a host that has not been searched yet.
+
+    async def _await_other_hosts(self, here: JobOnHost) -> None:
+        """With `skip_existing`, a task's outputs may be on a host that has not been searched yet."""
+        job = here.job
         while job.definition.skip_existing and here in self._jobs():
             if all(other.searched or other.visit.state != "up" for other in job.hosts.values()):
                 break

@@ -93,7 +93,7 @@ async def _prepare(
         labels = {"try": here.setup.key, **({"file_set": file_set} if file_set else {})}
         if problem := await preparer.set_up(job, files, _SETUP_POLL_S, labels, here.job.secrets):
             return problem
-    if not await agent.is_folder(workdir_of(job, here.host)):
+    if not (file_set and job.snapshot_of) and not await agent.is_folder(workdir_of(job, here.host)):
         return Problem("no_workdir", f"the folder {job.workdir} does not exist", fix="create it, or correct `workdir`")
     return await _check_rows(here, agent, job)
 

@@ -1,6 +1,6 @@
 """A job's shares on its hosts after a `handoff`: taking their tasks back, and saying what they wait for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.board import Board
@@ -15,20 +15,39 @@ def is_in_a_share(attempt: Attempt) -> bool:
     return attempt.handed_off and not attempt.confirmed
 
 
-async def take_back(here: JobOnHost, agent: AgentClient) -> None:
-    """Afterwards the host starts no more of the job's tasks by itself, so a count under its lock has them all."""
-    job, entry, board = here.job, here.job.entry, here.job.board
-    takes_over = job.cancelling or job.fresh
-    if not (takes_over or entry.former_owners or any(attempt.handed_off for _, attempt in board.open.values())):
+async def take_back(jobs: Sequence[JobOnHost], agent: AgentClient) -> None:
+    """Afterwards the host starts no more of these jobs' tasks by itself, so a count under its lock has them all.
+
+    They are withdrawn together. Otherwise the host would give a free GPU to a later job that it still has.
+    """
+    jobs = [here for here in jobs if _takes_over(here) or _may_have_shares(here.job)]
+    if not jobs:
         return
+    owners = [owner for here in jobs for owner in (here.job.entry.owner, *here.job.entry.former_owners)]
     # The host's own list covers the tasks that were dealt to it under another name.
-    keys = await agent.withdraw([entry.owner, *entry.former_owners], here.identity["claim"] if takes_over else None)
-    keys += [attempt.key for attempt in here.attempts()]
-    if unstarted := {key for key in keys if key in board.open and is_in_a_share(board.open[key][1])}:
-        snapshot = await agent.observe(jobs=[here.identity])
-        put_back(board, sorted(unstarted - {task.key for task in snapshot.tasks}))
-    if entry.handed_off and not any(is_in_a_share(a) and a.key not in unstarted for _, a in board.open.values()):
-        entry.handed_off, job.entry_changed = False, True
+    keys = {attempt.key for here in jobs for attempt in here.attempts()}
+    claims: list[str | None] = [here.identity["claim"] for here in jobs if _takes_over(here)]
+    for claim in claims or [None]:
+        keys.update(await agent.withdraw(owners, claim))
+    unstarted = {
+        here: {k for k, (_, a) in here.job.board.open.items() if k in keys and is_in_a_share(a)} for here in jobs
+    }
+    started = set[str]()
+    if identities := [here.identity for here in jobs if unstarted[here]]:
+        started = {task.key for task in (await agent.observe(jobs=identities)).tasks}
+    for here in jobs:
+        job = here.job
+        put_back(job.board, sorted(unstarted[here] - started))
+        if job.entry.handed_off and not any(is_in_a_share(a) and a.key not in keys for _, a in job.board.open.values()):
+            job.entry.handed_off, job.entry_changed = False, True
+
+
+def _takes_over(here: JobOnHost) -> bool:
+    return here.job.cancelling or here.job.fresh
+
+
+def _may_have_shares(job: ActiveJob) -> bool:
+    return bool(job.entry.former_owners) or any(attempt.handed_off for _, attempt in job.board.open.values())
 
 
 def put_back(board: Board, keys: Iterable[str]) -> None:
