@@ -186,6 +186,16 @@ class Report(_Document, frozen=True, kw_only=True):
     summary: tuple[Summary, ...] = ()
 
 
+class TaskPart(Struct, frozen=True, kw_only=True):
+    """One host's part in the latest start of a task with `nodes`."""
+
+    rank: int
+    host: str
+    gpus: tuple[int, ...]
+    state: str
+    exit_code: int | None = None
+
+
 class Task(Struct, frozen=True, kw_only=True):
     name: str
     params: dict[str, str]
@@ -202,6 +212,7 @@ class Task(Struct, frozen=True, kw_only=True):
     """The JSON object that it wrote to $FLEETCTL_RESULT, and the last match of each of the job's `metrics`."""
     started_at: float | None = None
     duration_s: float | None = None
+    parts: tuple[TaskPart, ...] = ()
 
 
 class Outputs(Struct, frozen=True):

@@ -187,6 +187,11 @@ class Server(Requests):
         finally:
             self.unlock()
 
+    def do_free_port(self, _: messages.Empty) -> int:
+        from .tasks import free_master_port
+
+        return free_master_port(self._locked_census())
+
     def do_hand_off(self, request: messages.HandOff) -> messages.Problem | None:
         """A problem in the reply, unlike an error, assures the controller that no task of the shares will start."""
         from .runner import hand_off

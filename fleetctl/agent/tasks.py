@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from .messages import Intent, LaunchSpec, Problem, Reserve
 
 MAX_ROWS_BYTES = 16 << 20
+_MASTER_PORTS = range(20000, 30000)
+"""They lie below the ports that Linux hands out by itself, so no connection takes one before its task listens."""
 
 
 def await_end(link: Link, keys: list[str], wait_s: float) -> bool:
@@ -40,6 +43,22 @@ def start(link: Link, locks: Locks, census: Census, specs: list[LaunchSpec]) -> 
     """Start the tasks, and return the problem of each by name, with None for those that started."""
     launcher = Launcher(link, Records("tasks"), locks, {**census.workers, **census.tasks})
     return {spec["name"]: launcher.try_start(spec)[1] for spec in specs}
+
+
+def free_master_port(census: Census) -> int:
+    """A task may not listen on its port yet, so those in the records are left out too."""
+    import socket
+
+    occupants = (*census.tasks.values(), *census.workers.values())
+    given = {str(occupant.record.get(key)) for occupant in occupants for key in ("port", "master_port")}
+    first = int.from_bytes(os.urandom(2), "big") % len(_MASTER_PORTS)
+    for port in list(_MASTER_PORTS[first:]) + list(_MASTER_PORTS[:first]):
+        if str(port) not in given:
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind(("", port))
+                return port
+    message = f"no port from {_MASTER_PORTS[0]} to {_MASTER_PORTS[-1]} is free for {{master_port}}"
+    raise RequestError("host", message, "free one, or write a port of your own into the command")
 
 
 def stop(link: Link, locks: Locks, census: Census, intents: dict[str, Intent]) -> None:

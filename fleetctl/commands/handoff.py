@@ -71,7 +71,7 @@ def _report(session: Session, dealer: Dealer, jobs: list[ActiveJob], problems: l
         hosts += [a.host for _, a in job.board.open.values() if shares.is_in_a_share(a) and a.silent_since is None]
         if left := job.board.counts["waiting"] - len(planned):
             problems += filter(None, [_why_left(dealer, job, left)])
-        result = reporting.result(session, job, planned=planned)
+        result = reporting.result(session, job, planned={number: [place] for number, place in planned.items()})
         reports += result.jobs
         errors += result.errors
         notes += [*_dealt(session, dealer, job, hosts), *_for_the_controller(job), *result.notes]

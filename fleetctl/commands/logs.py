@@ -12,6 +12,7 @@ from fleetctl.agent.logfile import NOTE
 from fleetctl.agent.messages import Logs
 from fleetctl.commands.jobs import list_jobs
 from fleetctl.errors import UsageError
+from fleetctl.jobs.resolved import part_name
 from fleetctl.jobs.task_logs import CONTROLLER, TaskLogs, find_logs, read_here
 from fleetctl.plan.names import name_order
 from fleetctl.remote.client import AgentClient
@@ -64,7 +65,13 @@ async def _failed_tasks(controller: Controller, selection: Selection) -> tuple[T
         stored, _ = find_logs(controller.inventory.path, [job.name for job in report.jobs])
         for task in (task for job in report.jobs for task in job.tasks if task.state in ("failed", "incomplete")):
             host = task.host or CONTROLLER
-            if task.started_at is None and task.name not in stored[host]:
+            if task.parts:
+                for part in (
+                    part for part in task.parts if part.state in ("failed", "incomplete") or part.host == host
+                ):
+                    log_name = part_name(task.name, part.rank)
+                    found[part.host][log_name] = stored[part.host].get(log_name, "")
+            elif task.started_at is None and task.name not in stored[host]:
                 rest.append(LogLine(host, task.name, plain(f"{NOTE}] it never started: {task.reason}")))
             else:
                 found[host][task.name] = stored[host].get(task.name, "")
@@ -74,12 +81,14 @@ async def _failed_tasks(controller: Controller, selection: Selection) -> tuple[T
 
 def _without_excluded(session: Session, task_logs: TaskLogs) -> TaskLogs:
     selection = session.selection
-    selection.note_names([name for paths in task_logs.values() for name in paths])
+    tasks = {name: re.sub(r"\.rank[0-9]+$", "", name) for paths in task_logs.values() for name in paths}
+    selection.note_names([*tasks, *tasks.values()])
+    spared = {name for name, task in tasks.items() if selection.spares(name) or selection.spares(task)}
     excluded = {host.name for host in session.listing.hosts if selection.excludes(host)}
     return {
         host: kept
         for host, paths in task_logs.items()
-        if host not in excluded and (kept := {name: path for name, path in paths.items() if not selection.spares(name)})
+        if host not in excluded and (kept := {name: path for name, path in paths.items() if name not in spared})
     }
 
 

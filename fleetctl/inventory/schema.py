@@ -16,7 +16,7 @@ from fleetctl.errors import FleetError
 from fleetctl.files import home_as_tilde
 from fleetctl.inventory import values
 from fleetctl.inventory.document import Node
-from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_user, parse_hosts, safe_name
+from fleetctl.inventory.hosts import MAX_RANGE, check_jump, default_name, is_address, is_user, parse_hosts, safe_name
 from fleetctl.inventory.job import Job, read_job
 from fleetctl.inventory.pool import Pool, read_pool
 from fleetctl.inventory.program import Program, check_placeholders
@@ -104,6 +104,8 @@ def _host(node: Node) -> list[Host]:
         raise node.value["internal_address"].error(
             f"this cannot be the address of {len(hosts)} hosts", "give each host its own entry"
         )
+    if entry.internal_address and not is_address(entry.internal_address):
+        raise node.value["internal_address"].error("this is no address", "give a name or an IP address, with no port")
     if entry.port:
         hosts = [_on_port(host, entry.port, rename=bool(entry.address)) for host in hosts]
     _check_rental(node, entry, len(hosts))

@@ -1,6 +1,7 @@
 """What the scheduler keeps in memory about a job that it serves: as a whole, and on each host."""
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
@@ -68,6 +69,8 @@ class ActiveJob:
         """Its next save takes it out of the queue."""
         self.sparing: dict[str, float] = {}
         """By attempt that is being stopped, for how long after its end its GPUs are left free."""
+        self.cut_off_since: dict[str, float] = {}
+        """By the attempt of a part, since when its host has been silent while another part's host answers."""
         self.problems: list[Problem] = []
         self.durations_s = collections.deque[float](maxlen=500)
 
@@ -89,6 +92,16 @@ class ActiveJob:
         """Its controller runs in the background, and the person has been told that it does."""
         return bool(self.hooks.patience_s) and not self.hooks.on_begun
 
+    @property
+    def nodes(self) -> int | None:
+        """The `nodes` of what is to start next. `then` has none."""
+        return None if self.board.then_is_due else self.definition.nodes
+
+    def could_start_a_task(self) -> bool:
+        """Whether enough hosts could take a waiting task once their GPUs are free."""
+        able = (here for here in self.hosts.values() if here.could_take_a_task())
+        return next(itertools.islice(able, (self.nodes or 1) - 1, None), None) is not None
+
     def is_at_rest(self) -> bool:
         """Nothing would be missed if it were not served for a while."""
         return not (self.board.open or self.delivering or self.board.uncollected or self.entry.spared)
@@ -97,7 +110,7 @@ class ActiveJob:
         """Call this after the inventory has been read again, or the entry's revision has changed."""
         self._present = present
         self.resolved = self.resolved_at(self.entry.revision)
-        self.board.retries = present.job.retries
+        self.board.retries, self.board.collects = present.job.retries, bool(present.job.collect)
         self._columns: Columns | None = None
 
     def resolved_at(self, revision: str | None) -> ResolvedJob:
@@ -199,6 +212,10 @@ class JobOnHost:
         self.offers: list[float] = []
         """The loads of the free placements that this host is about to fill."""
         self.placements = Placements([], {})
+        self.is_chosen = False
+        """By its last count, it is one of the hosts for the next task with `nodes`."""
+        self.rests_until = 0.0
+        """It has refused a part. Each new try starts the other parts too, so there is none before this time."""
         self.columns: dict[str, Columns] = {}
         """By the path of a file of rows on this host."""
         self.successes = self.failures = 0
@@ -257,6 +274,13 @@ class JobOnHost:
     def offer(self, placements: Placements | None) -> None:
         self.placements = placements or Placements([], {})
         self.offers = [placement.load for placement in self.placements.free]
+
+    def waits_for_peers(self) -> bool:
+        """Enough hosts have room for a task with `nodes`, and this one stays prepared until all of them are."""
+        nodes, hosts = self.job.nodes, self.job.hosts.values()
+        if not (nodes and self.offers and self.wanted()):
+            return False
+        return sum(bool(other.placements.free and other.visit.snapshot and other.wanted()) for other in hosts) >= nodes
 
     def attempts(self) -> list[Attempt]:
         """The open attempts on this very machine. An earlier rental may have had the same name."""

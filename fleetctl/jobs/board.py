@@ -11,14 +11,17 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from fleetctl.inventory.rows import Row
+from fleetctl.jobs import parts
 from fleetctl.jobs.matching import FileColumns, match_rows
 from fleetctl.jobs.task_table import TaskTable
 from fleetctl.lazy import LazySequence
 from fleetctl.model import Host
 from fleetctl.report import Outputs
 from fleetctl.store.jobs import Request
-from fleetctl.store.tasks import THEN, Attempt, LocalRun, TaskEntry, Uncollected
+from fleetctl.store.tasks import THEN, Attempt, Findings, LocalRun, Part, TaskEntry, Uncollected
 
 MAX_LOSSES = 5
 """A task fails once its host has gone down under it this many times, since it may be the cause."""
@@ -26,18 +29,21 @@ _MAX_LEFTOVERS = 8
 _MAX_COLLECT_NOTES = 10
 UNDER_WAY = ("waiting", "running", "lost")
 RETRIABLE = ("failed", "incomplete", "cancelled")
+_LOST_TOO_OFTEN = f"it was lost {MAX_LOSSES} times, with its host or its keeper"
 
 
 class Board:
     def __init__(self, tasks: Iterable[TaskEntry], retries: int = 0) -> None:
         self.tasks = TaskTable({task.number: task for task in tasks})
         self.retries = retries
+        self.collects = False
+        """The job has a `collect`."""
         self.counts = collections.Counter[str]()
         """The number of tasks in each state. `then` is not counted."""
         self.open: dict[str, tuple[TaskEntry, Attempt]] = {}
         """The attempts whose end has not been seen, by key."""
-        self.uncollected: dict[int, Uncollected] = {}
-        """By number, the tasks whose outputs have yet to be fetched."""
+        self.uncollected: dict[tuple[int, int], Uncollected] = {}
+        """By a task's number and a part's rank, the outputs that have yet to be fetched."""
         self._by_host: dict[str, set[str]] = collections.defaultdict(set)
         self._queue: list[int] = []
         self._changed: set[int] = set()
@@ -52,8 +58,11 @@ class Board:
         self.counts = collections.Counter(task.state for task in listed) + collections.Counter(waiting=len(self._queue))
         self._queue += (task.number for task in listed if task.state == "waiting")
         self._queue.sort()
-        self.uncollected = {task.number: task.uncollected for task in made.values() if task.uncollected}
+        self.uncollected = {}
         for task in made.values():
+            for holder in task.parts or (task,):
+                if holder.uncollected:
+                    self.uncollected[task.number, holder.uncollected.rank] = holder.uncollected
             for attempt in task.open:
                 self.open[attempt.key] = task, attempt
                 self._by_host[attempt.host].add(attempt.key)
@@ -103,7 +112,7 @@ class Board:
         task.state = state
         if state == "waiting":
             task.result, task.result_notes, task.started_at, task.duration_s = None, (), None, None
-            self.set_uncollected(task, None)
+            self.forget_uncollected(task)
         if state == "waiting" and task.number != THEN:
             self._outdate_then()
 
@@ -162,36 +171,52 @@ class Board:
     def first(self) -> TaskEntry | None:
         return next((task for task in self.tasks.values() if not task.dropped and task.number != THEN), None)
 
-    def take(self) -> TaskEntry:
+    def next_waiting(self) -> TaskEntry:
         """The waiting task with the lowest number. There must be one."""
-        while (task := self.tasks[heapq.heappop(self._queue)]).state != "waiting":
-            pass
+        while (task := self.tasks[self._queue[0]]).state != "waiting":
+            heapq.heappop(self._queue)
+        return task
+
+    def take(self) -> TaskEntry:
+        """The same task, which then leaves the queue."""
+        task = self.next_waiting()
+        heapq.heappop(self._queue)
         return task
 
     def begin(self, task: TaskEntry, host: Host, gpus: tuple[int, ...], revision: str | None = None) -> Attempt:
-        attempt = Attempt(key=os.urandom(8).hex(), host=host.name, instance=host.instance, gpus=gpus, revision=revision)
-        task.revision, task.notes = revision, ()
-        task.open.append(attempt)
+        attempt = self._open(task, host, gpus, revision)
+        task.revision, task.notes, task.parts = revision, (), []
         task.attempts += 1
         task.host, task.gpus, task.exit_code, task.reason, task.log = host.name, gpus, None, None, ()
+        self._set(task, "running")
+        return attempt
+
+    def _open(self, task: TaskEntry, host: Host, gpus: tuple[int, ...], revision: str | None) -> Attempt:
+        attempt = Attempt(key=os.urandom(8).hex(), host=host.name, instance=host.instance, gpus=gpus, revision=revision)
+        task.open.append(attempt)
         self.open[attempt.key] = task, attempt
         self._by_host[host.name].add(attempt.key)
-        self._set(task, "running")
         return attempt
 
     def confirm(self, key: str, host: Host, log_path: str | None = None, gpus: tuple[int, ...] = ()) -> None:
         """The host reports this attempt. It may have another name than when the attempt began."""
         task, attempt = self.open[key]
+        if attempt.rank is not None:
+            self._confirm_part(task, attempt, host, log_path)
+            return
         attempt.gpus = attempt.gpus or gpus  # The host chooses them for a task that was handed off.
         if (attempt.confirmed, attempt.silent_since, attempt.host, task.log_path) == (True, None, host.name, log_path):
             return
-        self._by_host[attempt.host].discard(key)
-        self._by_host[host.name].add(key)
-        attempt.confirmed, attempt.silent_since, attempt.host, attempt.given_up = True, None, host.name, False
-        attempt.instance = host.instance
+        self._see_on(attempt, host)
+        attempt.given_up = False
         if task.state != "done":
             task.host, task.gpus, task.log_path, task.revision = host.name, attempt.gpus, log_path, attempt.revision
         self._set(task, "running" if task.state in ("lost", "waiting") else task.state)
+
+    def _see_on(self, attempt: Attempt, host: Host) -> None:
+        self._by_host[attempt.host].discard(attempt.key)
+        self._by_host[host.name].add(attempt.key)
+        attempt.confirmed, attempt.silent_since, attempt.host, attempt.instance = True, None, host.name, host.instance
 
     def note_start(self, key: str, began_at: float) -> None:
         task, _ = self.open[key]
@@ -212,15 +237,30 @@ class Board:
         task.duration_s = None if began_at is None or ran_s is None else round(ran_s, 3)
         self._changed.add(task.number)
 
-    def set_uncollected(self, task: TaskEntry, uncollected: Uncollected | None) -> None:
-        task.uncollected = uncollected
-        self.uncollected.pop(task.number, None)
-        if uncollected:
-            self.uncollected[task.number] = uncollected
+    def uncollected_ends(self) -> list[tuple[TaskEntry, str | None, Uncollected]]:
+        """Each with its task, and the host that has the outputs."""
+        ends = ((self.tasks[number], one) for (number, _), one in self.uncollected.items())
+        return [(task, task.parts[one.rank].host if task.parts else task.host, one) for task, one in ends]
+
+    def set_uncollected(self, task: TaskEntry, uncollected: Uncollected) -> None:
+        (task.parts[uncollected.rank] if task.parts else task).uncollected = uncollected
+        self.uncollected[task.number, uncollected.rank] = uncollected
         self._changed.add(task.number)
 
+    def clear_uncollected(self, task: TaskEntry, rank: int) -> None:
+        if self.uncollected.pop((task.number, rank), None):
+            (task.parts[rank] if task.parts else task).uncollected = None
+            self._changed.add(task.number)
+
+    def forget_uncollected(self, task: TaskEntry) -> None:
+        for rank in range(len(task.parts) or 1):
+            self.clear_uncollected(task, rank)
+
     def await_collection(self, task: TaskEntry, instance: str | None) -> None:
-        self.set_uncollected(task, Uncollected(key=os.urandom(8).hex(), instance=instance))
+        """A task with `nodes` has outputs wherever a part was seen to run, and each part knows its own instance."""
+        ran = {rank: part.instance for rank, part in enumerate(task.parts) if part.began_at or part.state == "done"}
+        for rank, its_instance in (ran if task.parts else {0: instance}).items():
+            self.set_uncollected(task, Uncollected(key=os.urandom(8).hex(), instance=its_instance, rank=rank))
 
     def add_collect_note(self, task: TaskEntry, note: str) -> bool:
         """Says whether the note is new."""
@@ -252,11 +292,16 @@ class Board:
     def _fall_back(self, task: TaskEntry, state: str) -> None:
         """An attempt has ended without success. The task takes `state` unless another attempt runs or has succeeded."""
         live = [attempt for attempt in task.open if not attempt.given_up]
-        if task.state in ("running", "lost"):
+        if task.state in ("running", "lost") and task.parts:
+            self._follow_parts(task)
+        elif task.state in ("running", "lost"):
             self._set(task, state if not live else "running" if any(a.silent_since is None for a in live) else "lost")
 
     def vanished(self, key: str, started: bool) -> None:
         """It never started, or it went down with its host. Neither is the task's failure."""
+        if self.open[key][1].rank is not None:
+            self._end_part(key, "lost" if started else "unstarted")
+            return
         if self.open[key][1].stop_as:
             self.open[key][0].attempts -= not started
             self.cancelled(key)
@@ -265,17 +310,25 @@ class Board:
         task.attempts -= not started
         task.vanished += started
         if task.vanished >= MAX_LOSSES and task.state != "done":
-            task.reason = f"it was lost {MAX_LOSSES} times, with its host or its keeper"
+            task.reason = _LOST_TOO_OFTEN
         self._fall_back(task, "failed" if task.vanished >= MAX_LOSSES else "waiting")
 
-    def cancelled(self, key: str) -> None:
-        task, attempt = self._close(key)
+    def cancelled(self, key: str, with_the_job: bool = False) -> None:
+        task, attempt = self.open[key]
+        if attempt.rank is not None:
+            if (with_the_job or not attempt.abandoned) and not attempt.given_up:
+                task.parts[attempt.rank].stop_as = attempt.stop_as or "cancelled"
+            self._end_part(key, "stopped")
+            return
+        self._close(key)
         self._fall_back(task, attempt.stop_as or "cancelled")
 
     def stop(self, task: TaskEntry, state: str) -> None:
         """Have one task stopped, and then be in this state. If it succeeds first, it is done."""
         for attempt in task.open:
             attempt.stop_as = state
+        for part in task.parts:
+            part.stop_as = state
         if task.local_run:
             task.local_run.stop_as = state
         self._changed.add(task.number)
@@ -285,6 +338,9 @@ class Board:
     def failed(
         self, key: str, state: str, reason: str, exit_code: int | None, log: tuple[str, ...], outputs: Outputs | None
     ) -> None:
+        if self.open[key][1].rank is not None:
+            self._end_part(key, state, exit_code, reason=reason, log=log, outputs=outputs)
+            return
         if self.open[key][1].stop_as:
             self.cancelled(key)
             return
@@ -298,6 +354,9 @@ class Board:
         self, key: str, outputs: Outputs | None, columns: dict[str, list[str]], doubt: str | None = None
     ) -> None:
         """The first copy to finish wins. `doubt` names outputs that it did not write, and becomes its reason."""
+        if self.open[key][1].rank is not None:
+            self._end_part(key, "done", 0, reason=doubt, outputs=outputs, columns=columns)
+            return
         task, attempt = self._close(key)
         if attempt.stale:
             self._fall_back(task, "waiting")
@@ -321,6 +380,8 @@ class Board:
             if attempt.silent_since is None:
                 attempt.silent_since = now
                 self._changed.add(task.number)
+                if attempt.rank is not None and not (attempt.confirmed or attempt.given_up):
+                    self.cut_off(attempt.key)
                 self._fall_back(task, "lost")
 
     def hear_of(self, key: str) -> None:
@@ -338,19 +399,23 @@ class Board:
     def give_up(self, key: str, state: str = "waiting") -> None:
         """Let the task run elsewhere, although this attempt may still be running."""
         task, attempt = self.open[key]
+        if attempt.rank is not None:
+            task.parts[attempt.rank].state = "lost"
+            self._abandon_parts(task)
         attempt.given_up = True
         self._changed.add(task.number)
         self._fall_back(task, state)
 
     def requeue(self, tasks: Iterable[TaskEntry]) -> None:
         """Outputs whose collection was cancelled or has failed are tried again too."""
-        for number, uncollected in list(self.uncollected.items()):
-            if uncollected.ended_as:
-                self.set_uncollected(
-                    self.tasks[number], Uncollected(key=uncollected.key, instance=uncollected.instance)
-                )
+        for task, _, one in self.uncollected_ends():
+            if one.ended_as:
+                self.set_uncollected(task, Uncollected(key=one.key, instance=one.instance, rank=one.rank))
         for task in tasks:
             task.failures, task.vanished, task.forced = 0, 0, task.forced or task.state == "done"
+            if parts.under_way(task):
+                self._requeue_parts(task)
+                continue
             for attempt in task.open:
                 attempt.given_up = True
             self._set(task, "waiting")
@@ -368,7 +433,7 @@ class Board:
         return [task for task in chosen if task.state in states and not task.dropped]
 
     def cancel_waiting(self) -> None:
-        for number, uncollected in self.uncollected.items():
+        for (number, _), uncollected in self.uncollected.items():
             if not uncollected.ended_as:
                 uncollected.ended_as = "cancelled"
                 self._changed.add(number)
@@ -391,3 +456,115 @@ class Board:
             states.add("running")
         order = ("running", "lost", "waiting", "cancelled", "failed", "incomplete")
         return next((state for state in order if state in states), "done")
+
+    # Tasks with `nodes`. Each part is an attempt, and the task ends when the last of them has ended or is given up.
+
+    def begin_parts(
+        self, task: TaskEntry, places: Sequence[tuple[Host, tuple[int, ...]]], revision: str | None
+    ) -> list[Attempt]:
+        """`places` has the host and the GPUs of each rank."""
+        for earlier in task.open:
+            # It has been given up. Even if it began before the job had `nodes`, it can no longer win.
+            earlier.rank, earlier.abandoned = earlier.rank or 0, True
+        attempts = [self.begin(task, *places[0], revision), *(self._open(task, *one, revision) for one in places[1:])]
+        for rank, attempt in enumerate(attempts):
+            attempt.rank = rank
+        task.parts = [Part(host=host.name, instance=host.instance, gpus=gpus) for host, gpus in places]
+        return attempts
+
+    def _confirm_part(self, task: TaskEntry, attempt: Attempt, host: Host, log_path: str | None) -> None:
+        part = None if attempt.given_up else task.parts[attempt.rank or 0]
+        is_known = (attempt.confirmed, attempt.silent_since, attempt.host) == (True, None, host.name)
+        if is_known and not (part and part.log_path != log_path):
+            return
+        self._see_on(attempt, host)
+        self._changed.add(task.number)
+        if part:
+            part.host, part.instance, part.log_path = host.name, host.instance, log_path
+            self._follow_parts(task)
+
+    def note_end_of_part(
+        self,
+        key: str,
+        began_at: float | None,
+        ran_s: float | None,
+        result: dict[str, Any] | None,
+        notes: tuple[str, ...],
+    ) -> None:
+        """Call this before its end is put on the board, since that may end its task."""
+        task, attempt = self.open[key]
+        part = task.parts[attempt.rank or 0]
+        part.began_at, part.ran_s, part.findings = began_at, ran_s, Findings(result=result, result_notes=notes)
+
+    def await_peers(self, key: str) -> None:
+        task, attempt = self.open[key]
+        if not attempt.awaits_peers:
+            attempt.awaits_peers = True
+            self._changed.add(task.number)
+
+    def cut_off(self, key: str) -> None:
+        """Have all the parts stopped, because this one's host is silent. The task still waits for this one's end."""
+        task, attempt = self.open[key]
+        task.parts[attempt.rank or 0].cut_off = True
+        self._abandon_parts(task)
+
+    def _abandon_parts(self, task: TaskEntry) -> None:
+        for attempt in task.open:
+            attempt.abandoned = True
+        self._changed.add(task.number)
+
+    def _requeue_parts(self, task: TaskEntry) -> None:
+        """Only the silent parts are given up. The task waits until the others have been stopped."""
+        for part in task.parts:
+            part.stop_as = "waiting"
+        for attempt in parts.under_way(task):
+            attempt.stop_as = "waiting"
+            if attempt.silent_since is not None:
+                self.give_up(attempt.key)
+
+    def _end_part(self, key: str, state: str, exit_code: int | None = None, **findings: Any) -> None:
+        task, attempt = self._close(key)
+        if attempt.given_up:
+            return
+        part = task.parts[attempt.rank or 0]
+        part.state, part.exit_code, part.findings = state, exit_code, replace(part.findings, **findings)
+        if state != "done":
+            self._abandon_parts(task)
+        self._follow_parts(task)
+
+    def _follow_parts(self, task: TaskEntry) -> None:
+        if left := parts.under_way(task):
+            silent = [attempt.rank or 0 for attempt in left if attempt.silent_since is not None]
+            state, rank = ("lost", silent[0]) if silent else ("running", 0)
+        else:
+            state, rank = parts.outcome(task.parts)
+        part = task.parts[rank]
+        task.host, task.gpus, task.log_path = part.host, part.gpus, part.log_path
+        if left:
+            self._set(task, state)
+        else:
+            self._conclude_parts(task, state, rank)
+
+    def _conclude_parts(self, task: TaskEntry, state: str, rank: int) -> None:
+        """`state` and `rank` are the parts' outcome."""
+        part, found = task.parts[rank], task.parts[rank].findings
+        task.attempts -= all(one.state == "unstarted" for one in task.parts)
+        if state == "done":
+            task.exit_code, task.reason, task.outputs, task.columns = 0, found.reason, found.outputs, found.columns
+        elif state == "lost":
+            task.vanished += 1
+            state, task.reason = ("failed", _LOST_TOO_OFTEN) if task.vanished >= MAX_LOSSES else ("waiting", None)
+        elif state in ("failed", "incomplete"):
+            task.failures += 1
+            task.reason = f"{found.reason} (rank {rank} of {len(task.parts)})"
+            task.exit_code, task.log, task.outputs = part.exit_code, found.log, found.outputs
+            state = "waiting" if task.failures <= self.retries else state
+        self._set(task, state)
+        if state != "waiting":
+            began_at = next((one.began_at for one in task.parts if one.began_at), None)
+            ran_s = max((one.ran_s for one in task.parts if one.ran_s is not None), default=None)
+            self.note_end(task, began_at, ran_s, *parts.merged_result(task.parts))
+            if self.collects:
+                self.await_collection(task, None)
+        for one in task.parts:
+            one.findings = Findings()

@@ -21,7 +21,8 @@ class Chooser:
         self.turns = Turns(session, store)
 
     def choose(self, jobs: Sequence[JobOnHost], snapshot: Snapshot) -> Choices:
-        wanting = [here for here in jobs if here.wanted()]
+        now = self._session.clock.monotonic()
+        wanting = [here for here in jobs if here.wanted() and here.rests_until <= now]
         if not wanting:
             return {}
         offers = {here.job.entry.owner: _offers(here.job) for here in wanting}
@@ -47,7 +48,8 @@ class Chooser:
         return {job.entry.owner for job in self._jobs}
 
     def _notice(self, held: frozenset[Card] = frozenset()) -> Notice:
-        return Notice(tuple(filter(None, map(_waiting, self._jobs))), held, self._spared())
+        now = self._session.clock.monotonic()
+        return Notice(tuple(filter(None, (_waiting(job, self.turns, now) for job in self._jobs))), held, self._spared())
 
     def _spared(self) -> frozenset[Card]:
         now = self._session.clock.time()
@@ -68,13 +70,13 @@ def _offers(job: ActiveJob) -> Offers:
     return {here.host.name: here.offers for here in rivals if here.offers and not here.is_held_up}
 
 
-def _waiting(job: ActiveJob) -> Waiting | None:
+def _waiting(job: ActiveJob, turns: Turns, now: float) -> Waiting | None:
     if job.error or not (job.board.counts["waiting"] or job.board.then_is_due):
         return None
     wanted, unable, in_the_way = None, set(), set()
     for name, here in job.hosts.items():
         is_down = here.visit.tried and here.visit.snapshot is None and here.visit.state != "busy"
-        if is_down or not (wanted_here := here.wanted()):
+        if is_down or here.rests_until > now or not (wanted_here := here.wanted()):
             unable.add(name)
             continue
         wanted = wanted_here
@@ -92,4 +94,5 @@ def _waiting(job: ActiveJob) -> Waiting | None:
         tasks=tasks,
         unable=frozenset(unable),
         files_used_by=frozenset(in_the_way),
+        prospects=tuple(turns.best_prospects(entry.owner, unable, job.nodes)) if job.nodes else (),
     )

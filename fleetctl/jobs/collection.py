@@ -87,10 +87,10 @@ class Collection:
             return
         self._rules, name = rules, self._name_of_the_rules()
         for task in list(board.tasks.made.values()):
-            if not rules and task.uncollected:
-                board.set_uncollected(task, None)
-            elif rules and task.state == "done" and task.host and not task.dropped and task.collected_by != name:
-                is_first_fetch_due = task.uncollected and not task.collected_by
+            if not rules:
+                board.forget_uncollected(task)
+            elif task.state == "done" and task.host and not task.dropped and task.collected_by != name:
+                is_first_fetch_due = (task.number, 0) in board.uncollected and not task.collected_by
                 if not is_first_fetch_due:
                     board.await_collection(task, task.uncollected.instance if task.uncollected else None)
 
@@ -101,10 +101,9 @@ class Collection:
 
     def _unfetched(self) -> dict[_Machine, _Ends]:
         board, found = self._job.board, collections.defaultdict[_Machine, _Ends](list)
-        for number, uncollected in board.uncollected.items():
+        for task, host, uncollected in board.uncollected_ends():
             if not uncollected.ended_as and not uncollected.missing:
-                task = board.tasks[number]
-                found[task.host or "", uncollected.instance].append((task, uncollected))
+                found[host or "", uncollected.instance].append((task, uncollected))
         return found
 
     def _tasks_run(self) -> bool:
@@ -169,7 +168,7 @@ class Collection:
         for task, uncollected in self._still_standing(ends):
             if uncollected.key in rescued:
                 task.collected_by = self._name_of_the_rules()
-                self._job.board.set_uncollected(task, None)
+                self._job.board.clear_uncollected(task, uncollected.rank)
         return self._still_standing(ends)
 
     def _host(self, machine: _Machine) -> Host | None:
@@ -203,7 +202,8 @@ class Collection:
 
     def _still_standing(self, ends: _Ends) -> _Ends:
         """Without the tasks that have been retried or cancelled meanwhile."""
-        now = ((task, task.uncollected, before.key) for task, before in ends)
+        standing = self._job.board.uncollected
+        now = ((task, standing.get((task.number, before.rank)), before.key) for task, before in ends)
         return [(task, one) for task, one, key in now if one and one.key == key and not one.ended_as]
 
     async def _fetch(self, ends: _Ends, visit: Visit, agent: AgentClient) -> None:
@@ -229,13 +229,16 @@ class Collection:
         for task, uncollected in self._still_standing(ends):
             missing = [path for path in paths[task.number] if not fetched[path] and task.state == "done"]
             for path in missing:
-                if not job.resolved.is_shared(path.rule):
+                if not (job.resolved.is_shared(path.rule) or uncollected.rank):
                     self._note(task, f"There is no {path} on {visit.host.name} to collect.")
             task.collected_by, left = rules, replace(uncollected, trouble=None)
             if task.number not in staying:
                 unseen = tuple(path.rule for path in missing if path.rule not in self._fetcher.record.found)
                 left = replace(left, missing=unseen)
-            job.board.set_uncollected(task, left if task.number in staying or left.missing else None)
+            if task.number in staying or left.missing:
+                job.board.set_uncollected(task, left)
+            else:
+                job.board.clear_uncollected(task, left.rank)
 
     def _note(self, task: TaskEntry, note: str) -> None:
         if self._job.board.add_collect_note(task, note):
@@ -243,9 +246,9 @@ class Collection:
 
     # What is left at the end.
 
-    def _conclusions(self) -> list[tuple[TaskEntry, Uncollected | None]]:
+    def _conclusions(self) -> _Ends:
         """A path that one host lacks is no fault if another has it. What is not to be had makes the job incomplete."""
-        board, found = self._job.board, list[tuple[TaskEntry, Uncollected | None]]()
+        board, found = self._job.board, _Ends()
         if not board.uncollected or not self._work_is_over():
             return found
         unfetched = self._unfetched()
@@ -253,20 +256,21 @@ class Collection:
             for task, one in ends if self._is_stalled(machine, ends) else ():
                 if one.trouble and one.trouble.code != "unreachable":
                     found.append((task, replace(one, ended_as="incomplete")))
-        for number, one in () if unfetched else board.uncollected.items():
+        for task, _, one in () if unfetched else board.uncollected_ends():
             if one.missing and not one.ended_as:
                 unseen = [rule for rule in one.missing if rule not in self._fetcher.record.found]
                 fix = "correct `collect`, whose paths start from the job's `workdir`"
                 trouble = Problem("no_file", f"no host has {some(unseen, 3)}", fix=fix)
-                found.append(
-                    (board.tasks[number], replace(one, trouble=trouble, ended_as="incomplete") if unseen else None)
-                )
+                found.append((task, replace(one, trouble=trouble, ended_as="incomplete") if unseen else one))
         return found
 
     def _conclude(self) -> bool:
         conclusions = self._conclusions()
         for task, uncollected in conclusions:
-            self._job.board.set_uncollected(task, uncollected)
+            if uncollected.ended_as:
+                self._job.board.set_uncollected(task, uncollected)
+            else:
+                self._job.board.clear_uncollected(task, uncollected.rank)
         if conclusions:
             self._save()
         return bool(conclusions)

@@ -33,7 +33,7 @@ async def release_hosts(session: Session, job: ActiveJob, lane: str = "") -> Non
     """
     board, state, first = job.board, job.board.state(), job.board.first()
     unmarked = first.host if job.definition.markers and first and state not in UNDER_WAY else None
-    holding_outputs = {board.tasks[number].host for number, one in board.uncollected.items() if not one.missing}
+    holding_outputs = {host for _, host, one in board.uncollected_ends() if not one.missing}
 
     async def release(visit: Visit, agent: AgentClient) -> None:
         nonlocal unmarked

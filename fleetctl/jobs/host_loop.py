@@ -12,10 +12,11 @@ from typing import Protocol
 
 from fleetctl.agent.messages import JobIdentity, LaunchSpec, Watch
 from fleetctl.jobs import results, shares
-from fleetctl.jobs.active import JobOnHost
+from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.claims import claim, foreign_claim
-from fleetctl.jobs.launching import begin_task
+from fleetctl.jobs.launching import Seat, begin_task
+from fleetctl.jobs.meetings import Meeting
 from fleetctl.jobs.preparing import prepare_host, release_files
 from fleetctl.model import Snapshot
 from fleetctl.plan.placement import Placement
@@ -30,6 +31,7 @@ _IDLE_POLL_S = 30.0
 _LONGEST_RETRY_S = 15.0
 _RETRY_AFTER_A_REFUSAL_S = 300.0
 _RENEW_CLAIMS_S = 3600.0
+_REST_AFTER_A_REFUSED_PART_S = 30.0
 Choices = dict[JobOnHost, list[Placement]]
 
 
@@ -47,6 +49,12 @@ class Dispatcher(Protocol):
 
     def save_starts(self, starts: Mapping[str, JobOnHost]) -> bool:
         """Store the attempts with these keys, which have just been opened, and say whether they may be sent."""
+
+    def call_meeting(self, job: ActiveJob) -> None:
+        """This host is ready for a part of the job's next task. If enough others are, have their loops meet."""
+
+    def meeting_of(self, visit: Visit) -> Meeting | None:
+        """The meeting that this host's loop has been called to."""
 
     def note_health(self, visit: Visit) -> None:
         """The host has been counted, or has failed."""
@@ -86,6 +94,8 @@ class HostLoop:
                 await fanout.on_host(self._session, visit, self._step)
                 continue
             self.is_polling = False
+            if meeting := self._dispatcher.meeting_of(visit):
+                meeting.end()
             for here in self._jobs():
                 here.offers, here.claimed, here.setup = [], False, None
                 if visit.state != "busy":
@@ -121,6 +131,8 @@ class HostLoop:
                 await self._await_other_hosts(here)
         jobs = [here for here in self._jobs() if here.claimed]
         refusals = {here: here.refusals for here in jobs}
+        if meeting := self._dispatcher.meeting_of(visit):
+            await self._attend(meeting, jobs, agent)
         snapshot, unprepared = await self._count_and_start(jobs, agent)
         await self._renew_claims(jobs, agent)
         self._release_departed(agent)
@@ -136,7 +148,7 @@ class HostLoop:
         for here in jobs:
             if here in self._jobs():
                 await results.settle_ended(here, agent, snapshot)
-            if here not in unprepared and not here.attempts() and not self._woken.is_set():
+            if here not in unprepared and not (here.attempts() or self._woken.is_set() or here.waits_for_peers()):
                 release_files(here, agent)
         spent = [key for here in jobs for key in self._spent_records(here, snapshot)]
         # Only once the results are stored may the host delete their records.
@@ -146,9 +158,9 @@ class HostLoop:
         for here in jobs:
             if here.refusals > refusals[here]:
                 here.offers = []  # The tasks go to other hosts.
-            elif here not in unprepared:
+            elif here not in unprepared and not (here.rests_until and here.job.nodes):
                 here.disk_trouble = None
-        if any(here.disk_trouble for here in jobs):
+        if any(here.disk_trouble and here.rests_until <= self._session.clock.monotonic() for here in jobs):
             await asyncio.sleep(POLL_S)
 
     def _release_departed(self, agent: AgentClient) -> None:
@@ -207,7 +219,8 @@ class HostLoop:
         urgent, wanted = self._woken.is_set() or unconfirmed, any(here.wanted() for here in jobs)
         self._woken.clear()
         self.is_polling = wanted
-        keys = {*(attempt.key for attempt in attempts), *(task.key for here in jobs for task in here.live_tasks())}
+        keys = {attempt.key for attempt in attempts if not attempt.awaits_peers}
+        keys.update(task.key for here in jobs for task in here.live_tasks())
         wait_s = 0 if urgent else min(POLL_S if wanted else _IDLE_POLL_S, self._next_timeout_s)
         watch = Watch(keys=list(keys), wait_s=wait_s, lock_at_an_end=wanted)
         self._watching = agent
@@ -246,6 +259,10 @@ class HostLoop:
         unprepared = [here for here in choices if not here.is_prepared(lock.snapshot)]
         started: list[tuple[JobOnHost, LaunchSpec]] = []
         for here, placements in choices.items():
+            if here.job.nodes:
+                if here not in unprepared:
+                    self._dispatcher.call_meeting(here.job)
+                continue
             for placement in placements:
                 # Reading a task's rows takes a request, and meanwhile the job may change or run out of tasks.
                 if here.is_prepared(lock.snapshot) and here.wanted() and here in self._jobs():
@@ -266,3 +283,33 @@ class HostLoop:
                 else:
                     here.job.board.open[key][1].confirmed = True
         return unprepared
+
+    async def _attend(self, meeting: Meeting, jobs: list[JobOnHost], agent: AgentClient) -> None:
+        """Start this host's part of a task with `nodes`, if all the other hosts can start theirs."""
+        try:
+            here = next((here for here in jobs if here in meeting.members), None)
+            if not (here and await meeting.await_turn(here)):
+                return
+            async with agent.lock(jobs=[other.identity for other in jobs]) as lock:
+                self._dispatcher.choose(self._take_in(jobs, agent, lock.snapshot), lock.snapshot)
+                if not here.is_prepared(lock.snapshot):
+                    here.prepared = None
+                elif here.placements.free and here in self._jobs():
+                    seat = Seat(here, here.placements.free[0], lock.snapshot)
+                    if spec := await meeting.take_seat(seat, agent, self._dispatcher.save_starts):
+                        await self._send_part(here, spec, lock)
+        finally:
+            meeting.end()
+            self._woken.set()
+
+    async def _send_part(self, here: JobOnHost, spec: LaunchSpec, lock: HostLock) -> None:
+        board, key, clock = here.job.board, spec["name"], self._session.clock
+        here.offers, here.is_chosen = [], False
+        problems = await lock.start_tasks([spec])
+        if problem := problems.get(key):
+            here.refused(problem, clock.monotonic())
+            here.rests_until = clock.monotonic() + _REST_AFTER_A_REFUSED_PART_S if here.disk_trouble else 0
+            board.vanished(key, started=False)
+            self._dispatcher.save()
+        elif key in problems:
+            board.open[key][1].confirmed, here.rests_until = True, 0

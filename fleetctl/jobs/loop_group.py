@@ -1,7 +1,7 @@
 """The scheduler's hosts: a loop for each one that a job uses, started and ended as the listing changes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.background import Background
@@ -48,6 +48,10 @@ class LoopGroup:
 
     def wake(self, job: ActiveJob) -> None:
         for name in job.hosts.keys() & self._loops.keys():
+            self._loops[name].wake()
+
+    def wake_hosts(self, hosts: Iterable[JobOnHost]) -> None:
+        for name in {here.host.name for here in hosts} & self._loops.keys():
             self._loops[name].wake()
 
     async def leave(self, job: ActiveJob) -> None:

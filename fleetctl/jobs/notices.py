@@ -17,7 +17,7 @@ from fleetctl import files
 from fleetctl.clock import Clock
 from fleetctl.inventory.job import Needs
 from fleetctl.jobs.beacon import SILENT_AFTER_S
-from fleetctl.plan.assign import Card
+from fleetctl.plan.assign import Card, Prospect
 
 _RENEW_S = 10.0
 
@@ -35,6 +35,8 @@ class Waiting(Struct, frozen=True, kw_only=True):
     """The hosts that it cannot use for now, although its `needs` allow them."""
     files_used_by: frozenset[tuple[str, str]] = frozenset()
     """Each a host, and the job whose files there are in the way of its own. If that job comes later, it must yield."""
+    prospects: tuple[tuple[str, Prospect], ...] = ()
+    """For a job with `nodes`, the hosts on which it waits for GPUs. Another process may not count all of them."""
 
 
 class Notice(Struct, frozen=True):

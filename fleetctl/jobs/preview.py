@@ -1,12 +1,16 @@
 """Reading a job's state from its hosts, and previewing a run. Nothing is changed on a host."""
 
 import asyncio
+import collections
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
 
 from fleetctl.jobs import local_then, reporting, results, waiting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.scheduler import Scheduler
 from fleetctl.plan.assign import MAX_STARTS
-from fleetctl.plan.placement import find_placements, placements_if_empty
+from fleetctl.plan.names import name_order
+from fleetctl.plan.placement import Placement, find_placements, placements_if_empty
 from fleetctl.remote.client import AgentClient
 from fleetctl.report import JobsReport
 from fleetctl.session import fanout
@@ -18,11 +22,23 @@ _GROUPING = "Grouped GPUs help only a program that spreads its memory over all t
 
 def capacity(job: ActiveJob) -> int:
     """How many tasks the hosts could run at once, if nothing else ran there."""
-    return sum(
-        len(placements_if_empty(job.definition, here.host, here.visit.snapshot, MAX_STARTS).free)
-        for here in job.hosts.values()
+    free = {
+        name: placements_if_empty(job.definition, here.host, here.visit.snapshot, MAX_STARTS).free
+        for name, here in job.hosts.items()
         if here.visit.snapshot
-    )
+    }
+    return sum(1 for _ in _places_of_tasks(free, job.definition.nodes or 1))
+
+
+def _places_of_tasks(free: Mapping[str, Sequence[Placement]], nodes: int) -> Iterator[list[tuple[str, Placement]]]:
+    """For one task after another, the least used placements on `nodes` different hosts, by rank."""
+    left = {name: collections.deque(sorted(found, key=lambda one: one.load)) for name, found in free.items() if found}
+    hosts = sorted((found[0].load, name) for name, found in left.items())
+    while len(hosts) >= nodes:
+        names = sorted((heapq.heappop(hosts)[1] for _ in range(nodes)), key=name_order)
+        yield [(name, left[name].popleft()) for name in names]
+        for name in filter(left.get, names):
+            heapq.heappush(hosts, (left[name][0].load, name))
 
 
 def has_room_when_empty(job: ActiveJob) -> bool:
@@ -43,6 +59,8 @@ async def catch_up(session: Session, job: ActiveJob, outputs: bool = False) -> N
             await results.search_for_outputs(here, agent)
 
     await asyncio.gather(*(fanout.on_host(session, here.visit, read) for here in job.hosts.values()))
+    checked_last = [here for here in job.hosts.values() if any(attempt.awaits_peers for attempt in here.attempts())]
+    await asyncio.gather(*(fanout.on_host(session, here.visit, read) for here in checked_last))
     local_then.catch_up(job.board)
     silence_unread_hosts(session, job)
 
@@ -55,14 +73,14 @@ def silence_unread_hosts(session: Session, job: ActiveJob) -> None:
 
 async def dry_run(scheduler: Scheduler, job: ActiveJob) -> JobsReport:
     await catch_up(scheduler.session, job, outputs=True)
-    offers = []
+    free = {}
     for name, here in job.hosts.items():
         if snapshot := here.visit.snapshot:
             vram_by_pool = scheduler.session.inventory.vram_by_pool(here.host)
             found = find_placements(job.definition, job.label, here.host, snapshot, vram_by_pool, MAX_STARTS)
             here.offer(found)
-            offers += [(name, placement) for placement in found.free]
-    offers.sort(key=lambda offer: (offer[1].load, offer[0]))
+            free[name] = found.free
+    offers = _places_of_tasks(free, job.definition.nodes or 1)
     numbers = (task.number for task in job.board.view() if task.state == "waiting")
     planned = {number: offer for offer, number in zip(offers, numbers, strict=False)}
     job.entry.waiting_for = waiting.obstacles(job)

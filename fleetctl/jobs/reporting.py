@@ -7,7 +7,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from fleetctl.jobs import local_then, shares
+from fleetctl.jobs import local_then, parts, shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.outputs import MAX_MISSING_KEPT
@@ -15,21 +15,33 @@ from fleetctl.jobs.resolved import task_name
 from fleetctl.jobs.revisions import note_on_mixed_revisions
 from fleetctl.lazy import LazySequence
 from fleetctl.plan.placement import Placement, describe_obstacles, placements_if_empty
-from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task
+from fleetctl.report import JobReport, JobsReport, Outputs, Problem, Task, TaskPart
 from fleetctl.session.session import Session
 from fleetctl.store.jobs import JobEntry
-from fleetctl.store.tasks import TaskEntry
+from fleetctl.store.tasks import TaskEntry, Uncollected
 from fleetctl.text import count, some
 
 _MAX_TASK_NOTES = 20
-Planned = Mapping[int, tuple[str, Placement]]
-"""In a dry run, the host and the GPUs that each task would get."""
+Planned = Mapping[int, Sequence[tuple[str, Placement]]]
+"""In a dry run, the host and the GPUs that each task would get, or each of its parts."""
+
+
+def _parts(task: TaskEntry, planned: Planned) -> tuple[TaskPart, ...]:
+    if len(places := planned.get(task.number, ())) > 1:
+        return tuple(TaskPart(rank=n, host=at[0], gpus=at[1].gpus, state="waiting") for n, at in enumerate(places))
+    if places or not task.parts:
+        return ()
+    states = {a.rank: "lost" if a.silent_since else "done" if a.awaits_peers else None for a in parts.under_way(task)}
+    return tuple(
+        TaskPart(rank=n, host=part.host, gpus=part.gpus, state=states.get(n) or part.state, exit_code=part.exit_code)
+        for n, part in enumerate(task.parts)
+    )
 
 
 def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
     host, gpus = task.host, task.gpus
     if task.number in planned:
-        host, placement = planned[task.number]
+        host, placement = planned[task.number][0]
         gpus = placement.gpus
     is_in_a_share = bool(task.open) and all(map(shares.is_in_a_share, task.open))
     state = "waiting" if task.state == "running" and is_in_a_share else task.state
@@ -46,6 +58,7 @@ def _task(entry: JobEntry, task: TaskEntry, planned: Planned) -> Task:
         result=task.result,
         started_at=None if state == "waiting" else task.started_at,
         duration_s=task.duration_s,
+        parts=_parts(task, planned),
     )
 
 
@@ -83,19 +96,20 @@ def job_report(
     )
 
 
-def _troubles(board: Board) -> dict[tuple[str | None, Problem], list[int]]:
-    """The numbers of the tasks whose outputs could not be fetched, by their host and the cause."""
-    found = collections.defaultdict[tuple[str | None, Problem], list[int]](list)
-    for number, uncollected in board.uncollected.items():
+def _troubles(board: Board) -> dict[tuple[str | None, Problem], dict[int, Uncollected]]:
+    """The outputs that could not be fetched, by their host and the cause, and then by their task's number."""
+    found = collections.defaultdict[tuple[str | None, Problem], dict[int, Uncollected]](dict)
+    for task, host, uncollected in board.uncollected_ends():
         if uncollected.trouble and uncollected.ended_as != "cancelled":
-            found[board.tasks[number].host, uncollected.trouble].append(number)
+            found[host, uncollected.trouble][task.number] = uncollected
     return found
 
 
 def _awaited_outputs(board: Board, controlled: bool) -> list[str]:
     lines = [f"{host}: outputs cannot be collected: {trouble.message}" for host, trouble in _troubles(board)]
     if board.uncollected and not lines and not controlled:
-        return [f"a controller, to collect the outputs of {count(len(board.uncollected), 'task')}"]
+        numbers = {number for number, _ in board.uncollected}
+        return [f"a controller, to collect the outputs of {count(len(numbers), 'task')}"]
     return lines[:_MAX_TASK_NOTES]
 
 
@@ -120,8 +134,8 @@ def notes_on(entry: JobEntry, board: Board, with_troubles: bool = True) -> list[
     altered = list(entry.altered_files.values())[:_MAX_TASK_NOTES]
     shared += [
         f"The outputs of {entry.label} on {host} are not collected: {trouble.message}."
-        for (host, trouble), numbers in list(_troubles(board).items())[:_MAX_TASK_NOTES]
-        if with_troubles and board.uncollected[numbers[0]].ended_as
+        for (host, trouble), ends in list(_troubles(board).items())[:_MAX_TASK_NOTES]
+        if with_troubles and next(iter(ends.values())).ended_as
     ]
     return note_on_mixed_revisions(entry, board) + note_on_old_outputs(entry, board) + altered + shared
 
@@ -197,10 +211,16 @@ def nowhere_to_run(active: ActiveJob) -> Problem:
         return Problem(
             "no_place", f"no usable host is for the job {job.name}", fix="compare its `hosts` with `fleetctl hosts`"
         )
+    lines = tuple(f"{some(names, 3)}: even when empty, {line}" for line, names in list(reasons.items())[:8])
+    counted = ((h, h.visit.snapshot) for h in active.hosts.values() if not h.blocked and job.runs_on(h.host))
+    able = [h.host.name for h, snapshot in counted if snapshot and placements_if_empty(job, h.host, snapshot).free]
+    if 0 < len(able) < (job.nodes or 1):
+        message = f"a task of {job.name} needs {job.nodes} hosts at once, and only {some(able, 3)} could take a part"
+        fix = "lower `nodes`, or add or mend a host; `hosts` and `gpu` limit the choice"
+        return Problem("no_place", message, fix=fix, log=(*lines, *(f"{name}: it is drained" for name in drained[:8])))
     if not reasons:
         message = f"{count(board.counts['waiting'], 'task')} could not start: no host can take them now"
         cure = f"`fleetctl undrain {drained[0]}`" if drained else "mend the hosts"
         return Problem("no_place", message, fix=f"{cure}, and run the job again")
-    lines = tuple(f"{some(names, 3)}: even when empty, {line}" for line, names in list(reasons.items())[:8])
     fix = "lower `vram` or `gpu_count`, set `group_gpus: true`, or add a larger host"
     return Problem("no_place", f"no GPU could ever hold a task of {job.name}", fix=fix, log=lines)

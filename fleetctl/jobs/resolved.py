@@ -27,7 +27,7 @@ from fleetctl.plan import tasks
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.launch_spec import program_spec, workdir_of
 from fleetctl.store.jobs import JobEntry, Revision, Submission
-from fleetctl.store.tasks import THEN, TaskEntry
+from fleetctl.store.tasks import THEN, Attempt, TaskEntry
 from fleetctl.text import nearest
 
 
@@ -42,6 +42,10 @@ def job_named(inventory: Inventory, name: str) -> Job:
 
 def task_name(label: str, number: int) -> str:
     return f"{label}.{'then' if number == THEN else number}"
+
+
+def part_name(task: str, rank: int | None) -> str:
+    return task if rank is None else f"{task}.rank{rank}"
 
 
 class ResolvedJob:
@@ -275,19 +279,19 @@ class ResolvedJob:
     def launch_spec(
         self,
         task: TaskEntry,
-        key: str,
+        attempt: Attempt,
         owner: str,
         host: Host,
         snapshot: Snapshot,
         placement: Placement,
         values: Mapping[str, Value],
     ) -> LaunchSpec:
-        job, title = self.for_task(task), task_name(self.label, task.number)
+        job, title = self.for_task(task), part_name(task_name(self.label, task.number), attempt.rank)
         spec = program_spec(job, title, host, snapshot, placement.gpus, {**values, "worker": title})
         for gpu, share in zip(spec["gpus"], placement.shares_mib, strict=False):
             gpu["vram_mib"] = share
         extra = {"title": title, "owner": owner, "claim": self.claim_name(host)}
-        return spec | {"name": key, "pool": self.label, "timeout_s": job.timeout_s, "extra": extra}
+        return spec | {"name": attempt.key, "pool": self.label, "timeout_s": job.timeout_s, "extra": extra}
 
 
 def _repeated(hashes: Sequence[int]) -> set[int]:

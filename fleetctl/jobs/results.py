@@ -4,6 +4,7 @@ import contextlib
 import math
 
 from fleetctl.agent.messages import Intent
+from fleetctl.jobs import parts
 from fleetctl.jobs.active import JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.outputs import BadRows, Columns, OutputChecker
@@ -13,7 +14,7 @@ from fleetctl.model import ObservedTask, Snapshot
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.replies import TaskResult
 from fleetctl.report import Outputs, Problem
-from fleetctl.store.tasks import THEN, TaskEntry
+from fleetctl.store.tasks import THEN, Attempt, TaskEntry
 from fleetctl.text import count, encodable, some
 
 _FAILURES_OF_A_BAD_HOST = 10
@@ -50,14 +51,15 @@ def drop_missing_attempts(here: JobOnHost, snapshot: Snapshot) -> None:
 
 
 def tasks_to_stop(here: JobOnHost, snapshot: Snapshot) -> dict[str, Intent]:
-    """Cancelled tasks, copies of a task that is done, and the leftover processes of tasks that have died."""
+    """Cancelled tasks, copies of a task that is done, abandoned parts, and the processes that dead tasks left."""
     job, board, intents = here.job, here.job.board, dict[str, Intent]()
     cancelled = here.live_tasks() if job.cancelling else here.former_tasks()
     for task in snapshot.tasks:
         ours = task.owner == job.entry.owner
         unwanted = ours and (task.key not in board.open or board.open[task.key][0].state in ("done", "cancelled"))
         attempt = board.open[task.key][1] if task.key in board.open else None
-        if task.running and (unwanted or (attempt and (attempt.timed_out or attempt.stop_as)) or task in cancelled):
+        is_to_end = attempt and (attempt.timed_out or attempt.stop_as or attempt.abandoned)
+        if task.running and (unwanted or is_to_end or task in cancelled):
             intents[task.key] = "stop"
         elif task.leftovers and (ours or task in cancelled):
             intents[task.key] = "stop" if task.state == "stopped" else "vacate"
@@ -104,7 +106,10 @@ async def settle_ended(here: JobOnHost, agent: AgentClient, snapshot: Snapshot) 
 
 async def _settle_with_result(here: JobOnHost, agent: AgentClient, ended: ObservedTask, found: TaskResult) -> None:
     job = here.job
-    task, _ = job.board.open[ended.key]
+    task, attempt = job.board.open[ended.key]
+    if attempt.rank is not None:
+        await _settle_part(here, agent, ended, found)
+        return
     was_done = task.state == "done"
     await _settle(here, agent, ended)
     # If the task is to run again, or another copy has won, this attempt does not count.
@@ -112,6 +117,26 @@ async def _settle_with_result(here: JobOnHost, agent: AgentClient, ended: Observ
         job.board.note_end(task, ended.began_at, ended.ran_s, *result_of(found, job.definition.metrics))
         if job.definition.collect and ended.began and task.host == here.host.name:
             job.board.await_collection(task, here.host.instance)
+
+
+async def _settle_part(here: JobOnHost, agent: AgentClient, ended: ObservedTask, found: TaskResult) -> None:
+    """Other parts may write to rank 0's folder, if it is shared. So its outputs are checked after their ends."""
+    job, board = here.job, here.job.board
+    task, attempt = board.open[ended.key]
+    if attempt.given_up:
+        board.cancelled(ended.key)
+        return
+    has_exited_0 = ended.state not in ("lost", "stopped", "failed") and not attempt.timed_out
+    goes_on = len(parts.under_way(task)) > 1 and not (attempt.abandoned or attempt.stop_as or job.cancelling)
+    if attempt.rank == 0 and has_exited_0 and goes_on and job.resolved_at(attempt.revision).job.expect:
+        board.await_peers(ended.key)
+        return
+    board.note_end_of_part(ended.key, ended.began_at, ended.ran_s, *result_of(found, job.definition.metrics))
+    await _settle(here, agent, ended)
+
+
+def _was_cut_short(attempt: Attempt, ended: ObservedTask) -> bool:
+    return attempt.timed_out or ended.state == "failed" or (attempt.abandoned and ended.state == "stopped")
 
 
 async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> None:
@@ -122,8 +147,8 @@ async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> N
         task.notes = ended.notes
     checker = OutputChecker(resolved, attempt.task_count or board.counts.total(), here.host, agent)
     as_begun = task if attempt.values is None else TaskEntry(number=task.number, values=attempt.values)
-    has_outputs = task.number != THEN and resolved.job.expect
-    if has_outputs and ended.began_at and (attempt.timed_out or ended.state == "failed"):
+    has_outputs = task.number != THEN and resolved.job.expect and not attempt.rank
+    if has_outputs and ended.began_at and _was_cut_short(attempt, ended):
         with contextlib.suppress(BadRows):
             left = await checker.examine(as_begun)
             if len(left.older_than(ended.began_at)) < len(left.changed_ns):
@@ -133,7 +158,7 @@ async def _settle(here: JobOnHost, agent: AgentClient, ended: ObservedTask) -> N
     elif ended.state == "lost":
         board.vanished(ended.key, started=ended.began)
     elif ended.state == "stopped":
-        board.cancelled(ended.key)
+        board.cancelled(ended.key, with_the_job=here.job.cancelling)
     elif ended.state == "failed":
         reason = _LIMITS.get(ended.cut_short or "") or ended.failure or f"it exited with status {ended.exit_code}"
         board.failed(ended.key, "failed", reason, ended.exit_code, ended.log[-8:], None)

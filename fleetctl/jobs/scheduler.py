@@ -19,6 +19,7 @@ from fleetctl.jobs.delivery import Delivery
 from fleetctl.jobs.dependencies import Dependencies
 from fleetctl.jobs.host_loop import Choices
 from fleetctl.jobs.loop_group import LoopGroup
+from fleetctl.jobs.meetings import Meeting, Meetings
 from fleetctl.jobs.saving import Saver
 from fleetctl.jobs.standstill import TELL_AFTER_S, Standstill
 from fleetctl.model import Snapshot
@@ -49,6 +50,7 @@ class Scheduler:
         self._ticked_at = self._changed_at = -math.inf
         self._background = Background()
         self._loops = LoopGroup(session, self, self._jobs, self._background)
+        self._meetings = Meetings()
         self._health: dict[str, list[str | None] | None] = {}
         self._was_wanted: dict[ActiveJob, tuple[int, bool]] = {}
         self._served_since: dict[ActiveJob, float] = {}
@@ -154,7 +156,19 @@ class Scheduler:
     def choose(self, jobs: Sequence[JobOnHost], snapshot: Snapshot) -> Choices:
         for here in jobs:
             here.offer(None)
-        return {} if self.saver.trouble else self._chooser.choose(jobs, snapshot)
+        choices = {} if self.saver.trouble else self._chooser.choose(jobs, snapshot)
+        for here in jobs:
+            was_chosen, here.is_chosen = here.is_chosen, here in choices and bool(here.job.nodes)
+            if here.is_chosen and not was_chosen:
+                # This host's room may be what the others have lacked.
+                self._loops.wake_hosts(h for h in here.job.hosts.values() if h.offers and not h.is_chosen)
+        return choices
+
+    def call_meeting(self, job: ActiveJob) -> None:
+        self._loops.wake_hosts(self._meetings.call(job))
+
+    def meeting_of(self, visit: Visit) -> Meeting | None:
+        return self._meetings.of(visit.host.name)
 
     def save(self) -> bool:
         saved = [self._save(job) for job in self._jobs]
@@ -232,6 +246,9 @@ class Scheduler:
         new_work = now_waiting > was_waiting or (then_is_due and not then_was_due)
         if new_work or had_trouble or any(task.state == "done" and task.open for task in changes):
             self._loops.wake(job)
+        # So is the end of a part, for the parts that are to be stopped or checked after it.
+        concerned = {a.host for task in changes for a in task.open if a.abandoned or a.awaits_peers}
+        self._loops.wake_hosts(job.hosts[name] for name in concerned if name in job.hosts)
         return True
 
     async def _tick(self, job: ActiveJob) -> bool:
@@ -241,6 +258,7 @@ class Scheduler:
         if job.cancelling:
             job.board.cancel_waiting()
         waiting.give_up_on_lost_attempts(job, self._loops.roster, clock.time())
+        waiting.cut_off_silent_parts(job, clock.monotonic())
         self._standstills[job].follow(clock.monotonic())
         progress = waiting.progress(job, self._loops.roster)
         self._note_obstacles(job, progress.waiting_for)
@@ -302,6 +320,7 @@ class Scheduler:
 
     async def _drop(self, job: ActiveJob) -> None:
         self._jobs.remove(job)
+        self._meetings.call_off(job)
         for by_job in (self._was_wanted, self._served_since, self._stuck_since, self._standstills, self._deliveries):
             by_job.pop(job, None)
         await self._background.stop([("delivery", job)])

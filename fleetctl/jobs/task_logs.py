@@ -13,9 +13,10 @@ from pathlib import Path
 from fleetctl.agent.follower import Follower
 from fleetctl.agent.logfile import NOTE
 from fleetctl.agent.tail import last_lines, size_of
-from fleetctl.jobs.resolved import task_name
+from fleetctl.jobs.resolved import part_name, task_name
 from fleetctl.report import LogLine
 from fleetctl.store import jobs
+from fleetctl.store.tasks import TaskEntry
 from fleetctl.text import plain
 
 TaskLogs = dict[str, dict[str, str]]
@@ -39,10 +40,23 @@ def find_logs(inventory: Path, selectors: Sequence[str]) -> tuple[TaskLogs, list
                 one = re.fullmatch(r"[0-9]{1,9}", pattern.removeprefix(f"{entry.label}."))
                 for task in store.tasks(entry, int(one[0]) if one else None):
                     name = task_name(entry.label, task.number)
-                    if task.log_path and fnmatch.fnmatchcase(name, pattern):
-                        logs[task.host or CONTROLLER][name] = task.log_path
-                        matched.add(selector)
+                    for host, log_name, path in _logs_of(name, task):
+                        if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(log_name, pattern):
+                            logs[host][log_name] = path
+                            matched.add(selector)
     return logs, [selector for selector in selectors if selector not in matched]
+
+
+def _logs_of(name: str, task: TaskEntry) -> list[tuple[str, str, str]]:
+    """The host, the name and the path of the task's log, or of each of its parts' logs."""
+    if not task.parts:
+        return [(task.host or CONTROLLER, name, task.log_path)] if task.log_path else []
+    started = {attempt.rank for attempt in task.open if attempt.confirmed and not attempt.given_up}
+    return [
+        (part.host, part_name(name, rank), part.log_path or "")
+        for rank, part in enumerate(task.parts)
+        if part.log_path or rank in started
+    ]
 
 
 async def read_here(name: str, path: str, lines: int, follow: bool, grep: str | None) -> AsyncGenerator[list[LogLine]]:

@@ -1,7 +1,10 @@
 """Whose turn it is on a host's GPUs, among this process's jobs and those of every other one on this machine."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import heapq
+from collections.abc import Container, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from fleetctl.jobs.held_gpus import HeldGpus
 from fleetctl.jobs.notices import Notice, Notices, Waiting
@@ -71,13 +74,23 @@ class Turns:
         held = self.held([own, *self.notices.of_others()], own_owners)
         return cards <= held or len(held | cards) <= max_gpus
 
-    def _demand(self, waiting: Waiting, offers: Offers, host: Host, must_yield: bool) -> Demand:
-        job, now = waiting.needs.as_job(waiting.label), self._session.clock.monotonic()
-        prospects = {
+    def _standing_prospects(self, owner: str, unable: Container[str]) -> dict[str, Prospect]:
+        now = self._session.clock.monotonic()
+        return {
             name: prospect
-            for name, (found_at, prospect) in self._prospects[waiting.owner].items()
-            if now - found_at < _PROSPECT_STANDS_S and name not in waiting.unable
+            for name, (found_at, prospect) in self._prospects[owner].items()
+            if now - found_at < _PROSPECT_STANDS_S and name not in unable
         }
+
+    def best_prospects(self, owner: str, unable: Container[str], hosts: int) -> list[tuple[str, Prospect]]:
+        """They are for a notice, so they leave out the load, which changes at every count."""
+        found = self._standing_prospects(owner, unable)
+        best = heapq.nsmallest(hosts, found, key=lambda name: (found[name].in_the_way, name))
+        return [(name, replace(found[name], placement=replace(found[name].placement, load=0))) for name in best]
+
+    def _demand(self, waiting: Waiting, offers: Offers, host: Host, must_yield: bool) -> Demand:
+        job = waiting.needs.as_job(waiting.label)
+        prospects = dict(waiting.prospects) | self._standing_prospects(waiting.owner, waiting.unable)
         runs_here = job.runs_on(host) and host.name not in waiting.unable and not must_yield
         return Demand(waiting.label, job, waiting.tasks, offers, prospects, runs_here)
 

@@ -3,7 +3,7 @@
 from fleetctl.errors import UsageError
 from fleetctl.inventory.job import Job
 from fleetctl.inventory.schema import Inventory
-from fleetctl.jobs import standstill
+from fleetctl.jobs import parts, standstill
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.board import UNDER_WAY
 from fleetctl.jobs.progress import Progress
@@ -26,7 +26,7 @@ def has_begun(job: ActiveJob, roster: Roster, served_s: float) -> bool:
     if started or job.entry.after or any(here.successes for here in job.hosts.values()):
         return True
     waits = any(h.claimed and h.could_take_a_task() and (h.is_held_up or not h.offers) for h in job.hosts.values())
-    return waits or (served_s >= _QUICK_FAILURE_S and patience_s(job, roster) != 0)
+    return (waits and job.could_start_a_task()) or (served_s >= _QUICK_FAILURE_S and patience_s(job, roster) != 0)
 
 
 def has_ended(job: ActiveJob) -> bool:
@@ -57,7 +57,7 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
     if job.entry.after:
         return None
     silent = [attempt for _, attempt in job.board.open.values() if not attempt.given_up]
-    if any(here.could_take_a_task() for here in hosts) or (silent and job.definition.lost_after_s is not None):
+    if job.could_start_a_task() or (silent and job.definition.lost_after_s is not None):
         return None
     if any(attempt.instance and roster.is_in_doubt(attempt.instance) for attempt in silent):
         return None
@@ -115,9 +115,27 @@ def give_up_on_lost_attempts(job: ActiveJob, roster: Roster, now: float) -> None
             board.give_up(key)
 
 
+def cut_off_silent_parts(job: ActiveJob, now: float) -> None:
+    """Without `lost_after`, a task's parts are stopped once one has been silent for twice its host's timeout.
+
+    That time runs only while another part's host answers, so a controller that loses its network stops nothing.
+    """
+    since, job.cut_off_since = job.cut_off_since, {}
+    for key, (task, attempt) in job.board.open.items() if job.definition.lost_after_s is None else ():
+        if attempt.rank is None or attempt.silent_since is None or attempt.abandoned:
+            continue
+        here = job.hosts.get(attempt.host)
+        if any(other.silent_since is None for other in parts.under_way(task)):
+            job.cut_off_since[key] = since.get(key, now)
+            if now - job.cut_off_since[key] >= 2 * (here.host.login if here else Login()).timeout_s:
+                job.board.cut_off(key)
+
+
 def obstacles(job: ActiveJob) -> list[str]:
     """What keeps tasks from starting, as a line for each cause on each host. The job's own tasks are no cause."""
-    lines = []
+    lines, with_room = [], [name for name, here in job.hosts.items() if here.offers] if job.nodes else []
+    if with_room and len(with_room) < (job.nodes or 1) and job.board.counts["waiting"]:
+        lines.append(f"a task needs {job.nodes} hosts at once, and there is room only on {some(with_room, 3)}")
     for name, here in job.hosts.items():
         found = {i: why for i, why in here.placements.obstacles.items() if not isinstance(why, reasons.RunsThisJob)}
         if on_the_host := found.pop(None, None):

@@ -77,8 +77,11 @@ def assign(
     """An assignment for each demand. Earlier jobs choose first, and later ones get the GPUs that remain."""
     turn = _Turn(host, snapshot, vram_by_pool, limits)
     needs = [demand.job.needs for demand in demands]
-    # Jobs with equal needs cannot overtake one another.
-    return [turn.take(demand, any(n != needs[i] for n in needs[i + 1 :])) for i, demand in enumerate(demands)]
+    # Jobs with equal needs cannot overtake one another, unless they gather hosts, which each process does by itself.
+    return [
+        turn.take(demand, any(n != needs[i] or (demand.job.nodes or 1) > 1 for n in needs[i + 1 :]))
+        for i, demand in enumerate(demands)
+    ]
 
 
 def fits_under(job: Job, max_gpus: int | None) -> bool:
@@ -108,16 +111,18 @@ class _Turn:
             self._occupy(demand, placement)
             self._counted.update((name, index) for index in placement.gpus)
         left = demand.waiting * nodes - len(chosen)
-        if not left or not (can_be_overtaken or self._limits.max_gpus):
+        # The prospects of a task on several hosts are also for other processes, whose jobs may come at any time.
+        if not left or not (can_be_overtaken or self._limits.max_gpus or nodes > 1):
             return Assignment(found, chosen)
-        prospect = self._prospect(demand) if demand.runs_here and not (chosen and nodes > 1) else None
+        is_placed = bool(chosen) and nodes > 1
+        prospect = Prospect(0, chosen[0]) if is_placed else self._prospect(demand) if demand.runs_here else None
         prospects = {other: found for other, found in demand.prospects.items() if other != name}
         prospects |= {name: prospect} if prospect else {}
         best = heapq.nsmallest(nodes, prospects, key=lambda other: (prospects[other].in_the_way, other))
         if len(best) == nodes:
             self._promised.update((other, index) for other in best for index in prospects[other].placement.gpus)
             served_elsewhere = _offered(demand, name) >= left if nodes == 1 else _offered(demand, name) >= nodes
-            if prospect and name in best and not served_elsewhere:
+            if prospect and name in best and not (is_placed or served_elsewhere):
                 self._holders |= dict.fromkeys(prospect.placement.gpus or (None,), demand)
                 self._occupy(demand, prospect.placement)
         return Assignment(found, chosen, prospect)

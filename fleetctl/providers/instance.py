@@ -18,6 +18,8 @@ class Instance(Struct, frozen=True, kw_only=True):
     label: str | None
     user: str
     routes: tuple[Route, ...]
+    internal_address: str | None = None
+    """Its address in the provider's private network."""
     unusable: str | None
     """Why the machine cannot be used now, such as that it is stopped."""
     gpu_model: str | None

@@ -9,7 +9,7 @@ from fleetctl.errors import FleetError
 from fleetctl.model import Rental
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Call, Instance
-from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, object_at, rows_of
+from fleetctl.providers.rows import Json, as_address, as_number, as_routes, as_text, instance_id, object_at, rows_of
 
 NAME = "lambda"
 KEY_NAME = "LAMBDA_API_KEY"
@@ -63,6 +63,7 @@ def to_instance(row: Json) -> Instance:
         label=as_text(row.get("name")),
         user="ubuntu",
         routes=as_routes(row.get("ip"), 22),
+        internal_address=as_address(row.get("private_ip")),
         unusable=None if status == "active" else f"Lambda lists it as {status}",
         gpu_model=as_text(kind.get("gpu_description")),
         gpu_count=as_number(object_at(kind, "specs").get("gpus")),

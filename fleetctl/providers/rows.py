@@ -42,6 +42,11 @@ def as_number(value: object) -> float | None:
     return None
 
 
+def as_address(value: object) -> str | None:
+    text = as_text(value)
+    return text if text and is_address(text) else None
+
+
 def as_routes(address: object, port: object, offset: int = 0) -> tuple[Route, ...]:
     """One route, or none if the address or the port is invalid.
 

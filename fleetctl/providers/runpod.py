@@ -10,7 +10,17 @@ from fleetctl.inventory.hosts import is_user
 from fleetctl.model import BilledDisk, Rental, Route
 from fleetctl.providers.client import Client
 from fleetctl.providers.instance import Call, Instance
-from fleetctl.providers.rows import Json, as_number, as_routes, as_text, instance_id, malformed, object_at, rows_of
+from fleetctl.providers.rows import (
+    Json,
+    as_address,
+    as_number,
+    as_routes,
+    as_text,
+    instance_id,
+    malformed,
+    object_at,
+    rows_of,
+)
 
 NAME = "runpod"
 KEY_NAME = "RUNPOD_API_KEY"
@@ -93,6 +103,7 @@ def to_instance(row: Json, address: tuple[str, tuple[Route, ...]] | None = None)
         label=as_text(row.get("name")),
         user=user,
         routes=routes,
+        internal_address=as_address(object_at(row, "globalNetworking").get("ip")),
         unusable=unusable,
         gpu_model=as_text(gpu.get("id")),
         gpu_count=as_number(gpu.get("count", 1)),

@@ -100,6 +100,11 @@ def _tasks_on(board: Board, host: Host) -> tuple[dict[str, TaskEntry], list[Task
     def is_this(name: str | None, instance: str | None) -> bool:
         return instance == host.instance if instance else name == host.name
 
-    ended = ((board.tasks[number], one) for number, one in board.uncollected.items())
-    ends = {one.key: task for task, one in ended if is_this(task.host, one.instance)}
-    return ends, [task for task, one in board.open.values() if is_this(one.host, one.instance)]
+    ends = {one.key: task for task, name, one in board.uncollected_ends() if is_this(name, one.instance)}
+    # A part that has ended here is not uncollected until its task's other parts have ended too.
+    running = {
+        task.number: task
+        for task, one in board.open.values()
+        if is_this(one.host, one.instance) or any(is_this(part.host, part.instance) for part in task.parts)
+    }
+    return ends, list(running.values())

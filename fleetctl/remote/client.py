@@ -228,6 +228,12 @@ class AgentClient:
 
     # Jobs.
 
+    async def free_port(self) -> int:
+        """A port that is free, and that no task of the last count has been given. The host lock stays as it is."""
+        kind: Any = Annotated[int, Meta(ge=1, le=65535)]
+        port: int = await self._channel.call("free_port", kind)
+        return port
+
     def stop_tasks(self, intents: dict[str, messages.Intent]) -> None:
         """Signal tasks of the last count. The next count shows whether they have ended."""
         self._channel.tell("stop_tasks", **messages.StopTasks(intents=intents))

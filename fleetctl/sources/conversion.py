@@ -22,6 +22,7 @@ def to_host(entry: Instance | Host, source: Source) -> tuple[Host, bool]:
         host = Host(
             name=name or safe_name(label) or entry.rental.instance,
             routes=() if entry.unusable else entry.routes,
+            internal_address=entry.internal_address,
             login=Login(user=entry.user),
             usd_per_hour=entry.usd_per_hour,
             rental=entry.rental,

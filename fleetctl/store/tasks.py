@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fleetctl.inventory.rows import Row
 from fleetctl.report import Outputs, Problem
@@ -38,6 +38,12 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     """That host's part of `max_gpus`."""
     stop_as: str | None = None
     """It is to be stopped, and its task then takes this state."""
+    rank: int | None = None
+    """It is this part of a task with `nodes`. Once it has been given up, its end counts for nothing."""
+    abandoned: bool = False
+    """It is to be stopped, because a part of its task has failed or is lost."""
+    awaits_peers: bool = False
+    """It has exited 0, and its outputs are checked once the other parts have ended."""
 
 
 class Uncollected(Struct, kw_only=True, omit_defaults=True):
@@ -46,6 +52,8 @@ class Uncollected(Struct, kw_only=True, omit_defaults=True):
     key: str
     """Random, so that a fetch is not taken to cover a later end of the same task."""
     instance: str | None = None
+    rank: int = 0
+    """For a task with `nodes`, the part whose host this is about."""
     trouble: Problem | None = None
     """Why the last try failed."""
     missing: tuple[str, ...] = ()
@@ -59,6 +67,38 @@ class LocalRun(Struct, kw_only=True, omit_defaults=True):
 
     key: str
     stop_as: str | None = None
+
+
+class Findings(Struct, kw_only=True, omit_defaults=True):
+    """What a part's end may add to its task's entry. The fields are those of `TaskEntry`."""
+
+    reason: str | None = None
+    log: tuple[str, ...] = ()
+    outputs: Outputs | None = None
+    columns: dict[str, list[str]] = {}
+    result: dict[str, Any] | None = None
+    result_notes: tuple[str, ...] = ()
+
+
+class Part(Struct, kw_only=True, omit_defaults=True):
+    """One host's part in the latest start of a task with `nodes`."""
+
+    host: str
+    instance: str | None = None
+    gpus: tuple[int, ...] = ()
+    log_path: str | None = None
+    state: str = "running"
+    """Or how it has ended: `done`, `failed`, `incomplete`, `stopped`, `lost` or `unstarted`."""
+    cut_off: bool = False
+    """The other parts were stopped because its host was silent."""
+    stop_as: str | None = None
+    """A person has had it stopped, and its task takes this state."""
+    exit_code: int | None = None
+    began_at: float | None = None
+    ran_s: float | None = None
+    findings: Findings = field(default_factory=Findings)
+    """They are kept here only until all the parts have ended."""
+    uncollected: Uncollected | None = None
 
 
 class TaskEntry(Struct, kw_only=True, omit_defaults=True):
@@ -99,3 +139,5 @@ class TaskEntry(Struct, kw_only=True, omit_defaults=True):
     local_run: LocalRun | None = None
     started_at: float | None = None
     duration_s: float | None = None
+    parts: list[Part] = []
+    """By rank. `host`, `gpus` and `log_path` are those of the part that failed or is lost, or else of rank 0."""

@@ -7,7 +7,7 @@ from fleetctl.cli.render.lines import Cell, Line, bar, hanging, joined
 from fleetctl.cli.render.tables import table
 from fleetctl.jobs.progress import Progress
 from fleetctl.report import JobReport, JobsReport, Task
-from fleetctl.text import count, duration, plain
+from fleetctl.text import count, duration, plain, some
 
 MOST_TASK_ROWS = 60
 _MOST_MISSING = 20
@@ -48,7 +48,9 @@ def _task_row(task: Task, dry_run: bool, with_revision: bool) -> list[Cell]:
     values = plain(" ".join(f"{name}={value}" for name, value in task.params.items()))
     tries = str(task.attempts) if task.attempts > 1 else ""
     revision = (task.revision or "") if with_revision else ""
-    return [task.name, [(state, style)], task.host or "", ",".join(map(str, task.gpus)), tries, revision, values[:200]]
+    hosts = some([part.host for part in task.parts], 4) or task.host or ""
+    gpus = [",".join(map(str, place.gpus)) for place in task.parts[:4] or (task,) if place.gpus]
+    return [task.name, [(state, style)], hosts, "; ".join(gpus), tries, revision, values[:200]]
 
 
 def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
