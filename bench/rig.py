@@ -72,7 +72,7 @@ class Rig:
 
     def peer(self, work, tool):
         python = sys.executable if tool == "floor" else ROOT / ".venv-peers/bin/python"
-        return self.measure(python, ROOT / "bench/peer.py", self.folder, work, tool)
+        return self.measure(python, "-P", ROOT / "bench/peer.py", self.folder, work, tool)
 
 
 @contextlib.contextmanager
