@@ -148,3 +148,26 @@ def test_neither_small_tasks_nor_another_process_starve_it(lab, ctl):
     assert [run.wait() for run in runs] == [0, 0]
     assert starts(a) == ["small.0", "wide.0.rank0", "other.0.rank0", "small.1", "small.2"]
     assert task_states(ctl.json("wait", "wide")) == ["done"]
+
+
+def test_outputs_are_checked_after_the_last_part_and_a_refusal_stops_the_others(lab, ctl):
+    a, b = lab.add_many(["a", "b"])
+    job = {"command": GATED, "nodes": 2}
+    jobs = {
+        "late": {**job, "expect": "/tmp/model"},
+        "refused": {**job, "log": "/tmp/logs/{worker}"},
+        "slow": {**job, "timeout": "0.5s"},
+    }
+    ctl.write(a, b, jobs=jobs)
+    a.run("echo 0 >/tmp/go-late.0.rank0")
+    run = ctl.start("run", "late")
+    until(lambda: starts(b) and parts(task_of(ctl, "late")) == [("a", "done"), ("b", "running")])
+    a.run("echo weights >/tmp/model")
+    b.run("echo 0 >/tmp/go-late.0.rank1; touch /tmp/logs")
+    assert run.wait() == 0, run.output()
+
+    report = ctl.json("run", "refused", status=1)
+    assert parts(job_of(report)["tasks"][0]) == [("a", "stopped"), ("b", "unstarted")]
+    assert "only a could take a part" in report["errors"][-1]["message"] and codes(report)[0][0] == "b"
+    assert "timeout" in job_of(ctl.json("run", "slow", status=1))["tasks"][0]["reason"]
+    assert not (a.keepers() or b.keepers())
