@@ -26,8 +26,7 @@ def job_of_task(controller: Controller, name: str) -> JobEntry | None:
     if not (last.isdigit() or last == "then") or any(job.name == name for job in controller.inventory.jobs):
         return None
     with contextlib.closing(JobStore(controller.inventory.path)) as store:
-        known = {entry.label: entry for entry in store.jobs()}
-    return None if name in known else known.get(label)
+        return None if entries.labelled(store, name) else entries.labelled(store, label)
 
 
 async def cancel_task(

@@ -60,7 +60,8 @@ async def report_on(
         elif (board.open or beacons < _MOST_BEACONS) and queueing.has_controller(path, entry.label):
             notes += _notes_on_the_controller(controller, entry)
         beacons += entry.owner in controlled
-        notes += reporting.notes_on(entry, board)
+        if any(task.attempts or task.state != "waiting" for task in board.tasks.made.values()):
+            notes += reporting.notes_on(entry, board)
     if unserved := [entry for entry in chosen if entry.owner in queued - controlled]:
         notes.append(_note_on_the_queue(unserved))
     report = JobsReport(ok=not errors, errors=tuple(dict.fromkeys(errors)), jobs=tuple(jobs), notes=tuple(notes))
@@ -154,8 +155,7 @@ async def forget(controller: Controller, name: str, params: Mapping[str, str]) -
             ):
                 fix = f"wait for it, or run `fleetctl cancel {label}` first"
                 raise FleetError("job_running", f"the job {label} has not ended, or a task of it may still run", fix)
-            queued = store.queued()
-            if later := [e.label for e in store.jobs() if label in e.after and e.owner in queued]:
+            if later := [other.label for other in store.queued_jobs() if label in other.after]:
                 message = f"{some(later)} still {'comes' if len(later) == 1 else 'come'} after {label}"
                 raise FleetError("job_running", message, "forget it once they have begun, or cancel them first")
             store.forget(entry)

@@ -91,7 +91,7 @@ async def _take_a_name(controller: Controller, control: JobControl, name: str | 
     declared = {program.name for program in (*inventory.jobs, *inventory.pools)}
 
     def is_stored(label: str) -> bool:
-        return any(label in (entry.label, entry.name) for entry in control.store.jobs())
+        return bool(control.store.named(label))
 
     if name is None:
         stem, used = _stem(script), {entry.label for entry in control.store.jobs()}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fleetctl import files
 from fleetctl.commands.jobs import report_on
+from fleetctl.commands.many_jobs import is_glob, matched_by
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.jobs import entries, finish, queueing, reporting
 from fleetctl.jobs.board import UNDER_WAY, Board
@@ -53,8 +54,11 @@ def _chosen(controller: Controller, store: JobStore, names: Sequence[str]) -> se
         queued, path = store.queued(), controller.inventory.path
         unended = (entry for entry in store.jobs() if entry.announced is None or entry.owner in queued)
         return {entry.label for entry in unended if entry.owner in queued or queueing.has_controller(path, entry.label)}
-    labels, stored = set(), {entry.label for entry in store.jobs()}
+    labels, stored = set[str](), {entry.label: entry for entry in store.jobs()}
     for name in names:
+        if is_glob(name):
+            labels.update(entry.label for entry in matched_by(name, list(stored.values())))
+            continue
         found = [name] if name in stored else [e.label for e in entries.matching(controller.inventory, store, name, {})]
         if not found:
             raise UsageError("no_match", f"the job {name} has not been run from here", f"run `fleetctl run {name}`")

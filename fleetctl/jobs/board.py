@@ -55,7 +55,10 @@ class Board:
         made = self.tasks.made
         listed = [task for task in made.values() if not task.dropped and task.number != THEN]
         self._queue = [number for number in range(len(self.tasks.new_rows)) if number not in made]
-        self.counts = collections.Counter(task.state for task in listed) + collections.Counter(waiting=len(self._queue))
+        self.counts = collections.Counter[str]()
+        self.counts["waiting"] = len(self._queue)
+        for task in listed:
+            self.counts[task.state] += 1
         self._queue += (task.number for task in listed if task.state == "waiting")
         self._queue.sort()
         self.uncollected = {}

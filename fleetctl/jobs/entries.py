@@ -30,17 +30,18 @@ def new(resolved: ResolvedJob) -> JobEntry:
 
 
 def labelled(store: JobStore, label: str) -> JobEntry | None:
-    return next((entry for entry in store.jobs() if entry.label == label), None)
+    return next((entry for entry in store.named(label) if entry.label == label), None)
 
 
 def matching(
     inventory: Inventory, store: JobStore, name: str, params: Mapping[str, str], arriving: Sequence[JobEntry] = ()
 ) -> list[JobEntry]:
     """The stored or `arriving` jobs with this name. It is no error to find none, if the inventory has such a job."""
-    known = {entry.label: entry for entry in (*arriving, *store.jobs())}
+    known = {entry.label: entry for entry in (*arriving, *store.named(name))}
     entries = [e for e in known.values() if name in (e.label, e.name) and params.items() <= e.params.items()]
-    if not entries and name not in {job.name for job in inventory.jobs} and any(e.submission for e in known.values()):
-        near = nearest(name, [*known, *(job.name for job in inventory.jobs)])
+    declared = [job.name for job in inventory.jobs]
+    if not entries and name not in declared and any(entry.submission for entry in store.jobs()):
+        near = nearest(name, [*declared, *(entry.label for entry in store.jobs())])
         raise UsageError(
             "no_match", f"there is no job {name}", f"did you mean {near}?" if near else "see `fleetctl jobs`"
         )

@@ -163,6 +163,13 @@ class JobStore:
     def jobs(self, of_other_inventories: bool = False) -> list[JobEntry]:
         return self._jobs(f"inventory {'!=' if of_other_inventories else '='} ?")
 
+    def named(self, name: str) -> list[JobEntry]:
+        """The jobs with this name or label. A damaged entry may be one of them, so it is an error."""
+        names = (f"COALESCE(json_extract({_TEXT}, '$.{key}'), ?2)" for key in ("label", "name"))
+        return self._jobs(
+            f"inventory = ?1 AND CASE WHEN json_valid({_TEXT}) THEN ?2 IN ({', '.join(names)}) ELSE 1 END", name
+        )
+
     def queued_jobs(self) -> list[JobEntry]:
         return self._jobs("inventory = ? AND owner IN queue")
 
@@ -273,7 +280,7 @@ class JobStore:
         return f"{self._inventory.hex()} {label}"
 
     def _request_key(self, label: str) -> str:
-        return next((job.owner for job in self.jobs() if job.label == label), self._unstored_key(label))
+        return next((job.owner for job in self.named(label) if job.label == label), self._unstored_key(label))
 
     def add_request(self, label: str, request: Request) -> int:
         """Returns its number. Numbers only ever rise."""

@@ -199,14 +199,15 @@ async def test_many_submissions_at_once_get_a_name_each_and_run_in_order(lab, ct
         await fleet.submit(GATED, name="gate")
         reports = await asyncio.gather(*(fleet.submit(["sh", "-c", GATED]) for _ in range(24)))
         assert len({report.jobs[0].name for report in reports}) == 24
-        await fleet.cancel("sh-20")
+        assert [job["state"] for job in ctl.json("cancel", "sh-2?", "sh-3")["jobs"]] == ["cancelled"] * 6
         queue = sorted(
             (job for job in (await fleet.jobs()).jobs if job.place and job.name != "gate"), key=lambda job: job.place
         )
         host.run("touch /tmp/go")
         report = await fleet.wait()
-    assert report.ok and starts(host) == ["gate.0", *(f"{job.name}.0" for job in queue)] and len(queue) == 23
+    assert report.ok and starts(host) == ["gate.0", *(f"{job.name}.0" for job in queue)] and len(queue) == 18
+    assert ctl("jobs", "--forget", "sh-1*").stdout.count("is forgotten") == 11
     watch = ctl.start("jobs", "--watch", "--json")
     assert (
-        len(json.loads(until(lambda: watch.output().endswith("\n") and watch.output()).splitlines()[0])["jobs"]) == 25
+        len(json.loads(until(lambda: watch.output().endswith("\n") and watch.output()).splitlines()[0])["jobs"]) == 14
     )

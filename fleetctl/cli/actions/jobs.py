@@ -20,6 +20,7 @@ from fleetctl.cli.render.screen import Screen
 from fleetctl.commands.cancel import cancel
 from fleetctl.commands.cancel_task import LEAVE_FREE_S
 from fleetctl.commands.jobs import forget, list_jobs
+from fleetctl.commands.many_jobs import for_each_job, is_glob
 from fleetctl.commands.retry import retry
 from fleetctl.commands.run import run
 from fleetctl.jobs.progress import Hooks
@@ -53,17 +54,26 @@ def retry_job(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, q
 
 
 def cancel_job(job: str, words: Names, requeue: bool, leave_free_s: float | None, dry_run: bool, quiet: bool) -> int:
-    params = _only_params(words)
     spare_s = LEAVE_FREE_S if leave_free_s is None else leave_free_s
-    report = with_controller(
-        lambda controller: cancel(controller, job, params, dry_run, requeue, spare_s), "Cancelling"
-    )
-    return print_jobs_report(report, quiet)
+    work = _for_names(job, words, True, lambda c, name, params: cancel(c, name, params, dry_run, requeue, spare_s))
+    return print_jobs_report(with_controller(work, "Cancelling"), quiet)
 
 
 def forget_job(job: str, words: Names) -> int:
-    params = _only_params(words)
-    return print_jobs_report(with_controller(lambda controller: forget(controller, job, params)), quiet=False)
+    return print_jobs_report(with_controller(_for_names(job, words, False, forget)), quiet=False)
+
+
+def _for_names(
+    job: str, words: Names, under_way: bool, work: Callable[[Controller, str, dict[str, str]], Awaitable[JobsReport]]
+) -> Callable[[Controller], Awaitable[JobsReport]]:
+    params, others = _split_params(words)
+    if not (others or is_glob(job)):
+        return lambda controller: work(controller, job, params)
+    if params:
+        raise click.UsageError("NAME=VALUE goes with one job. Name several jobs as `fleetctl jobs` shows them.")
+    return lambda controller: for_each_job(
+        controller, [job, *others], under_way, lambda name: work(controller, name, {})
+    )
 
 
 def watch_jobs(job: str | None, words: Names) -> int:

@@ -82,8 +82,9 @@ def retry(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet
 @options.inventory_option
 @options.changing
 def cancel(job: str, words: Names, requeue: bool, leave_free: float | None, dry_run: bool, quiet: bool) -> int:
-    """Stop a job, or one task such as JOB.3.
+    """Stop jobs, or single tasks such as JOB.3.
 
+    Give one or more names, or a glob such as 'train-*'.
     `retry` runs what was cancelled again, and `run` resumes the job.
     """
     if leave_free and not requeue:
