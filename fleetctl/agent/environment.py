@@ -10,6 +10,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .messages import CommandSpec
 
+FREE_PORT = "\0"
+"""A placeholder in a launch spec's text for a free port, which is chosen on the host."""
+
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin", "/usr/games")
 # These variables describe the SSH connection or another worker, so a new command must not inherit them.
 _DROPPED = ("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "FLEETCTL_WORKER", "FLEETCTL_RESULT")

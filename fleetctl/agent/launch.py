@@ -9,7 +9,7 @@ import time
 
 from . import RequestError, marks, procs, result_file
 from .census import occupant_from_record, record_and_keeper
-from .environment import expanded, find_bash, host_path, inherited, shell_command
+from .environment import FREE_PORT, expanded, find_bash, host_path, inherited, shell_command
 from .follower import Follower
 from .keeper import GIVE_WAY, INTENTS, SIGNALS, Command, Keeper, TreeStopper
 from .logfile import NOTE, LogFile
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
     from .locks import Locks
     from .messages import LaunchSpec, Outcome, Problem, Startup, StopSpec
     from .records import Records
-
-FREE_PORT = "\0"
-"""A placeholder in a launch spec's text for a free port, which is chosen on the host."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 

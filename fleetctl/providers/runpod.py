@@ -1,7 +1,6 @@
 """RunPod: the pods from its v2 API. Only a pod's direct SSH is usable, because RunPod's proxy cannot run commands."""
 
 import os
-import tomllib
 from pathlib import Path
 
 from fleetctl import files
@@ -34,6 +33,8 @@ def base_url() -> str:
 
 def saved_key() -> str | None:
     """runpodctl and RunPod's Python SDK keep the key in one file, in different places."""
+    import tomllib
+
     path = Path("~/.runpod/config.toml").expanduser()
     try:
         config = tomllib.loads(files.read_generated(path)) if os.path.isfile(path) else {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fleetctl.agent.launch import FREE_PORT
+from fleetctl.agent.environment import FREE_PORT
 from fleetctl.agent.messages import AssignedGpu, Checks, CommandSpec, LaunchSpec
 from fleetctl.files import home_as_tilde
 from fleetctl.inventory.expansion import fill_path, fill_variable

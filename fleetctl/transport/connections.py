@@ -12,13 +12,13 @@ from fleetctl.errors import FleetError
 from fleetctl.model import Host, Route
 from fleetctl.transport import bootstrap
 from fleetctl.transport.channel import Channel
-from fleetctl.transport.openssh_backend import OpensshBackend
 from fleetctl.transport.pipes import Pipes, Unreachable, out_of_descriptors, spawn
 from fleetctl.transport.ssh_config import Resolver
 
 if TYPE_CHECKING:
     from fleetctl.transport.asyncssh_backend import AsyncsshBackend
     from fleetctl.transport.kept_client import KeptConnections
+    from fleetctl.transport.openssh_backend import OpensshBackend
 
 MAX_OPEN = 4096
 MAX_HANDSHAKES = 64
@@ -152,6 +152,8 @@ class Connections:
 
     def _transport(self, via: str) -> "AsyncsshBackend | OpensshBackend":
         if via not in self._transports and via == "openssh":
+            from fleetctl.transport.openssh_backend import OpensshBackend
+
             self._transports[via] = OpensshBackend(self.resolver, may_prompt=self.ask_passphrase is not None)
         elif via not in self._transports:
             from fleetctl.transport.asyncssh_backend import AsyncsshBackend
@@ -161,6 +163,8 @@ class Connections:
 
     async def ssh_arguments(self, host: Host, terminal: bool) -> list[str]:
         """The ssh command for an interactive login. If the host has several routes, it uses the one that answers."""
+        from fleetctl.transport.openssh_backend import OpensshBackend
+
         route = host.routes[0]
         if len(host.routes) > 1:
             with contextlib.closing(await self._dial(host)) as pipes:

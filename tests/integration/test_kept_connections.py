@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from fleetctl import Fleet
 from fleetctl.transport import kept_socket
 from tests.driver import FLEETCTL, ROOT, codes, pool, states, up
 from tests.lab import keygen, until
@@ -249,6 +250,24 @@ def test_a_kept_agent_follows_the_host(lab, ctl):
     assert up(ctl.json("ps")) == ["up"] and logins(host) == before + 1
     host.reboot(new_key=True)
     assert codes(ctl.json("ps", status=1)) == [(host.name, "host_key_changed")]
+
+
+def test_a_login_through_an_ssh_agent_serves_only_those_who_have_that_key(lab, ctl):
+    host, socket = lab.add(), f"/tmp/fleetctl-test-agent-{os.getpid()}"
+    ctl.write(host, ssh={**KEEP, "key": None})
+    ctl.env["SSH_AUTH_SOCK"] = socket
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as ssh_agent:
+        try:
+            until(Path(socket).exists)
+            subprocess.run(["ssh-add", "-q", lab.key], env=os.environ | ctl.env, check=True)
+            agent = warm(ctl, host)
+            assert codes(ctl.json("ps", status=1, env={"SSH_AUTH_SOCK": ""})) == [(host.name, "ssh_key")]
+            assert warm(ctl, host) == agent
+            subprocess.run(["ssh-add", "-qD"], env=os.environ | ctl.env, check=True)
+            assert codes(ctl.json("ps", status=1)) == [(host.name, "ssh_key")]
+        finally:
+            ssh_agent.terminate()
+    assert "Ended the process" in asyncio.run(Fleet().disconnect()).notes[0]
 
 
 def test_jump_hosts_are_kept_and_a_passphrase_is_still_asked_for(lab, ctl, tmp_path):
