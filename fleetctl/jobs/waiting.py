@@ -134,7 +134,7 @@ def cut_off_silent_parts(job: ActiveJob, now: float) -> None:
 def obstacles(job: ActiveJob) -> list[str]:
     """What keeps tasks from starting, as a line for each cause on each host. The job's own tasks are no cause."""
     lines, with_room = [], [name for name, here in job.hosts.items() if here.offers] if job.nodes else []
-    if with_room and len(with_room) < (job.nodes or 1) and job.board.counts["waiting"]:
+    if 0 < len(with_room) < (job.nodes or 1) and job.board.counts["waiting"] and not job.board.counts["running"]:
         lines.append(f"a task needs {job.nodes} hosts at once, and there is room only on {some(with_room, 3)}")
     for name, here in job.hosts.items():
         found = {i: why for i, why in here.placements.obstacles.items() if not isinstance(why, reasons.RunsThisJob)}
