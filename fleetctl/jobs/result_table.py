@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from fleetctl.errors import UsageError
@@ -11,26 +11,28 @@ from fleetctl.report import JobReport, Task
 from fleetctl.text import nearest, some
 
 Cell = str | int | float | None
+_Key = tuple[str, ...]
+"""The keys that lead to a value. `{"a.b": 1}` and `{"a": {"b": 1}}` are spelled alike, and have a column each."""
 ABOUT_THE_RUN = ("state", "host", "duration_s", "revision")
 
 
-def _flattened(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Cell]]:
+def _flattened(result: dict[str, Any], prefix: _Key = ()) -> Iterator[tuple[_Key, Cell]]:
     for key, value in result.items():
         if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flattened(value, (*prefix, key))
         else:
             yield (
-                prefix + key,
+                (*prefix, key),
                 json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value,
             )
 
 
-def _name_columns(keys: dict[str, None], prefix: str, taken: set[str]) -> dict[str, str]:
+def _name_columns(keys: Collection[_Key], prefix: str, taken: set[str]) -> dict[_Key, str]:
     """A key that another column has already gets the prefix, as in `result.state`."""
-    names = {}
+    names, spellings = {}, set(map(".".join, keys))
     for key in keys:
-        name = key
-        while name in taken or (name != key and name in keys):
+        name = spelling = ".".join(key)
+        while name in taken or (name != spelling and name in spellings):
             name = f"{prefix}.{name}"
         taken.add(name)
         names[key] = name
@@ -41,7 +43,7 @@ class ResultTable:
     def __init__(self, jobs: Sequence[JobReport]) -> None:
         """`then` has a row only if it has a result."""
         self.entries = [(job, task) for job in jobs for task in job.tasks if task.result or not _is_then(task)]
-        values = dict.fromkeys(key for job, task in self.entries for key in (*job.params, *task.params))
+        values = dict.fromkeys((key,) for job, task in self.entries for key in (*job.params, *task.params))
         results = dict.fromkeys(key for _, task in self.entries for key, _ in _flattened(task.result or {}))
         taken = {"task", *ABOUT_THE_RUN}
         self._values, self._results = _name_columns(values, "params", taken), _name_columns(results, "result", taken)
@@ -50,7 +52,7 @@ class ResultTable:
     def _row(self, job: JobReport, task: Task) -> dict[str, Cell]:
         return {
             "task": task.name,
-            **{self._values[key]: value for key, value in (job.params | task.params).items()},
+            **{self._values[(key,)]: value for key, value in (job.params | task.params).items()},
             **{name: getattr(task, name) for name in ABOUT_THE_RUN},
             **{self._results[key]: value for key, value in _flattened(task.result or {})},
         }

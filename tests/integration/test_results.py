@@ -72,7 +72,7 @@ def test_the_table_is_sorted_by_number_and_its_text_stays_text_in_a_spreadsheet(
         '{"val": {"loss": 10}, "=1+1": "=cmd()", "state": "mine"}',
         '{"val": {"loss": NaN}, "=1+1": " @x,\\ny\\u001b[2J"}',
         '{"val": {"loss": -0.5}, "=1+1": "-Infinity", "ok": [true]}',
-        '{"val": {"loss": 9}, "=1+1": "-1+2"}',
+        '{"val": {"loss": 9}, "=1+1": "-1+2", "val.loss": 11}',
     ]
     host = lab.add(gpus=[RTX_4090] * 4)
     for number, result in enumerate(results):
@@ -93,12 +93,13 @@ def test_the_table_is_sorted_by_number_and_its_text_stays_text_in_a_spreadsheet(
         "'=1+1",
         "result.state",
         "ok",
+        "result.val.loss",
     ]
     assert [row[:4] + row[6:] for row in rows] == [
-        ["lr.2", "'+x", "done", "nc-048", "-0.5", "'-Infinity", "", "[true]"],
-        ["lr.3", "3e-4", "done", "nc-048", "9", "'-1+2", "", ""],
-        ["lr.0", "1e-3", "done", "nc-048", "10", "'=cmd()", "mine", ""],
-        ["lr.1", "-2", "done", "nc-048", "NaN", "' @x, y", "", ""],
+        ["lr.2", "'+x", "done", "nc-048", "-0.5", "'-Infinity", "", "[true]", ""],
+        ["lr.3", "3e-4", "done", "nc-048", "9", "'-1+2", "", "", "11"],
+        ["lr.0", "1e-3", "done", "nc-048", "10", "'=cmd()", "mine", "", ""],
+        ["lr.1", "-2", "done", "nc-048", "NaN", "' @x, y", "", "", ""],
     ]
     lines = ctl("results", "lr", "--sort", "-val.loss").stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["task", "lr.0", "lr.3", "lr.2", "lr.1"]
