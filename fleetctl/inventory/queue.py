@@ -31,8 +31,8 @@ class Queue(Struct, frozen=True, kw_only=True):
         defaults, own = dict(self.defaults), from_command_line(dict(given)).mapping()
         for key in _FOR_GPUS_ONLY if str(given.get("gpu_count")) == "0" else ("gpus",) * ("gpu_count" in given):
             defaults.pop(key, None)
-        if "env" in own and "env" in defaults:
-            own["env"].value = defaults["env"].mapping() | own["env"].mapping()
+        for key in {"env", "metrics"} & own.keys() & defaults.keys():
+            own[key].value = defaults[key].mapping() | own[key].mapping()
         node = from_command_line(dict(fallback))
         node.value = node.mapping() | defaults | own
         return read_job(name, node)

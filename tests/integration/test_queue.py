@@ -12,6 +12,7 @@ TRAIN = """
 import json, os, pathlib, sys, time
 while not os.path.exists("/tmp/go"):
     time.sleep(0.05)
+print("a=1 b=2")
 pathlib.Path("out").mkdir(exist_ok=True)
 pathlib.Path(f"out/{sys.argv[1]}").write_text("VERSION")
 result = {"version": "VERSION", "after": os.environ.get("FLEETCTL_AFTER_FOLDER")}
@@ -29,10 +30,10 @@ def by_name(report):
 
 def test_submit_edit_hand_off_kill_and_come_back_to_a_table(lab, ctl):
     hosts = lab.add_many(["a", "b"])
-    ctl.write(*hosts)
+    ctl.write(*hosts, queue={"defaults": {"metrics": {"a": "^a=(.)"}}})
     script = ctl.folder / "train.py"
     script.write_text(TRAIN.replace("VERSION", "old"))
-    sweep = ["--each", "lr=1e-3,1e-4", "--each", "seed=0..1", "--collect", "out"]
+    sweep = ["--each", "lr=1e-3,1e-4", "--each", "seed=0..1", "--collect", "out", "--metric", "b=b=(.)"]
     assert "4 tasks" in ctl("submit", "--name", "lr", *sweep, "--", "python3", "train.py", "{lr}-{seed}").stdout
     until(lambda: task_states(ctl.json("jobs", "lr")).count("running") == 2)
     script.write_text(TRAIN.replace("VERSION", "new"))
@@ -54,6 +55,7 @@ def test_submit_edit_hand_off_kill_and_come_back_to_a_table(lab, ctl):
         "eval": ["new"],
     }
     assert all(task["attempts"] == 1 for job in jobs.values() for task in job["tasks"])
+    assert jobs["lr"]["tasks"][0]["result"] == {"version": "old", "after": None, "a": 1, "b": 2}
     assert jobs["eval"]["tasks"][0]["result"]["after"].startswith("/root/fleetctl-jobs/lr-")
     assert sorted(path.name for path in (ctl.folder / "out").iterdir()) == ["1e-3-0", "1e-3-1", "1e-4-0", "1e-4-1"]
     again = ctl.json("submit", "--dry-run", "--collect", "out", "--", "true")
