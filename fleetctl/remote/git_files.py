@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fleetctl.remote.git_index import tracked_paths
+from fleetctl.remote.git_index import git_folders, tracked_paths
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -19,6 +19,8 @@ Identity = tuple[int, int]
 """A file's device and inode, which stay the same under every name and link."""
 # Bytecode changes by itself, and would make workers outdated for nothing.
 NEVER_SENT = (".git", "__pycache__")
+_DRAFT = re.compile(r"\.fleetctl-[0-9a-f]+")
+"""A file that `collect` is fetching. It is half written, and gone a moment later."""
 PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")
 
 
@@ -39,12 +41,15 @@ def _rules_of(folder: str) -> Rules:
 
 
 def personal_rules(top: Path) -> Rules:
-    """What the user has git ignore in every repository, as it applies to `top`."""
+    """What the user has git ignore under `top` by other means than a .gitignore."""
     config = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
-    settings = "\n".join(_texts_of(f"{config}/config", os.path.expanduser("~/.gitconfig")))
-    named = re.findall(r'(?im)^\s*excludesfile\s*=\s*"?([^"#;\n]*[^"#;\s])', settings)
     repository = next((above for above in (top, *top.parents) if os.path.exists(above / ".git")), top)
-    return _rules_in(str(repository), _texts_of(os.path.expanduser(named[-1]) if named else f"{config}/ignore"))
+    _, git = git_folders(str(repository))
+    settings = "\n".join(_texts_of(f"{config}/config", os.path.expanduser("~/.gitconfig"), f"{git}/config"))
+    named = re.findall(r'(?im)^\s*excludesfile\s*=\s*"?([^"#;\n]*[^"#;\s])', settings)
+    personal = os.path.join(repository, os.path.expanduser(named[-1])) if named else f"{config}/ignore"
+    # A worktree has no `info/exclude` of its own, and obeys that of its repository.
+    return _rules_in(str(repository), _texts_of(personal, f"{git}/info/exclude"))
 
 
 def _rules_in(folder: str, texts: list[str]) -> Rules:
@@ -153,7 +158,7 @@ class Walker:
                 self._read_index(folder)
         if rules and unignore:
             rules = _without_sweeping(rules, folder)
-        for name in sorted(entries.keys() - NEVER_SENT):
+        for name in sorted(name for name in entries.keys() - NEVER_SENT if not _DRAFT.fullmatch(name)):
             entry = entries[name]
             tracked = entry.path in self._tracked
             if not tracked and (only_tracked or (rules and _ignored(entry, rules))):

@@ -13,14 +13,20 @@ _STAT_BYTES = 40
 _EXTENDED_FLAG = 0x40
 
 
-def tracked_paths(folder: str) -> list[str]:
-    """The tracked paths, relative to `folder`, which holds a `.git`. Raises ValueError or OSError if it cannot tell."""
+def git_folders(folder: str) -> tuple[Path, Path]:
+    """Where git keeps the index of the work in `folder`, and where it keeps the settings that worktrees share."""
     git = Path(folder, ".git")
     if git.is_file():  # A submodule or a worktree.
         git = Path(folder, os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip())
+    return git, git / (os.fsdecode((git / "commondir").read_bytes()).strip() if (git / "commondir").exists() else ".")
+
+
+def tracked_paths(folder: str) -> list[str]:
+    """The tracked paths, relative to `folder`, which holds a `.git`. Raises ValueError or OSError if it cannot tell."""
+    git, common = git_folders(folder)
     if not (git / "index").exists():
         return []
-    config = git / ((git / "commondir").read_text().strip() if (git / "commondir").exists() else ".") / "config"
+    config = common / "config"
     sha256 = config.exists() and re.search(rb"(?im)^\s*objectformat\s*=\s*sha256", config.read_bytes())
     hash_bytes = 32 if sha256 else 20
     try:

@@ -1,10 +1,12 @@
 """The files that `submit` freezes: a folder's code, without its secrets, environments and caches."""
 
+import functools
 import heapq
 import itertools
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -28,18 +30,18 @@ _USE_WORKDIR = "use --workdir DIR to run in a folder that is already on the host
 
 
 def take(
-    folder: Path, private: Collection[Path], note: Callable[[str], None], outputs: Collection[str] = ()
+    folder: Path, private: Collection[Path], note: Callable[[str], None], outputs: Mapping[str, str] | None = None
 ) -> list[LocalFile]:
     """What git tracks or would add under `folder`, named relative to it, in the order of the names.
 
-    `outputs` are paths or globs in it to leave out.
+    `outputs` has the paths or globs in it to leave out, each with its name for a note.
     """
     folder = Path(os.path.realpath(folder))
     _refuse_home(folder)
     try:
-        found = _list(folder, note, outputs)
+        found = _list(folder, note, _Outputs(outputs or {}))
         withheld = private_identities(private)
-        left_out = {file[0] for file in found if is_private(file, withheld) or _is_named_as_secret(file)}
+        left_out = {file[0] for file in found if is_private(file, withheld)} | _named_as_secrets(found)
         kept = [file for file in found if file[0] not in left_out]
         _refuse_too_much(folder, kept, too_many=len(found) > MAX_FILES)
         left_out |= holding_keys(kept, str(folder))
@@ -61,7 +63,32 @@ def _refuse_home(folder: Path) -> None:
         raise UsageError("snapshot", message, f"change to your project's folder, or {_USE_WORKDIR}")
 
 
-def _list(folder: Path, note: Callable[[str], None], outputs: Collection[str]) -> list[Found]:
+class _Outputs:
+    """Globs are read as `collect` reads them. One that matches every name, such as `*`, leaves nothing out."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._paths = {path: name for path, name in names.items() if not re.search(r"[*?[]", path)}
+        self._globs = [(one.split("/"), names[one]) for one in names if one not in self._paths and one.strip("*/")]
+
+    def holding(self, path: str) -> str | None:
+        """The name of the output that a file belongs to. A file that is only there to keep its folder has none."""
+        parts = path.split("/")
+        if not (self._paths or self._globs) or parts[-1] in PLACEHOLDERS:
+            return None
+        plain_ones = map(self._paths.get, itertools.accumulate(parts, "{}/{}".format))
+        globs = (name for pattern, name in self._globs if _is_under(parts, pattern))
+        return next(filter(None, itertools.chain(plain_ones, globs)), None)
+
+
+def _is_under(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not (parts and pattern):
+        return not pattern
+    if pattern[0] == "**":
+        return _is_under(parts, pattern[1:]) or _is_under(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _is_under(parts[1:], pattern[1:])
+
+
+def _list(folder: Path, note: Callable[[str], None], outputs: _Outputs) -> list[Found]:
     """It stops at one file more than a snapshot may have."""
     own = set(filter(None, map(identity_of, (files.state_folder(), files.cache_folder()))))
 
@@ -71,8 +98,7 @@ def _list(folder: Path, note: Callable[[str], None], outputs: Collection[str]) -
         return not tracked and os.path.basename(path) in _CACHE_NAMES
 
     def is_input(file: Found) -> bool:
-        matches = (path for path in outputs if fnmatchcase(file[0], path) or fnmatchcase(file[0], f"{path}/*"))
-        if output := next(matches, None):
+        if output := outputs.holding(file[0]):
             note(f"{plain(output)} is not sent to the hosts, because the job's outputs are collected there.")
         return output is None
 
@@ -86,9 +112,15 @@ def _list(folder: Path, note: Callable[[str], None], outputs: Collection[str]) -
     return found
 
 
-def _is_named_as_secret(file: Found) -> bool:
-    name, path, _ = file
-    return has_secret_name(name) or (os.path.islink(path) and has_secret_name(os.path.realpath(path)))
+def _named_as_secrets(found: Sequence[Found]) -> set[str]:
+    """A link, to the file or to a folder above it, does not hide the file's own name."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def has_secret_target(path: str) -> bool:
+        parent = os.path.dirname(path)
+        return (os.path.islink(path) or real_folder(parent) != parent) and has_secret_name(os.path.realpath(path))
+
+    return {name for name, path, _ in found if has_secret_name(name) or has_secret_target(path)}
 
 
 def _size(size: int) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from fleetctl.report import Problem
 from fleetctl.secrets import Secrets, changes
 from fleetctl.session.backlogs import read_backlog
 from fleetctl.session.controller import Controller
+from fleetctl.session.output_places import output_places
 from fleetctl.session.pool_files import PoolFiles
 from fleetctl.session.selection import Selection
 from fleetctl.session.visit import Visit
@@ -152,8 +152,8 @@ class Session:
 
     def _snapshot(self, job: Job, folder: Path) -> list[LocalFile]:
         """What was collected earlier is left out. On a host it would pass for this job's own output."""
-        paths = (os.path.normpath(rule.folder or rule.remote) for rule in job.collect)
-        return take_snapshot(folder, self.private_files(), self._note_once, outputs=set(paths))
+        outputs = output_places(job, str(folder), [host.name for host in self.listing.hosts])
+        return take_snapshot(folder, self.private_files(), self._note_once, outputs)
 
     @functools.cached_property
     def pool_files(self) -> PoolFiles:

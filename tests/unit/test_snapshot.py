@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from fleetctl.errors import UsageError
+from fleetctl.inventory.job import Job
+from fleetctl.inventory.job_outputs import CollectRule
 from fleetctl.remote import secret_files, snapshot
+from fleetctl.session.output_places import output_places
 from fleetctl.store import digests
 from tests.unit.test_manifest import git, write
 
@@ -25,6 +28,43 @@ def test_it_is_what_git_tracks_or_would_add(home):
     assert taken() == ([".gitignore", "a/b.py", "top.py"], [])
     listed = git("git init -q; git add -f a/d; cd a; git ls-files -co --exclude-standard").split()
     assert taken("a") == (sorted(listed), []) == (["b.py", "d/e.log"], [])
+    git("git -c user.name=a -c user.email=a@b commit -qm a; git worktree add -q ../w; git config core.excludesFile own")
+    write({".git/info/exclude": "token\n", "../w/own": "mine\nown\n", "../w/token": "", "../w/mine": ""})
+    assert taken("../w")[0] == git("cd ../w; git ls-files -co --exclude-standard").split() == ["a/d/e.log"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "left_out"),
+    [
+        (("out/", None), "out/0/a.pt out/7/a.pt"),
+        (("out/{seed}", None), "out/0/a.pt"),
+        (("{seed:02d}.json", None), "01.json"),
+        (("*.json", None), "01.json config.json"),
+        (("**/*.pt", None), "b.pt out/0/a.pt out/7/a.pt"),
+        (("out/{task}/*.pt", "./kept/{job}/"), "kept/lr/a out/0/a.pt"),
+        (("~/out", "{folder}/kept/{run}"), "kept/lr-12/a"),
+        (("{host}", "."), "big/a"),
+        (("*", None), ""),
+    ],
+)
+def test_the_job_s_own_outputs_are_left_out_and_nothing_else(rule, left_out):
+    names = [
+        "01.json",
+        "config.json",
+        "conf/a.json",
+        "b.pt",
+        "big/a",
+        "out/.gitkeep",
+        "out/0/a.pt",
+        "out/7/a.pt",
+        "kept/lr/a",
+        "kept/lr-12/a",
+    ]
+    write(dict.fromkeys([*names, ".fleetctl-0123abcd"], ""))
+    rule = CollectRule(remote=rule[0], folder=rule[1] and rule[1].replace("{folder}", os.getcwd()))
+    job = Job(name="lr", command="", each={"seed": ("0", "1")}, collect=(rule,), constants={"job": "lr"})
+    sent = snapshot.take(Path(), (), lambda _: None, output_places(job, os.getcwd(), ["big", "small"]))
+    assert [file.name for file in sent] == sorted(set(names) - set(left_out.split()))
 
 
 @pytest.mark.parametrize("pattern", ["scratch/", "/scratch/*", "scratch/**", "*"])
@@ -48,11 +88,12 @@ def test_secrets_are_named_and_left_out_with_environments_and_caches(monkeypatch
         "secrets.py": f"K = {KEY!r}",
     }
     others = ["v/pyvenv.cfg", "v/lib/a.py", "c/conda-meta/a", "t/CACHEDIR.TAG", ".cache/a", "state/fleetctl/a"]
-    write(secrets | code | dict.fromkeys([*others, home / ".netrc"], ""))
+    write(secrets | code | dict.fromkeys([*others, home / ".netrc", home / ".kube/config"], ""))
+    os.symlink(home / ".kube", "cluster")
     os.symlink(home / ".netrc", "link")
     names, (note,) = taken(private=[Path("hosts.yaml")])
     assert names == sorted(code)
-    assert f": {', '.join(sorted([*secrets, 'link']))}. " in note and "`secrets`" in note
+    assert f": {', '.join(sorted([*secrets, 'link', 'cluster/config']))}. " in note and "`secrets`" in note
 
 
 def test_too_much_is_refused_before_anything_is_read(monkeypatch):
