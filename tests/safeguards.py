@@ -56,7 +56,22 @@ SAFEGUARDS = {
     "beacon": [Patch("commands/jobs.py", "if status and status.trouble:", "if False:")],
     "late-events": [Patch("events/outbox.py", "self._notified + events", "self._notified")],
     "end-notice": [Patch("jobs/finish.py", "if entry.announced != state:", "if False:")],
-    "last-words": [Patch("jobs/control.py", "if job.is_unattended and", "if False and")],
+    "last-words": [
+        Patch("jobs/service.py", "await finish.announce_failure(scheduler, job, job.error)", "job.entry_changed = True")
+    ],
+    # The queue.
+    "first-listing": [Patch("jobs/service.py", "if self._session.inventory.sources:", "if False:")],
+    "unread-store": [Patch("jobs/service.py", "if not self._told and", "if False and")],
+    "others-gpus": [Patch("jobs/held_gpus.py", "if owner not in own_owners]", "if False]")],
+    "share-gpus": [Patch("jobs/dealer.py", "{}, dealt.parts.get(name)", "{}, None")],
+    "held-gpus": [Patch("plan/assign.py", "if len(best) == nodes:", "if False:")],
+    "priority": [Patch("store/jobs.py", "return -self.priority, self.queued_at", "return 0, self.queued_at")],
+    "failed-after": [Patch("jobs/dependencies.py", "_ENDINGS.get(state, state)", '"done"')],
+    "withdrawal": [Patch("agent/shares.py", 'os.unlink(Records("shares").path(record["name"]))', "pass")],
+    "stopped-parts": [
+        Patch("jobs/board.py", "attempt.abandoned = True\n        self._changed", "pass\n        self._changed")
+    ],
+    "all-parts": [Patch("jobs/parts.py", 'if all(part.state == "done"', 'if any(part.state == "done"')],
     # Rentals.
     "release-hold": [
         Patch("agent/release_hold.py", "return None if holder() is None else _refusal()", "return None"),

@@ -30,6 +30,7 @@ from fleetctl.store.tasks import Attempt
 from fleetctl.text import some
 
 DISK_PATIENCE_S = 300.0
+_UNATTENDED_PATIENCE_S = 86400.0
 _DISK_PROBLEMS = ("disk_full", "not_writable")
 
 
@@ -44,6 +45,8 @@ class ActiveJob:
         self.files: list[LocalFile] = []
         self.secrets: dict[str, str] = {}
         self.hooks = Hooks()
+        self.is_unattended = False
+        """The background scheduler has it, or is about to get it."""
         self.stored = False
         """Its changes are saved. Until then they stay on the board, as they do all through a dry run."""
         self.entry_changed = False
@@ -51,6 +54,8 @@ class ActiveJob:
         """The number of the last request that has been carried out."""
         self.lost_a_host = False
         """A host has left it while it ran."""
+        self.may_lack_a_host = False
+        """It was queued by another process, whose listing may have had a host for it that ours lacks."""
         self.fresh = False
         """It replaces an earlier run, so that run's claims on the hosts do not count against it."""
         self.cancelling = False
@@ -88,9 +93,9 @@ class ActiveJob:
         return self.lost_a_host or any(here.visit.retiring for here in self.hosts.values())
 
     @property
-    def is_unattended(self) -> bool:
-        """Its controller runs in the background, and the person has been told that it does."""
-        return bool(self.hooks.patience_s) and not self.hooks.on_begun
+    def patience_s(self) -> float | None:
+        """How long to wait for silent hosts once nothing else is left to do. None is twice their timeout."""
+        return _UNATTENDED_PATIENCE_S if self.is_unattended or self.hooks.detach else None
 
     @property
     def nodes(self) -> int | None:

@@ -38,7 +38,9 @@ class Background:
     async def pause(self, seconds: float) -> None:
         """Wait until something has changed, or for this long. Raises the error of any task that has failed."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.changed.wait(), seconds)
+            # Python 3.11's `wait_for` would swallow a Ctrl-C that comes together with a change.
+            async with asyncio.timeout(seconds):
+                await self.changed.wait()
         self.changed.clear()
         for key in [key for key, task in self._tasks.items() if task.done()]:
             if not (task := self._tasks.pop(key)).cancelled():

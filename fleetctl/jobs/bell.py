@@ -19,7 +19,7 @@ class Bell:
         self._unread = b""
         self.secrets: dict[str, dict[str, str]] = {}
         """By owner, those that came with a job."""
-        self._asked_to_leave = False
+        self._leave_by = 0.0
         for descriptor in (lock, fifo):
             os.set_inheritable(descriptor, False)
         os.set_blocking(fifo, False)
@@ -41,12 +41,11 @@ class Bell:
             with contextlib.suppress(msgspec.DecodeError):
                 message = msgspec.json.decode(line, type=Message)
                 self.secrets |= message.secrets
-                self._asked_to_leave |= message.leave
+                self._leave_by = max(self._leave_by, message.leave_by)
 
-    @property
-    def must_leave(self) -> bool:
+    def must_leave(self, now: float) -> bool:
         """If the lock's file has been deleted, a second scheduler could start."""
-        return self._asked_to_leave or os.fstat(self._lock).st_nlink == 0
+        return now < self._leave_by or os.fstat(self._lock).st_nlink == 0
 
     def fall_silent_if(self, is_idle: Callable[[], bool]) -> bool:
         """Take the FIFO away, and put it back unless there is still nothing to do.

@@ -194,7 +194,7 @@ class Collection:
             pause_s = _RETRY_AFTER_A_REFUSED_LOGIN_S
         patience_s = 0.0
         if trouble.code == "unreachable":
-            patience_s = self._job.hooks.patience_s or 2 * (visit.host.login if visit else Login()).timeout_s
+            patience_s = self._job.patience_s or 2 * (visit.host.login if visit else Login()).timeout_s
         keys = {uncollected.key for _, uncollected in ends}
         self._tries[machine] = _LastTry(now + pause_s, keys, failed_at, patience_s, self._circumstances(machine))
         for task, uncollected in self._still_standing(ends):

@@ -11,18 +11,15 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from fleetctl import files
-from fleetctl.errors import FleetError
 from fleetctl.jobs import claims, entries, finish, preview, queueing, reporting, requests, waiting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.background import Halt
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import UNDER_WAY, Board
-from fleetctl.jobs.progress import UNATTENDED_PATIENCE_S
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.jobs.scheduler import Scheduler, open_scheduler
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
-from fleetctl.session.fanout import as_bug
 from fleetctl.store import sqlite
 from fleetctl.store.jobs import JobEntry, JobStore
 
@@ -189,7 +186,6 @@ class JobControl(contextlib.AsyncExitStack):
         if self._dry_run:
             return await preview.dry_run(scheduler, job)
         if job.hooks.detach:
-            job.hooks.on_begun, job.hooks.patience_s = lambda _: None, UNATTENDED_PATIENCE_S
             job.leave_when = lambda: job.is_unattended and not job.delivering
         self.store.save(entry, board.take_changes(), replacing, answering or 0)
         self.store.wait_only_briefly()
@@ -202,12 +198,8 @@ class JobControl(contextlib.AsyncExitStack):
             for note in reporting.note_on_old_outputs(entry, board):
                 job.note(note)
             return await finish.announce(scheduler, job)
-        except (Halt, Exception) as error:
-            cause = error.error if isinstance(error, Halt) else error
-            if job.is_unattended and not job.hooks.detach:
-                await scheduler.close()
-                await finish.announce_failure(scheduler, job, cause if isinstance(cause, FleetError) else as_bug(cause))
-            raise cause from None
+        except Halt as halt:
+            raise halt.error from None
 
     async def _serve_to_the_end(self, job: ActiveJob) -> None:
         scheduler = await self.scheduler()

@@ -104,4 +104,4 @@ async def announce_failure(scheduler: Scheduler, job: ActiveJob, error: FleetErr
 
 def _journal_patience_s(job: ActiveJob) -> float:
     """A background controller waits longer, since no person would see that the event was not written."""
-    return 0 if job.cancelling else _BACKGROUND_JOURNAL_WAIT_S if job.hooks.patience_s else sqlite.WAIT_S
+    return 0 if job.cancelling else _BACKGROUND_JOURNAL_WAIT_S if job.patience_s else sqlite.WAIT_S

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-UNATTENDED_PATIENCE_S = 86400.0
-
 
 class Progress(Struct, frozen=True):
     label: str
@@ -19,13 +17,9 @@ class Progress(Struct, frozen=True):
 
 class Hooks(Struct):
     on_progress: Callable[[Progress], None] | None = None
-    on_begun: Callable[[str], None] | None = None
-    """Called with the job's name, once a task has started or the job has good reason to wait."""
     on_note: Callable[[str], None] | None = None
     """Called with each note that should not wait for the report."""
     detach: bool = False
-    """Once it has begun, the job is left to the background scheduler."""
+    """Once a task has started, or the job has good reason to wait, it is left to the background scheduler."""
     lazy_tasks: bool = False
     """The report's `tasks` are made as they are read. They are then no tuple, so this is only for printing them."""
-    patience_s: float | None = None
-    """How long to wait for silent hosts once nothing else is left to do. None is twice their timeout."""

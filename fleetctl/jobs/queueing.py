@@ -22,13 +22,15 @@ from fleetctl.errors import FleetError
 from fleetctl.session.controller import Controller
 
 _PATIENCE_S = 30.0
+_LEAVING_S = 3.0
 _MAX_LOG_BYTES = 1 << 20
 SecretsByOwner = Mapping[str, dict[str, str]]
 
 
 class Message(Struct, frozen=True):
     secrets: dict[str, dict[str, str]] = {}
-    leave: bool = False
+    leave_by: float = 0.0
+    """Asks the scheduler to leave. One that was suspended until after this time stays, since nobody takes over."""
 
 
 def bell_path(inventory: Path) -> Path:
@@ -78,7 +80,11 @@ async def wake_scheduler(controller: Controller, secrets: SecretsByOwner | None 
             raise FleetError("scheduler", message, "`fleetctl wait` starts the scheduler once that has ended")
         with _lock(inventory) as lock:
             if lock is not None:
-                _start(inventory, lock)
+                try:
+                    _start(inventory, lock)
+                except OSError as error:
+                    message = f"the job is queued, but the scheduler cannot be started: {error}"
+                    raise FleetError("scheduler", message, "mend that, and run `fleetctl wait`") from None
             elif _is_on_another_machine(inventory):
                 return
             else:
@@ -98,7 +104,8 @@ async def without_scheduler(controller: Controller) -> AsyncIterator[None]:
             holder = _holder(inventory)
             message = f"the scheduler has not left; it is the process {holder[1]} on {holder[0]}"
             raise FleetError("scheduler", message, "end that process, which loses nothing, and run this again")
-        await _tell(controller, Message(leave=True), deadline)
+        left_s = deadline - controller.clock.monotonic() - _LEAVING_S
+        await _tell(controller, Message(leave_by=controller.clock.time() + left_s), deadline)
         await asyncio.sleep(0.05)
 
 
@@ -121,8 +128,12 @@ def _is_on_another_machine(inventory: Path) -> bool:
 @contextlib.contextmanager
 def _lock(inventory: Path) -> Iterator[int | None]:
     path = files.lock_path("scheduler", inventory)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise files.cannot_write(path, error) from None
+    with open(descriptor, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -195,7 +195,7 @@ class Scheduler:
 
     def _follow_the_store(self) -> None:
         """Tell of a job store that stays unusable, and of its return."""
-        trouble, labels = self.saver.trouble, some([job.label for job in self._jobs])
+        trouble, labels = self.saver.trouble, some([job.label for job in self._jobs] or ["the queue"])
         lasting = self.session.clock.monotonic() - self.saver.trouble_since >= TELL_AFTER_S
         if trouble and lasting and not self._told_of_trouble:
             self._told_of_trouble = True
@@ -266,13 +266,11 @@ class Scheduler:
         self._save(job)
         if job.board.counts["waiting"] and not (job.board.open or job.paused):
             job.error = job.error or waiting.over_max_gpus(job.label, job.definition, self.session.inventory)
-        if job.hooks.on_begun and waiting.has_begun(
-            job, self._loops.roster, clock.monotonic() - self._served_since[job]
-        ):
+        served_s = clock.monotonic() - self._served_since[job]
+        if job.hooks.detach and not job.is_unattended and waiting.has_begun(job, self._loops.roster, served_s):
             if not_ready := waiting.hosts_not_ready(job, self._loops.roster):
                 job.note(f"{job.label} has no host yet, and waits a day for one ({some(not_ready, 3)}).")
-            job.hooks.on_begun(job.label)
-            job.hooks.on_begun = None
+            job.is_unattended = True
         if job.hooks.on_progress:
             trouble = self.saver.trouble
             job.hooks.on_progress(replace(progress, waiting_for=[trouble.message]) if trouble else progress)

@@ -8,21 +8,25 @@ from pathlib import Path
 
 from fleetctl import files
 from fleetctl.errors import FleetError
+from fleetctl.events.outbox import Outbox
 from fleetctl.jobs import finish
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.background import Halt
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.bell import Bell
 from fleetctl.jobs.board import UNDER_WAY, Board
-from fleetctl.jobs.progress import UNATTENDED_PATIENCE_S, Hooks
+from fleetctl.jobs.progress import Hooks
 from fleetctl.jobs.resolved import ResolvedJob
-from fleetctl.jobs.scheduler import Scheduler, open_scheduler
+from fleetctl.jobs.scheduler import Scheduler
+from fleetctl.jobs.standstill import TELL_AFTER_S
 from fleetctl.plan.admission import admit
 from fleetctl.secrets import Secrets
 from fleetctl.session.controller import Controller
 from fleetctl.session.fanout import as_bug
+from fleetctl.session.selection import Selection
+from fleetctl.session.session import Session, open_session
 from fleetctl.store.jobs import JobEntry, JobStore
-from fleetctl.store.sqlite import Unavailable
+from fleetctl.store.sqlite import BRIEF_WAIT_S, Unavailable
 
 _LINGER_S = 3.0
 """A script that submits one job after another keeps one scheduler, and its connections."""
@@ -31,18 +35,47 @@ _FIRST_COUNT_S = 3.0
 
 
 async def serve_queue(controller: Controller, bell: Bell, log: Callable[[str], None]) -> None:
-    store, stamp = None, _stamp(controller.inventory.path)
+    stamp = _stamp(controller.inventory.path)
     controller.reload()  # Any edit after this one changes the stamp.
-    while store is None and not bell.must_leave:
+    async with open_session(controller, Selection()) as session:
+        outage = _Outage(session)
+        if store := await _open_store(session, bell, outage):
+            with contextlib.closing(store):
+                await _Service(Scheduler(session, store), store, bell, log, stamp, outage).run()
+
+
+class _Outage:
+    """Tells of a job store that stays unreadable while no job is being served. Otherwise the scheduler does."""
+
+    def __init__(self, session: Session) -> None:
+        self.outbox = Outbox(session)
+        self._clock = session.clock
+        self._since = math.inf
+        self._told = False
+
+    def lasts(self, error: Unavailable) -> None:
+        self._since = min(self._since, self._clock.monotonic())
+        if not self._told and self._clock.monotonic() - self._since >= TELL_AFTER_S:
+            self._told = True
+            self.outbox.add("job_paused", f"no queued task can start, since {error.message}; fix: {error.fix}")
+
+    def is_over(self) -> None:
+        if self._told:
+            self.outbox.add("job_resumed", "the job store works again, and the queue goes on")
+        self._since, self._told = math.inf, False
+
+
+async def _open_store(session: Session, bell: Bell, outage: _Outage) -> JobStore | None:
+    while not bell.must_leave(session.clock.time()):
         try:
-            store = JobStore(controller.inventory.path)
-        except Unavailable:
-            await asyncio.sleep(1)
-    if store:
-        with contextlib.closing(store):
-            store.wait_only_briefly()
-            async with open_scheduler(controller, store, dry_run=False) as scheduler:
-                await _Service(scheduler, store, bell, log, stamp).run()
+            return JobStore(session.inventory.path, BRIEF_WAIT_S)
+        except Unavailable as error:
+            outage.lasts(error)
+        if not outage.outbox.is_empty:
+            await outage.outbox.flush(patience_s=0)
+        await asyncio.sleep(1)
+        bell.read()
+    return None
 
 
 def _stamp(path: Path) -> object:
@@ -54,9 +87,16 @@ def _stamp(path: Path) -> object:
 
 class _Service:
     def __init__(
-        self, scheduler: Scheduler, store: JobStore, bell: Bell, log: Callable[[str], None], stamp: object
+        self,
+        scheduler: Scheduler,
+        store: JobStore,
+        bell: Bell,
+        log: Callable[[str], None],
+        stamp: object,
+        outage: _Outage,
     ) -> None:
         self._scheduler = scheduler
+        self._outage, scheduler.outbox = outage, outage.outbox
         self._session = scheduler.session
         self._store = store
         self._bell = bell
@@ -94,13 +134,10 @@ class _Service:
     async def _serve(self) -> None:
         scheduler, clock = self._scheduler, self._session.clock
         busy_at = clock.monotonic()
-        while not self._bell.must_leave:
+        while not self._bell.must_leave(clock.time()):
             if clock.monotonic() - self._looked_at >= scheduler.pace_s:
                 self._looked_at = clock.monotonic()
-                with contextlib.suppress(Unavailable):
-                    self._read_queue()
-                    await self._follow_the_inventory()
-                    await self._take_up_jobs()
+                await self._look()
             for job in await scheduler.step(scheduler.pace_s):
                 self._finish(job)
             self._show_signs_of_life()
@@ -110,6 +147,17 @@ class _Service:
                 break
             await scheduler.pause(scheduler.pace_s)
         scheduler.save()
+
+    async def _look(self) -> None:
+        try:
+            self._read_queue()
+            await self._follow_the_inventory()
+            await self._take_up_jobs()
+        except Unavailable as error:
+            if not self._served:
+                self._outage.lasts(error)
+        else:
+            self._outage.is_over()
 
     def _is_idle(self) -> bool:
         with contextlib.suppress(Unavailable):
@@ -163,7 +211,8 @@ class _Service:
         if ready and not any(visit.tried for visit in self._session.visits):
             self._scheduler.find_hosts(ready[0])
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._scheduler.survey(ready[0], everyone=False), _FIRST_COUNT_S)
+                async with asyncio.timeout(_FIRST_COUNT_S):
+                    await self._scheduler.survey(ready[0], everyone=False)
         for job in ready:
             self._serve_job(job)
 
@@ -195,7 +244,7 @@ class _Service:
 
     def _serve_job(self, job: ActiveJob) -> None:
         entry = job.entry
-        job.hooks = Hooks(on_note=self._log, patience_s=UNATTENDED_PATIENCE_S)
+        job.hooks, job.is_unattended = Hooks(on_note=self._log), True
         job.stored, job.fresh, job.entry_changed = True, entry.fresh, job.entry_changed or bool(entry.stopped_by)
         entry.needs, entry.stopped_by = job.definition.needs, None
         self._served[entry.owner] = job
@@ -204,6 +253,10 @@ class _Service:
             return
         job.hosts.clear()
         self._scheduler.find_hosts(job)
+        if self._session.inventory.sources:
+            # The command that queued the job had another listing, and ours may be the one that is wrong.
+            job.lost_a_host = any(attempt.host not in job.hosts for _, attempt in job.board.open.values())
+            job.may_lack_a_host = True
         for here in job.hosts.values():
             # Files that its running tasks have changed are not put back.
             if any(attempt.revision == entry.revision for attempt in here.attempts()):

@@ -67,9 +67,10 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
         if here.visit.snapshot is None and (here.visit.was_up or job.board.on_host(here.host.name))
     ]
     if timeouts_s or job.misses_a_host:
-        return job.hooks.patience_s or 2 * max(timeouts_s, default=Login().timeout_s)
+        return job.patience_s or 2 * max(timeouts_s, default=Login().timeout_s)
     may_mend = job.is_unattended and (bool(roster.listing.problems) or any(map(_may_be_mended, hosts)))
-    return (job.hooks.patience_s or 0) if may_mend or hosts_not_ready(job, roster) else 0
+    may_mend |= job.may_lack_a_host and bool(job.board.counts["waiting"]) and not any(here.blocked for here in hosts)
+    return (job.patience_s or 0) if may_mend or hosts_not_ready(job, roster) else 0
 
 
 def _may_be_mended(here: JobOnHost) -> bool:

@@ -31,6 +31,11 @@ def main():
         choices=("none", "some", "only"),
         help="seeds with a provider; default: some, or none with --plain or --outages",
     )
+    parser.add_argument(
+        "--queue",
+        choices=("none", "some", "only"),
+        help="seeds with several jobs at once; default: some, or none with --plain, --outages or --rentals",
+    )
     parser.add_argument("--until", metavar="PROMISE", help="stop at the first seed that breaks this promise")
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
@@ -41,7 +46,9 @@ def main():
 
     seeds = [seed for span in options.seeds for seed in span]
     kind = {"without": options.without, "plain": options.plain, "outages": options.outages}
-    kind["rented"] = options.rentals or ("none" if options.plain or options.outages != "some" else "some")
+    is_narrowed = options.plain or options.outages != "some"
+    kind["rented"] = options.rentals or ("none" if is_narrowed or options.queue == "only" else "some")
+    kind["queued"] = options.queue or ("none" if is_narrowed or options.rentals else "some")
     gc.freeze()
     gc.set_threshold(50_000)
     for seed in seeds if options.trace else ():

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import heapq
+import select
 
 EPOCH = 1_800_000_000
 
@@ -13,15 +14,37 @@ class Loop(asyncio.BaseEventLoop):
         self.now = 1000.0
         self._selector = self
         self._suspensions = []
+        self._readers = {}
+        self.may_be_readable = False
+        """Set this before writing to a real descriptor. Asking the real kernel at every turn would be slow."""
 
     def time(self):
         return self.now
 
+    def call_later(self, delay, callback, *arguments, context=None):
+        """A delay that rounding would swallow still moves the clock, as it would a real one."""
+        return self.call_at(self.now + (delay and max(delay, 1e-6)), callback, *arguments, context=context)
+
     def select(self, timeout):
         assert timeout is not None, "everything waits, and for no timer"
+        if self.may_be_readable and self._readers:
+            self.may_be_readable = False
+            for descriptor in select.select(self._readers, [], [], 0)[0]:
+                self.call_soon(self._read, descriptor, context=self._readers[descriptor][1])
+                timeout = 0
         for suspension in self._suspensions:
             suspension()
         self.now += timeout
+
+    def add_reader(self, descriptor, callback):
+        self._readers[descriptor], self.may_be_readable = (callback, contextvars.copy_context()), True
+
+    def remove_reader(self, descriptor):
+        self._readers.pop(descriptor, None)
+
+    def _read(self, descriptor):
+        if descriptor in self._readers:
+            self._readers[descriptor][0]()
 
     def suspend(self, is_affected, seconds):
         """Run none of some callbacks for a while. Their timers stand still, as those of a sleeping laptop do."""

@@ -22,7 +22,6 @@ STATE_FOLDER = contextvars.ContextVar("state_folder")
 ORDER = contextvars.ContextVar("order")
 """The present command."""
 CONTROLLER = contextvars.ContextVar("controller")
-_DETACHED_PATIENCE_S = 86400.0
 
 
 @dataclass(eq=False)
@@ -38,9 +37,7 @@ class Order:
     """The faults had ended when it was given."""
     ended: float = math.inf
     result: object = field(default=None, repr=False)
-    """A report or a FleetError. It stays None if the controller is killed."""
-    begun: asyncio.Future = field(default_factory=asyncio.Future, repr=False)
-    """With `detach`: it is done once the person has been told that the job runs in the background."""
+    """A report or a FleetError. It stays None if the controller is killed, or is a scheduler that leaves."""
 
     @property
     def succeeded(self):
@@ -100,6 +97,10 @@ class Controller:
     def busy(self):
         return self.task is not None and not self.task.done()
 
+    @property
+    def is_asleep(self):
+        return self.wakes_at >= self.world.loop.now
+
     def start(self, command, *arguments, stay=False, **options):
         """With `stay` it keeps its connections for another command, as `rebalance --every` does."""
         if self.order:
@@ -123,15 +124,16 @@ class Controller:
             if not stay:
                 await self.fleet.close()
         order.ended, order.result = self.world.observer.moment(), result
-        self.world.observer.reported(order, result)
+        if result is not None:
+            self.world.observer.reported(order, result)
         return result
 
     def _call(self, order):
         if not order.options.get("detach"):
             return getattr(self.fleet, order.command)(*order.arguments, **order.options)
-        # This is what the background process of `--detach` calls. `Fleet` has no method for it.
+        # `Fleet` has no `detach`, so this is what the command line calls.
         ours, (job,) = self.fleet._controller, order.arguments
-        hooks = Hooks(on_begun=order.begun.set_result, patience_s=_DETACHED_PATIENCE_S)
+        hooks = Hooks(detach=True)
         if order.command == "run":
             return run(ours, job, {}, fresh=False, dry_run=False, hooks=hooks)
         return retry(ours, job, {}, order.options.get("tasks", ()), lost=False, dry_run=False, hooks=hooks)
@@ -144,7 +146,7 @@ class Controller:
             return handle._context.get(CONTROLLER) is self and not isinstance(owner, Wire | Process)
 
         loop = self.world.loop
-        if self.wakes_at >= loop.now:
+        if self.is_asleep:
             return False
         self.world.note(f"{self.order.command} sleeps for {seconds} s")
         self.wakes_at, self.slept_s = loop.now + seconds, self.slept_s + seconds

@@ -123,7 +123,7 @@ class Process:
         self.wakeup = self._alarm = self._timer = self._stat = None
         if parent:
             self.name, self.argv, self.env, self.session = parent.name, parent.argv, parent.env, parent.session
-            self.order, self.reading, self.run = parent.order, parent.reading, parent.run
+            self.order, self.asked, self.reading, self.run = parent.order, parent.asked, parent.reading, parent.run
             self.caught, self.blocked, self.wakeup = set(parent.caught), set(parent.blocked), parent.wakeup
             for number, end in parent.descriptors.items():
                 self.hold(end, number)
@@ -186,7 +186,7 @@ class Process:
         """Before a call that changes something."""
         self.check()
         machine = self.machine
-        if machine.trap and self.role in ("agent", "keeper"):
+        if machine.trap and self.role in ("agent", "keeper", "runner"):
             machine.trap(self)
             self.check()
         if machine.chance.random() < machine.stalls:
@@ -276,7 +276,7 @@ class Machine:
         self.boots, self.up, self.disk_full, self.read_only = 0, True, False, False
         self.stalls, self.slack_s = chance.choice((0, 0.003, 0.03)), chance.choice((0.03, 0.2, 0.4, 0.4))
         self.trap = None
-        """Called with an agent or a keeper, before each of its calls that change something."""
+        """Called with an agent, a keeper or a runner, before each of its calls that change something."""
         self.inodes = itertools.count(1)
         self._last_born = {}
 

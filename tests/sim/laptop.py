@@ -1,6 +1,7 @@
 """The controller's own machine: a disk that fills, databases that others lock, and the commands that it runs."""
 
 import builtins
+import collections
 import contextlib
 import errno
 import functools
@@ -10,13 +11,14 @@ import sqlite3
 from unittest import mock
 
 from fleetctl import shell
-from fleetctl.store import sqlite
+from fleetctl.store.jobs import JobStore
+from tests.sim.controller import CONTROLLER
 
 NOTIFY = "tell-the-person"
 JOB_STORE, JOURNAL = "jobs.sqlite", "journal.sqlite"
 LOCKS = ("BEGIN IMMEDIATE", "BEGIN EXCLUSIVE", "BEGIN; SELECT * FROM sqlite_master")
 """Another program is about to write, is writing, or is reading. Only the second keeps readers out."""
-_connect = sqlite3.connect
+_connect, _change_mark = sqlite3.connect, JobStore.change_mark
 
 
 class _Database(sqlite3.Connection):
@@ -35,6 +37,7 @@ class _Database(sqlite3.Connection):
             error = sqlite3.OperationalError("database or disk is full")
             error.sqlite_errorcode = sqlite3.SQLITE_FULL
             raise error
+        self.writes[CONTROLLER.get(None)] += not kind and self.total_changes != self._changes_before
         return super().__exit__(kind, *rest)
 
     def _needs_room(self):
@@ -102,6 +105,12 @@ async def _run(world, *argv, timeout_s, stdin=b"", **_):
     return shell.Outcome(0, b"", b"")
 
 
+def _with_the_writes_of_others(store):
+    """In place of `change_mark`. SQLite takes all controllers for one, since they share a connection."""
+    writes = store._database.writes
+    return _change_mark(store), writes.total() - writes[CONTROLLER.get()]
+
+
 @contextlib.contextmanager
 def modelled(world):
     """All controllers share one thread, so none can wait inside SQLite: a database that is locked refuses at once."""
@@ -110,12 +119,13 @@ def modelled(world):
     def connect_once(path, **options):
         if path not in databases:
             databases[path] = database = _connect(path, factory=_Database, **options | {"timeout": 0})
-            database.path, database.laptop = path, laptops[path.parent]
+            database.path, database.laptop, database.writes = path, laptops[path.parent], collections.Counter()
         return databases[path]
 
     with (
         mock.patch.object(sqlite3, "connect", connect_once),
-        mock.patch.object(sqlite, "BRIEF_WAIT_S", 0),
+        mock.patch.object(JobStore, "wait_only_briefly", lambda *_: None),
+        mock.patch.object(JobStore, "change_mark", _with_the_writes_of_others),
         mock.patch.object(shell, "run", functools.partial(_run, world)),
     ):
         yield

@@ -31,6 +31,10 @@ def target_on(pool, card):
     return pool["per_gpu"][card.model]
 
 
+def _are_a_team(run, other):
+    return run.team is not None and run.team is other.team
+
+
 class Observer:
     def __init__(self, world):
         self.world = world
@@ -85,7 +89,9 @@ class Observer:
         self.check("no crash", False, f"{process}\n{trace}")
 
     def forked(self, parent, child, purpose):
-        child.role = {"become_keeper": "keeper", "report": "probe", "match": "probe"}.get(purpose, "fork")
+        child.role = {"become_keeper": "keeper", "report": "probe", "match": "probe", "run": "runner"}.get(
+            purpose, "fork"
+        )
         if child.role == "keeper":
             self.world.note(f"{parent.order.command} forks {child}")
             self.check("looking changes nothing", not parent.order.only_looks, child)
@@ -106,7 +112,7 @@ class Observer:
         self.check("unknown is not zero", all(launch.reading[index] for index in run.cards), process)
         hosts = self.world.hosts.values() if process.role == "task" else [host]
         others = [p for h in hosts for p in h.living("worker", "task", "adopted", "child") if p is not process]
-        twins = [other for other in others if other.run.name == run.name]
+        twins = [other for other in others if other.run.name == run.name and not _are_a_team(run, other.run)]
         self.check("one name once", not twins or (process.role == "task" and self.copies_allowed), [process, *twins])
         if process.role == "task":
             self._task_started(process)
@@ -168,7 +174,7 @@ class Observer:
             self.excused[process.run.name] += 1
 
     def signalled(self, sender, target, number):
-        if target.role == "probe":
+        if target.role in ("probe", "runner"):
             return
         self.world.note(f"{sender} sends {number} to {target}")
         self.seen["signals"] += 1

@@ -15,7 +15,8 @@ _TELLS_WITHIN_S = 20
 """How long after a task's end a controller may take to say that it cannot store the result."""
 _IDLE_S = 30
 """How long it may run nothing, and say nothing."""
-_PAUSED, _DONE = f"no task of {SWEEP} can start", f"{SWEEP} has ended, done"
+_PAUSED = f"no task of {SWEEP} can start", "no queued task can start"
+_DONE = f"{SWEEP} has ended, done"
 
 
 class OutageChecks:
@@ -30,9 +31,12 @@ class OutageChecks:
         self._sweeping = False
         self._starts, self._ends, self._pauses = collections.Counter(), [], 0
         self._last_start = 0
+        self._first_listings = {}
+        """By command: the fault of the listing with which it began."""
 
     def listed(self, fault):
         self._seen["bad listings"] += bool(fault)
+        self._first_listings.setdefault(ORDER.get(), fault)
         if fault in FAILURES:
             self._unlisted.add(ORDER.get())
 
@@ -71,7 +75,7 @@ class OutageChecks:
     def _events(self):
         STATE_FOLDER.set(self._world.laptops[0].folder)
         events = list_events(self._world.project.inventory(0), (), 1000, None)
-        return [event.kind for event in events if f" {SWEEP} " in event.message]
+        return [event.kind for event in events if f" {SWEEP} " in event.message or _PAUSED[1] in event.message]
 
     async def outage_lasts(self, store_out_since):
         """The controller must have spoken if it cannot store a result, or has long had work left and run nothing."""
@@ -80,31 +84,32 @@ class OutageChecks:
         idle = not any(host.living("task") for host in hosts) and max(self._ends, default=now) < now - _IDLE_S
         if self._told(self._last_start, f"{SWEEP} has ended") or not (unstored or idle):
             return
+        # Like any command, a scheduler begins only when its first listing has come or has timed out.
+        if self._world.scheduler and self._first_listings.get(self._world.scheduler.order) in ("slow", "hangs"):
+            return
         self._seen["pauses checked"] += 1
         self._pauses += 1
-        self._check("trouble is notified", self._told(self._last_start, _PAUSED), self._notifications)
+        self._check("trouble is notified", self._told(self._last_start, *_PAUSED), self._notifications)
         shown = await self._world.command("jobs", SWEEP, person=0)
         # Where the store cannot even be read, `jobs` fails, and names it.
         said = [shown.message] if isinstance(shown, FleetError) else [*shown.notes, *shown.jobs[0].waiting_for]
         causes = ["jobs.sqlite"] if unstored else ["jobs.sqlite", "listing", "Read-only", "no answer", "loading"]
         self._check("trouble shows in jobs", any(cause in text for text in said for cause in causes), shown)
 
-    async def gave_up(self, order):
+    async def gave_up(self, since, cause):
         self._seen["stopped controllers checked"] += 1
-        result = order.result
-        cause = result.message if isinstance(result, FleetError) else result.errors[-1].message
-        self._check("trouble is notified", self._told(order.began, cause[:40]), f"nothing says {cause}")
+        self._check("trouble is notified", self._told(since, cause[:40]), f"nothing says {cause}")
         kinds = self._events()
         self._check("trouble is an event", {"job_stopped", "job_waiting"} & set(kinds), kinds)
         shown = await self._world.command("jobs", SWEEP, person=0)
         self._check("trouble shows in jobs", any(cause in note for note in getattr(shown, "notes", ())), shown)
 
-    async def sweep_ended(self, order, tasks):
+    async def sweep_ended(self, tasks):
         self._seen["sweeps checked"] += 1
         self._sweeping = False
         shown = await self._world.command("jobs", SWEEP, person=0)
-        finished = all(not isinstance(r, FleetError) and r.jobs[0].state == "done" for r in (order.result, shown))
-        self._check("a job finishes unattended", finished and len(self._ends) == tasks, order.result)
+        finished = not isinstance(shown, FleetError) and shown.jobs[0].state == "done"
+        self._check("a job finishes unattended", finished and len(self._ends) == tasks, shown)
         kinds = self._events()
         self._check("trouble is an event", "job_paused" in kinds or not self._pauses, kinds)
         told = self._told(0, _DONE)

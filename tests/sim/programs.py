@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from signal import SIGTERM
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ LONGEST = "LONGEST"
 """The variable that makes tasks long: each works for up to that many seconds."""
 FINISHES = "FINISHES"
 """The variable that makes a worker end as a task does. Both then write an output, which only a rental can take."""
+MASTER, RANK = "MASTER", "RANK"
+"""The variables that make a task a part of one on several hosts. The parts that have the same master are a team."""
 _COMMAND = re.compile(r"python3 (\w+\.py) --id (\S+) (\w+) (\d+)(?: (\d+-[a-z]+))?")
 
 
@@ -43,6 +45,19 @@ class Host(Machine):
 
 
 @dataclass(eq=False)
+class Team:
+    """The parts of one start of a task. Like real ones, they hang while one of them is missing or has failed."""
+
+    size: int
+    parts: dict = field(default_factory=dict)
+    """By rank, the processes."""
+
+    @property
+    def is_whole(self):
+        return len(self.parts) == self.size and all(part.alive or part.run.worked for part in self.parts.values())
+
+
+@dataclass(eq=False)
 class Run:
     """One run of a command, shared by its processes."""
 
@@ -59,6 +74,7 @@ class Run:
     worked: bool = False
     """It is a task that has exited with 0, and the output that the job expects is there."""
     files_changed: bool = False
+    team: Team | None = None
 
 
 class Command(NamedTuple):
@@ -141,6 +157,9 @@ def become(me, command, env, role=None):
     version = Version(command.argument, env.get("VERSION"), files)
     set_up = "setup" not in keys or _read(me, f"{program}.built") == repr(files)
     me.run = Run(command.name, program, cards, host.observer.moment(), version, set_up)
+    if MASTER in env:
+        me.run.team = host.observer.world.teams.setdefault((command.name, env[MASTER]), Team(keys["nodes"]))
+        me.run.team.parts[env[RANK]] = me
     host.observer.started(me)
     if "TOKEN" in env and 1 in me.descriptors:
         _say(me, f"connecting with {env['TOKEN']}\n")
@@ -175,6 +194,9 @@ def _run(me, command, keys):
     scale = float(me.env.get(LONGEST, 2)) / 2
     ends = command.kind == "task" or fails or FINISHES in me.env
     if _work(me, scale * host.chance.choice((0.05, 0.5, 2)) if ends else None):
+        while me.run.team and not me.run.team.is_whole:
+            if not _work(me, 1):
+                return None
         if FINISHES in me.env:
             host.write_output(command.name)
         if "expect" in keys and not fails:

@@ -44,6 +44,7 @@ class RentedWorld(World):
         self.chance = chance = random.Random(f"rentals {seed}")
         self.loop, self.folder, self.serve, self.timing = loop, folder, serve, random.Random(f"timing {seed}")
         self.observer, self.trace, self.controllers, self.calm = RentalObserver(self), [], [], False
+        self.schedulers = []
         self.vast = Vast(self, random.Random(f"vast {seed}"))
         self.laptops = [Laptop(folder / f"laptop-{person}") for person in range(2)]
         self.policy = {"after": f"{_AFTER_S}s", "action": chance.choice(("stop", "destroy"))}

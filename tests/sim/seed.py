@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from fleetctl import files, inventory
-from tests.sim import agent, ending, laptop, rentals, sweep
+from tests.sim import agent, ending, laptop, queue, rentals, spawning, sweep
 from tests.sim.clock import Loop, Time
 from tests.sim.controller import STATE_FOLDER
 from tests.sim.observer import SECRET
@@ -35,6 +35,14 @@ async def _with_rentals(world):
             await world.settle()
 
 
+async def _with_a_queue(world):
+    async with asyncio.timeout(LONGEST_COMMAND_S):
+        await (world.race() if world.chance.random() < 0.25 else world.suffer())
+        await world.recover()
+        if not world.observer.broken:
+            await world.settle()
+
+
 async def _live(world, story):
     try:
         await story(world)
@@ -42,7 +50,7 @@ async def _live(world, story):
         world.observer.check("no crash", False, traceback.format_exc())
     for path in (path for path in world.folder.rglob("*") if path.is_file()):
         world.observer.check("secrets stay secret", SECRET.encode() not in path.read_bytes(), path)
-    for controller in world.controllers:
+    for controller in world.processes:
         controller.kill()
     for host in world.hosts.values():
         host.halt()
@@ -64,7 +72,7 @@ def _reading_once():
         yield
 
 
-def simulate(seed, without=None, plain=False, outages="some", rented="some"):
+def simulate(seed, without=None, plain=False, outages="some", rented="some", queued="some"):
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=memory) as folder, asyncio.Runner(loop_factory=Loop) as runner:
         os.environ.update(HOME=folder, XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder, TOKEN=SECRET)
@@ -72,11 +80,14 @@ def simulate(seed, without=None, plain=False, outages="some", rented="some"):
         basis = seed, Time.loop, Path(folder), agent.load(without)
         if rentals.is_drawn(seed, rented):
             world, story = rentals.RentedWorld(*basis), _with_rentals
+        elif queue.is_drawn(seed, queued):
+            world, story = queue.QueueWorld(*basis), _with_a_queue
         else:
             world, story = World(*basis, plain, outages), _with_own_hosts
         Time.loop.set_exception_handler(lambda _, context: world.observer.check("no crash", False, context))
         laptops = mock.patch.object(files, "state_folder", STATE_FOLDER.get)
-        with mock.patch.object(os, "urandom", world.timing.randbytes), laptops, _reading_once(), laptop.modelled(world):
+        chance = mock.patch.object(os, "urandom", world.timing.randbytes)
+        with chance, laptops, _reading_once(), laptop.modelled(world), spawning.modelled(world):
             runner.run(_live(world, story))
     return world
 

@@ -5,7 +5,6 @@ No keeper is killed and no host falls silent here, so nothing excuses a stop, a 
 
 import asyncio
 
-from fleetctl import FleetError
 from tests.sim import programs
 from tests.sim.outage_checks import SWEEP
 
@@ -26,40 +25,35 @@ async def run(world):
     project.jobs = project.jobs | {SWEEP: job}
     project.save()
     checks.sweep_begins()
-    controller = await _detach(world)
-    cut_off = chance.random() < 0.15
-    if cut_off:
-        await _cut_off(world, controller, chance)
-        controller = await _detach(world)
+    await world.command("run", SWEEP, person=0, detach=True)
+    if chance.random() < 0.15:
+        await _cut_off(world, chance)
+        await world.command("run", SWEEP, person=0, detach=True)
     for length_s in [seconds, *chance.choices((0.5, 3, seconds), k=chance.randint(0, 2))]:
         world.outages.begin(length_s, chance.choice((0, 1, seconds / 2)) * chance.random(), checks.outage_lasts)
     await asyncio.sleep(seconds * chance.random())
     await world.command("rebalance", person=chance.randrange(2))
     await world.outages.ended()
-    await controller.task
-    await checks.sweep_ended(controller.order, job["shards"])
+    if world.scheduler:
+        await world.scheduler.task
+    await checks.sweep_ended(job["shards"])
     project.jobs = {name: keys for name, keys in project.jobs.items() if name != SWEEP}
     project.save()
 
 
-async def _detach(world):
-    """As `run --detach`, which returns once the job has begun."""
-    task = world.command("run", SWEEP, person=0, detach=True)
-    controller = world.controllers[-1]
-    await asyncio.wait([task, controller.order.begun], return_when=asyncio.FIRST_COMPLETED)
-    return controller
-
-
-async def _cut_off(world, controller, chance):
+async def _cut_off(world, chance):
     """Something happens that only a person can mend: every host is drained, or the job store is damaged."""
-    drained = chance.random() < 0.5
+    drained, began = chance.random() < 0.5, world.observer.moment()
     if drained:
         await world.command("drain", *world.hosts, person=0)
     else:
         world.laptops[0].damage_the_job_store()
-    result = await controller.task
-    if isinstance(result, FleetError) or result.jobs[0].state != "done":
-        await world.observer.outages.gave_up(controller.order)
+    while scheduler := world.scheduler:
+        await asyncio.wait([scheduler.task], timeout=10)
+        scheduler.let_a_day_pass()
+    report = await world.command("wait", SWEEP, person=0, timeout=0)
+    if not report.ok:
+        await world.observer.outages.gave_up(began, report.errors[-1].message)
     if drained:
         await world.command("undrain", *world.hosts, person=0)
     else:

@@ -1,5 +1,6 @@
-"""What the agent takes from `os`, `signal`, `select`, `fcntl` and `ctypes`, and its `open`, on the modelled kernel."""
+"""What the agent takes from `os`, `signal`, `select`, `fcntl`, `socket` and `ctypes`, and its `open`, on the model."""
 
+import contextlib
 import functools
 import os
 import posixpath
@@ -413,4 +414,11 @@ class Ctypes:
         return SimpleNamespace(prctl=lambda *_: setattr(kernel.current, "subreaper", True))
 
 
+class Socket:
+    def socket():
+        """Every port is free."""
+        return contextlib.nullcontext(SimpleNamespace(bind=lambda _: None))
+
+
 MODULES = {"os": Os, "signal": Signal, "select": Select, "fcntl": Fcntl, "ctypes": Ctypes, "time": Time}
+MODULES["socket"] = Socket

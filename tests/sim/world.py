@@ -18,6 +18,7 @@ MODELS = {"RTX 4090": 24000, "RTX 3090": 12000}
 TASK_MIB = 100
 SHARDS = 4
 LONGEST_COMMAND_S = 3000
+_QUEUE_S = 30
 
 
 class World:
@@ -26,6 +27,8 @@ class World:
         self.timing = random.Random(f"timing {seed}")
         """Apart from `chance`, so that a seed keeps its fleet and its events when the product's calls change."""
         self.observer, self.trace, self.controllers = Observer(self), [], []
+        self.schedulers = []
+        """The background schedulers. The `controllers` are the commands that people and timers have given."""
         chance = self.chance
         jobs = {"j": self._draw_job()} if chance.random() < 0.25 else {}
         self.has_job, self.calm = bool(jobs), False
@@ -46,6 +49,15 @@ class World:
     @property
     def pools(self):
         return self.project.pools
+
+    @property
+    def processes(self):
+        return self.controllers + self.schedulers
+
+    @property
+    def scheduler(self):
+        """The one that is running, if any."""
+        return next((scheduler for scheduler in self.schedulers if scheduler.busy), None)
 
     def note(self, text):
         self.trace.append((self.loop.now, text))
@@ -173,7 +185,7 @@ class World:
             self.bystanders(host)
 
         host.halt()
-        for controller in self.controllers:
+        for controller in self.processes:
             for wire in controller.wires:
                 if wire.host is host:
                     wire.cut()
@@ -218,7 +230,10 @@ class World:
             def spring(wire):
                 self.loop.call_later(late_s, fault, wire) if late_s else fault(wire)
 
-            self._set_trap(self.chance.choice(self.controllers[-2:]), self.chance.randint(1, 8), spring)
+            victim = self.chance.choice(self.controllers[-2:])
+            if self.scheduler and not victim.busy:
+                victim = self.scheduler
+            self._set_trap(victim, self.chance.randint(1, 8), spring)
 
     def _set_trap(self, place, countdown, fault):
         def trap(victim):
@@ -262,10 +277,14 @@ class World:
             host.calm, host.trap, host.driver, host.stalls = True, None, "well", 0
             for card in host.cards:
                 card.sick = False
-        for controller in self.controllers:
+        for controller in self.processes:
             controller.trap = None
         await self.outages.ended()
         await self.let_commands_end()
+        # It rightly waits a day for a host that is drained or silent. The person is less patient.
+        if scheduler := self.scheduler:
+            await asyncio.wait([scheduler.task], timeout=_QUEUE_S)
+            scheduler.kill()
         self.calm = True
 
     async def let_commands_end(self):
