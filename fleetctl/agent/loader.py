@@ -37,7 +37,7 @@ def trusted(path: str | int) -> bool:
     return info.st_uid == os.getuid() and not info.st_mode & 0o022
 
 
-def fetch(token: str, early: list[bytes]) -> bytes:
+def fetch(token: str, early: list[bytes], timeout_s: float) -> bytes:
     """Ask for the source and compile it in a child, so that keepers do not inherit the compiler's memory."""
     os.write(1, f'\n{token}{{"need":1}}\n'.encode())
     for line in sys.stdin.buffer:
@@ -62,7 +62,12 @@ def fetch(token: str, early: list[bytes]) -> bytes:
             pipe.write(marshal.dumps(codes))
         os._exit(0)
     os.close(writer)
+    import select
+
     with open(reader, "rb") as pipe:
+        # On a busy host this takes long, and silence would be taken for a lost connection.
+        while not select.select([pipe], [], [], timeout_s / 4)[0]:
+            os.write(1, f'\n{token}{{"beat":1}}\n'.encode())
         return pipe.read()
 
 
@@ -94,7 +99,7 @@ def boot(token: str, digest: str, timeout_s: float) -> None:
     except (OSError, EOFError, ValueError, TypeError):
         codes = None
     if not isinstance(codes, dict):
-        blob = fetch(token, early)
+        blob = fetch(token, early, timeout_s)
         codes = marshal.loads(blob)
         try:
             store(folder, path, blob)

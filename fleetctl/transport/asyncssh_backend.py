@@ -12,7 +12,8 @@ import asyncssh
 from fleetctl.errors import FleetError
 from fleetctl.model import Host, Login
 from fleetctl.text import excerpt
-from fleetctl.transport import logins
+from fleetctl.transport import logins, pace
+from fleetctl.transport.early_socket import EarlySocket
 from fleetctl.transport.fast_auth import FastAuthClient
 from fleetctl.transport.identities import AskPassphrase, Identities
 from fleetctl.transport.pipes import Pipes, Unreachable, out_of_descriptors
@@ -20,6 +21,7 @@ from fleetctl.transport.ssh_config import Endpoint, Resolver
 from fleetctl.transport.trust import Trust
 
 Connection = asyncssh.SSHClientConnection
+_SLOWEST_LOGIN = 4
 
 
 class _Session(asyncssh.SSHClientSession[bytes]):
@@ -56,8 +58,11 @@ class AsyncsshBackend:
         self._identities.forget_failures()
         self._jumps = {key: task for key, task in self._jumps.items() if not task.done() or _usable(task)}
 
-    async def start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
-        connection = await self._connect(endpoint, host.login, host.instance, host.name, timeout_s, 0)
+    async def start(
+        self, host: Host, endpoint: Endpoint, command: str, timeout_s: float, early: EarlySocket | None = None
+    ) -> Pipes:
+        tunnel = await self._jump(endpoint.jump, host.login, 0) if endpoint.jump else None
+        connection = await self._log_in(endpoint, tunnel, host.instance, host.name, timeout_s, early)
         try:
             # Sending input early would save no time, because OpenSSH accepts none until it has answered this request.
             async with asyncio.timeout(host.login.timeout_s):
@@ -74,12 +79,6 @@ class AsyncsshBackend:
         pipes = Pipes(stdin, channel.stdout, channel.stderr, connection.close)
         pipes.run_beside = functools.partial(_end_of_output, connection)
         return pipes
-
-    async def _connect(
-        self, endpoint: Endpoint, login: Login, instance: str | None, name: str, timeout_s: float, hops: int
-    ) -> Connection:
-        tunnel = await self._jump(endpoint.jump, login, hops) if endpoint.jump else None
-        return await self._log_in(endpoint, tunnel, instance, name, timeout_s)
 
     async def _jump(self, chain: str, login: Login, hops: int) -> Connection:
         """Return the connection to a jump host. All hosts behind that jump host share it."""
@@ -99,11 +98,19 @@ class AsyncsshBackend:
             if not further.jump:
                 break
             further = await logins.jump_endpoint(self._resolver, further.jump, login, depth)
-        return await self._connect(endpoint, login, None, chain.rpartition(",")[2], login.timeout_s, hops + 1)
+        tunnel = await self._jump(endpoint.jump, login, hops + 1) if endpoint.jump else None
+        return await self._log_in(endpoint, tunnel, None, chain.rpartition(",")[2], login.timeout_s)
 
     async def _log_in(
-        self, endpoint: Endpoint, tunnel: Connection | None, instance: str | None, name: str, timeout_s: float
+        self,
+        endpoint: Endpoint,
+        tunnel: Connection | None,
+        instance: str | None,
+        name: str,
+        timeout_s: float,
+        early: EarlySocket | None = None,
     ) -> Connection:
+        """`timeout_s` limits the server's silence. A login that is slow, and moves, has some times as long."""
         try:
             keys, no_key = await self._identities.offer(endpoint), None
         except FleetError as error:
@@ -119,6 +126,7 @@ class AsyncsshBackend:
                 username=endpoint.user,
                 config=None,
                 tunnel=tunnel,
+                sock=await early.take() if early else None,
                 # asyncssh treats a proxy command's stderr as SSH data, and disconnects when it closes. So the command's
                 # stderr is discarded, and the shell keeps its own open.
                 proxy_command=endpoint.proxy_command and ["sh", "-c", f"({endpoint.proxy_command}\n) 2>/dev/null; :"],
@@ -136,10 +144,19 @@ class AsyncsshBackend:
                 keepalive_interval=30,
             )
 
+        loop, turn, waiting = asyncio.get_running_loop(), pace.current(), True
+        latest = loop.time() + _SLOWEST_LOGIN * timeout_s
+
+        def note_data() -> None:
+            if turn:
+                turn.heard()
+            if waiting and not limit.expired():
+                limit.reschedule(min(latest, loop.time() + timeout_s))
+
         try:
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(timeout_s) as limit:
                 for attempt_number in range(1, logins.ATTEMPTS + 1):
-                    client = FastAuthClient(expected.accepts, keys)
+                    client = FastAuthClient(expected.accepts, keys, note_data)
                     try:
                         connection = await connect(client)
                         break
@@ -153,6 +170,8 @@ class AsyncsshBackend:
             refused = isinstance(error, asyncssh.PermissionDenied)
             failure = no_key if no_key and refused else self._explain(error, endpoint, timeout_s)
             raise logins.with_banner(failure, client.banner, isinstance(error, TimeoutError)) from None
+        finally:
+            waiting = False
         try:
             expected.confirm()
         except FleetError:

@@ -161,8 +161,12 @@ class Channel:
                 if frame == "need" and not self._agent_started:
                     self._write(bootstrap.payload())
                 self._agent_started = True
+                if turn := self._pipes.turn:
+                    turn.heard()
                 if frame not in ("need", "beat"):
                     break
+            if turn:
+                turn.end(answered=True)
         except BaseException:
             self.close()  # A late reply would be mistaken for the reply to the next request.
             raise

@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import importlib
 import resource
 import sys
-from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable, Coroutine
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from fleetctl import shell
 from fleetctl.errors import FleetError
 from fleetctl.model import Host, Route
 from fleetctl.transport import bootstrap
 from fleetctl.transport.channel import Channel
+from fleetctl.transport.early_socket import EarlySocket
+from fleetctl.transport.pace import Pace
 from fleetctl.transport.pipes import Pipes, Unreachable, out_of_descriptors, spawn
-from fleetctl.transport.ssh_config import Resolver
+from fleetctl.transport.ssh_config import Endpoint, Resolver
 
 if TYPE_CHECKING:
     from fleetctl.transport.asyncssh_backend import AsyncsshBackend
@@ -21,9 +25,6 @@ if TYPE_CHECKING:
     from fleetctl.transport.openssh_backend import OpensshBackend
 
 MAX_OPEN = 4096
-MAX_HANDSHAKES = 64
-"""Handshakes run on one core, so more at once would only wait in line and time out."""
-_HANDSHAKE_TURN_S = 1.0
 _FIRST_ROUTE_S = 5.0
 _DESCRIPTORS_PER_HOST = 3
 
@@ -51,7 +52,8 @@ class Connections:
         self._capacity = _capacity() if raise_limit else 1
         self._in_use = 0
         self._slots = asyncio.Semaphore(self._capacity)
-        self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES)
+        self._pace = Pace()
+        self._importing: asyncio.Task[ModuleType] | None = None
 
     def begin_pass(self, hosts: tuple[Host, ...], forget: bool) -> None:
         """Prepare for another pass over the hosts. With `forget`, close the channels of hosts that are not listed."""
@@ -109,21 +111,26 @@ class Connections:
                 self._idle[key] = agent
 
     async def _dial(self, host: Host) -> Pipes:
-        await self._handshakes.acquire()
-        connecting = asyncio.create_task(self._open(host))
+        return await self._in_turn(host, lambda: self._open(host))
+
+    async def start_in_turn(self, host: Host, command: str) -> Pipes:
+        """Start another command than the usual agent, at the pace of all logins."""
+        return await self._in_turn(host, lambda: self._start_over_ssh(host, command))
+
+    async def _in_turn(self, host: Host, connect: Callable[[], Coroutine[Any, Any, Pipes]]) -> Pipes:
+        turn, pipes = await self._pace.take(host.login.timeout_s), None
         try:
-            try:
-                # A slow host gives up its handshake slot early and keeps trying, so that it does not delay the others.
-                await asyncio.wait([connecting], timeout=_HANDSHAKE_TURN_S)
-            finally:
-                self._handshakes.release()
-            return await connecting
+            pipes = await asyncio.create_task(connect(), context=turn.context())
+            pipes.turn = turn
+            turn.heard()
+            return pipes
         except OSError as error:
             raise out_of_descriptors(error) or FleetError(
                 "controller", f"cannot connect: {error}", "check this machine"
             ) from None
         finally:
-            connecting.cancel()
+            if pipes is None or pipes.loan:
+                turn.end(answered=False)
 
     async def _open(self, host: Host) -> Pipes:
         if host.local:
@@ -131,9 +138,9 @@ class Connections:
                 raise FleetError("not_linux", "`local` needs Linux, and this machine is not", "list Linux hosts")
             return await spawn("sh", "-c", bootstrap.script(host.login.python or sys.executable))
         borrowed = await self.kept.borrow(host, lambda: self._dial(host)) if self.kept else None
-        return borrowed or await self.start_over_ssh(host, bootstrap.command(host.login.python))
+        return borrowed or await self._start_over_ssh(host, bootstrap.command(host.login.python))
 
-    async def start_over_ssh(self, host: Host, command: str) -> Pipes:
+    async def _start_over_ssh(self, host: Host, command: str) -> Pipes:
         """Log in by the first route that answers, and start a command."""
         timeout_s = host.login.timeout_s
         for route in host.routes:
@@ -141,7 +148,7 @@ class Connections:
             endpoint = await self.resolver.resolve(route, host.login)
             try:
                 limit_s = timeout_s if last else min(timeout_s, _FIRST_ROUTE_S)
-                pipes = await self._transport(host.login.via or "asyncssh").start(host, endpoint, command, limit_s)
+                pipes = await self._start(host, endpoint, command, limit_s)
             except Unreachable:
                 if last:
                     raise
@@ -150,16 +157,32 @@ class Connections:
                 return pipes
         raise Unreachable("it has no SSH address")
 
-    def _transport(self, via: str) -> "AsyncsshBackend | OpensshBackend":
-        if via not in self._transports and via == "openssh":
+    async def _start(self, host: Host, endpoint: Endpoint, command: str, timeout_s: float) -> Pipes:
+        via = host.login.via or "asyncssh"
+        if via == "openssh" and via not in self._transports:
             from fleetctl.transport.openssh_backend import OpensshBackend
 
             self._transports[via] = OpensshBackend(self.resolver, may_prompt=self.ask_passphrase is not None)
-        elif via not in self._transports:
-            from fleetctl.transport.asyncssh_backend import AsyncsshBackend
+        if via in self._transports:
+            return await self._transports[via].start(host, endpoint, command, timeout_s)
+        early = None if endpoint.jump or endpoint.proxy_command else EarlySocket(endpoint.address, endpoint.port)
+        try:
+            return await (await self._load_asyncssh()).start(host, endpoint, command, timeout_s, early)
+        finally:
+            if early:
+                early.close()
 
-            self._transports[via] = AsyncsshBackend(self.resolver, self.ask_passphrase)
-        return self._transports[via]
+    async def _load_asyncssh(self) -> "AsyncsshBackend":
+        """The import runs in a thread, so that the first hosts can be dialled meanwhile."""
+        name = "fleetctl.transport.asyncssh_backend"
+        if self._importing is None:
+            self._importing = asyncio.ensure_future(asyncio.to_thread(importlib.import_module, name))
+        await asyncio.shield(self._importing)
+        from fleetctl.transport.asyncssh_backend import AsyncsshBackend
+
+        if not isinstance(backend := self._transports.get("asyncssh"), AsyncsshBackend):
+            backend = self._transports["asyncssh"] = AsyncsshBackend(self.resolver, self.ask_passphrase)
+        return backend
 
     async def ssh_arguments(self, host: Host, terminal: bool) -> list[str]:
         """The ssh command for an interactive login. If the host has several routes, it uses the one that answers."""

@@ -20,8 +20,15 @@ _MOST_BANNER_CHARACTERS = 4000
 
 
 class FastAuthClient(asyncssh.SSHClient):
-    def __init__(self, accepts: Callable[[asyncssh.SSHKey], bool], keys: Sequence[asyncssh.SSHKeyPair]) -> None:
+    def __init__(
+        self,
+        accepts: Callable[[asyncssh.SSHKey], bool],
+        keys: Sequence[asyncssh.SSHKeyPair],
+        on_data: Callable[[], None],
+    ) -> None:
+        """`on_data` is called whenever the server has sent something, until the login has succeeded."""
         self._accepts = accepts
+        self._on_data = on_data
         # An SSH agent or a hardware key may ask for a touch, or fail to sign, so those keys keep the usual two steps.
         self._file_keys = [key for key in keys if key.get_key_type() == "local" and not is_hardware_key(key.algorithm)]
         self._tried_none = False
@@ -38,6 +45,14 @@ class FastAuthClient(asyncssh.SSHClient):
         self._connection, self._send, self._try_next = conn, conn.send_userauth_request, conn.try_next_auth
         conn._auth_methods[:] = [b"publickey"]
         conn.send_userauth_request, conn.try_next_auth = self._sign_without_asking, self._try_none_last
+        self._receive, conn.data_received = conn.data_received, self._note_data
+
+    def _note_data(self, *data: Any) -> None:
+        self._on_data()
+        self._receive(*data)
+
+    def auth_completed(self) -> None:
+        self._connection.data_received = self._receive
 
     async def _sign_without_asking(self, method: bytes, *fields: bytes, **options: Any) -> None:
         """Turn the request that asks whether a key is acceptable into a signed login with that key."""

@@ -45,7 +45,7 @@ class KeptAgent:
         """Log in and start the agent. The errors are those of a command that connects by itself."""
         began = time.monotonic()
         command = bootstrap.command(host.login.python, f"{_CHECKSUM}export {LOGIN_VARIABLE}; ")
-        pipes = await connections.start_over_ssh(host, command)
+        pipes = await connections.start_in_turn(host, command)
         channel = Channel(pipes, host.login.timeout_s)
         try:
             checksum = await channel.call("rest", str)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from fleetctl import shell
 from fleetctl.errors import FleetError
 from fleetctl.model import Route
+from fleetctl.transport.pace import Turn
 
 _STDERR_TAIL_BYTES = 4096
 
@@ -43,6 +44,7 @@ class Pipes:
         """The route over which the host was reached."""
         self.process: asyncio.subprocess.Process | None = None
         self.loan: Loan | None = None
+        self.turn: Turn | None = None
         self.run_beside: Callable[[str], Awaitable[bytes]] | None = None
         """Runs another command on the same connection, and returns the end of its output."""
         self._stdout = stdout
@@ -77,6 +79,8 @@ class Pipes:
         return self._stderr_tail
 
     def close(self) -> None:
+        if self.turn:
+            self.turn.end(answered=False)
         self._listener.cancel()
         self._close()
 

@@ -39,7 +39,7 @@ async def test_login_requests(monkeypatch, fast, keys, expected, accepted):
                 server.get_port(),
                 username="dev",
                 client_keys=pairs,
-                client_factory=(lambda: FastAuthClient(lambda key: False, pairs)) if fast else None,
+                client_factory=(lambda: FastAuthClient(lambda key: False, pairs, lambda: None)) if fast else None,
                 known_hosts=([host_key.convert_to_public()], [], []),
                 preferred_auth=["publickey"],
                 config=None,
