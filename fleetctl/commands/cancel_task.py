@@ -62,6 +62,8 @@ async def cancel_task(
             notes = [f"{name} is back in the queue.{spared}"]
         else:
             notes = [f"{name} is cancelled. `fleetctl retry {entry.label} {name}` runs it again."]
+        if entry.handed_off and job.board.counts["waiting"]:
+            notes.append(f"Some tasks of {entry.label} wait here now. Run `fleetctl handoff` again before you leave.")
         return _report(controller, control, job, notes, errors)
 
 

@@ -128,6 +128,7 @@ class JobControl(contextlib.AsyncExitStack):
     async def stop_tasks(self, job: ActiveJob, numbers: Collection[int]) -> None:
         """Serve the job, without starting anything, until these tasks have been stopped or their hosts have failed."""
         scheduler, attempts = await self.scheduler(), [a for number in numbers for a in job.board.tasks[number].open]
+        attempts = [attempt for attempt in attempts if attempt.stop_as]
         scheduler.find_hosts(job)
         job.hosts = {name: here for name, here in job.hosts.items() if any(a in attempts for a in here.attempts())}
         await scheduler.survey(job, everyone=True)

@@ -105,6 +105,8 @@ def give_up_on_lost_attempts(job: ActiveJob, roster: Roster, now: float) -> None
     """Let a silent host's tasks run elsewhere, after `lost_after` or once its rental is gone."""
     board, after_s = job.board, job.definition.lost_after_s
     for key, (_, attempt) in list(board.open.items()):
+        if job.paused and not attempt.stop_as:
+            continue  # Only the hosts of the tasks that are to be stopped have been asked.
         here = job.hosts.get(attempt.host)
         if here is None or here.host.instance != attempt.instance:
             board.silence(attempt.host, now, key)
