@@ -150,7 +150,7 @@ class Leases:
         in_use = self._in_use()
         for other, job in in_use.items():
             for path, digest in self._digests_near(other, folder).items():
-                if digests.get(path, digest) != digest:
+                if digests.get(path, None if other in request["replaces"] else digest) != digest:
                     return {"job": job, "path": path}
         for written_ns, name in self._newest_first()[_REUSED_SETS:]:
             if written_ns / 1e9 < time.time() - _UNUSED_KEPT_S and name != file_set and name not in in_use:
@@ -174,6 +174,8 @@ class Leases:
     def compare(self, request: LeaseFiles) -> FileDifferences:
         """Find the leased files that have to be sent. This may take long, so it needs no lock."""
         lease, folder = self._held[request["owner"]], host_path(request["folder"])
+        for earlier in request["replaces"]:
+            self._remove_dropped(earlier, lease, folder)
         overwritten = self._overwritten(lease.file_set)
         setup_edits = SetupEdits(self._link, request["setup_name"], request["setup_revision"])
         stood = setup_edits.stand([])
@@ -213,6 +215,15 @@ class Leases:
             # With either sign the folder may be the user's own, and the controller decides whether to write in it.
             found["displaced"] = self._fill(lease, folder, request["files"], found["displaced"])
         return found
+
+    def _remove_dropped(self, earlier: str, lease: _Lease, folder: str) -> None:
+        """Each path is then noted as overwritten, so that a file which a task later makes there stays."""
+        overwritten, sent = self._overwritten(earlier), self._digests_near(earlier, folder)
+        dropped = [path for path in sent if path not in lease.digests and json.dumps(path) not in overwritten]
+        for path in dropped:
+            if os.path.isfile(path) and file_digest(path, lambda: self._link.pause(0)) == sent[path]:
+                remove(path)
+        self._note_writes(dict.fromkeys(dropped, ""))
 
     def _fill(self, lease: _Lease, folder: str, files: list[FileFacts], lacking: list[int]) -> list[int]:
         """Copy what the host has elsewhere into place, and return the positions of the files that it still lacks."""

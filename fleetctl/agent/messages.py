@@ -422,6 +422,8 @@ class LeaseFiles(TypedDict):
     inventory_name: str
     setup_name: str
     setup_revision: str | None
+    replaces: list[str]
+    """Earlier file sets in a folder of the job's own. Their files that this one lacks are removed, unless changed."""
 
 
 class FileConflict(TypedDict):

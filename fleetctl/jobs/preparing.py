@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from fleetctl.agent.messages import LeaseFiles
 from fleetctl.errors import FleetError
-from fleetctl.inventory.job import Job
+from fleetctl.inventory.job import RUN, Job
+from fleetctl.inventory.program import digest
+from fleetctl.inventory.template import placeholders
 from fleetctl.jobs.active import JobOnHost, Setup
 from fleetctl.jobs.outputs import BadRows
 from fleetctl.jobs.results import output_checker
@@ -112,6 +114,7 @@ async def _lease(
         inventory_name=session.inventory.path.name,
         setup_name=job.name,
         setup_revision=setup_revision(job, here.host, files),
+        replaces=_replaced_file_sets(here, job),
     )
     reply = await agent.lease_files(request)
     here.leased = reply.conflict is None
@@ -140,6 +143,17 @@ async def _lease(
         here.job.entry.altered_files[here.host.name], here.job.entry_changed = note, True
         here.job.note(note)
     return displaced
+
+
+def _replaced_file_sets(here: JobOnHost, job: Job) -> list[str]:
+    """A submitted job's folder follows the user's at a `retry`. A folder that others may use loses nothing."""
+    entry = here.job.entry
+    if not (entry.submission and job.snapshot_of and job.workdir):
+        return []
+    if job.workdir != entry.submission.workdir and RUN not in placeholders(job.workdir, {RUN}):
+        return []
+    file_sets = {digest(revision.tree, here.workdir) for revision in entry.revisions.values() if revision.tree}
+    return sorted(name for name in file_sets if name != here.file_set)
 
 
 def _is_in_place(session: Session, job: Job, reply: Leased) -> bool:

@@ -45,6 +45,10 @@ def test_submit_edit_hand_off_kill_and_come_back_to_a_table(lab, ctl):
 
     ctl("handoff")
     assert not schedulers(files.state_folder())
+    # It asks only that task's host, which says nothing against the other.
+    requeued = ctl.json("cancel", "lr.3", "--requeue")
+    assert "lost" not in task_states(requeued) and "`fleetctl handoff` again" in requeued["notes"][-1]
+    ctl("handoff")
     for host in hosts:
         host.run("touch /tmp/go")
     until(lambda: task_states(ctl.json("jobs", "lr")) == ["done"] * 4)
@@ -120,7 +124,9 @@ def test_small_tasks_do_not_starve_a_large_one_and_max_gpus_holds(lab, ctl):
 
 def test_a_failure_cancels_what_comes_after_and_retry_takes_the_fix(lab, ctl):
     ctl.write(lab.add())
-    (ctl.folder / "step.sh").write_text("until [ -e /tmp/go ]; do sleep 0.05; done; echo broken; exit 3")
+    (ctl.folder / "step.sh").write_text("until [ -e /tmp/go ]; do sleep 0.05; done; echo broken | tee notes; exit 3")
+    for name in ("random.py", "notes"):
+        (ctl.folder / name).touch()
     ctl("submit", "--name", "a", "--", "sh", "step.sh")
     ctl("submit", "--name", "b", "--after", "a", "--", "true")
     ctl("submit", "--name", "c", "--after", "b", "--", "true")
@@ -130,7 +136,9 @@ def test_a_failure_cancels_what_comes_after_and_retry_takes_the_fix(lab, ctl):
     assert "because b was cancelled" in ctl("wait", "c", status=1).stderr
     assert "broken" in ctl("wait", "a", status=1).stderr
     assert "because a has failed" in ctl("retry", "b", status=2).stderr
-    (ctl.folder / "step.sh").write_text("true")
+    (ctl.folder / "step.sh").write_text("test ! -e random.py && test -s notes")
+    for name in ("random.py", "notes"):
+        (ctl.folder / name).unlink()
     for name in "abc":
         ctl("retry", name)
     ctl("wait", "c")
