@@ -15,9 +15,10 @@ from fleetctl.commands.clean import clean
 from fleetctl.commands.disconnect import disconnect
 from fleetctl.commands.drain import set_drained
 from fleetctl.commands.fill import rebalance, top_up
+from fleetctl.commands.forget import forget
 from fleetctl.commands.handoff import handoff
 from fleetctl.commands.hosts import list_hosts
-from fleetctl.commands.jobs import forget, list_jobs
+from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.logs import logs
 from fleetctl.commands.metrics import metrics
 from fleetctl.commands.period_report import report

@@ -15,7 +15,8 @@ from fleetctl.jobs.progress import Progress
 class WaitNotice:
     """Prints why no GPU is free, and prints it again whenever the reasons change."""
 
-    def __init__(self) -> None:
+    def __init__(self, heading: str = "Waiting for GPUs:") -> None:
+        self._heading = heading
         self._last: list[str] = []
 
     def __call__(self, reasons: list[str]) -> None:
@@ -23,18 +24,18 @@ class WaitNotice:
         without_sizes = [re.sub(r"[\d.]+ [MG]iB", "", reason) for reason in reasons]
         if without_sizes and without_sizes != self._last:
             with unread_output_ignored():
-                click.echo("\n  ".join(["Waiting for GPUs:", *reasons]), err=True)
+                click.echo("\n  ".join([self._heading, *reasons]), err=True)
         self._last = without_sizes
 
 
 @contextlib.contextmanager
-def progress_display(quiet: bool) -> Iterator[Callable[[Progress], None] | None]:
+def progress_display(quiet: bool, heading: str = "Waiting for GPUs:") -> Iterator[Callable[[Progress], None] | None]:
     """Yield the callback for a job's progress: a live bar on a terminal, or else only notices of waiting."""
     if quiet:
         yield None
         return
     if not sys.stderr.isatty():
-        notice = WaitNotice()
+        notice = WaitNotice(heading)
         yield lambda progress: notice([] if progress.counts.get("running") else progress.waiting_for)
         return
     from rich.console import Console

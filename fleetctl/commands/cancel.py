@@ -10,7 +10,7 @@ from fleetctl.errors import FleetError, UsageError
 from fleetctl.jobs import arrivals, entries, preview, queueing, reporting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon, LastCancel
-from fleetctl.jobs.board import Board
+from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.control import JobControl
 from fleetctl.jobs.direct_stop import stop_directly
 from fleetctl.jobs.resolved import ResolvedJob
@@ -50,7 +50,9 @@ async def cancel(
             if not dry_run:
                 LastCancel(inventory.path, job.label).change()
             job = control.job_to_cancel(resolved)
-            return await (_preview(control, job) if dry_run else _cancel(controller, control, job, stored))
+            had_ended = stored and job.board.state() not in UNDER_WAY and not job.board.open
+            report = await (_preview(control, job) if dry_run else _cancel(controller, control, job, stored))
+            return replace(report, notes=(*report.notes, f"{job.label} had ended already.")) if had_ended else report
     except StoreError as error:
         if dry_run:
             raise

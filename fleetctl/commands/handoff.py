@@ -102,16 +102,20 @@ def _dealt(session: Session, dealer: Dealer, job: ActiveJob, hosts: list[str]) -
 
 def _for_the_controller(job: ActiveJob) -> list[str]:
     definition = job.definition
+    label, when = job.label, "at the next `fleetctl wait`"
+    if job.board.state() not in UNDER_WAY:
+        return []
+    if job.entry.after:
+        return [f"{label} is not handed off, since it comes after {some(job.entry.after)}. It starts {when}."]
     steps = {
-        f"its tasks, which come after {some(job.entry.after)}": job.entry.after,
-        "its tasks, which span hosts (`nodes`)": definition.nodes and job.board.counts["waiting"],
-        "`retries`": definition.retries,
-        "`collect`": definition.collect,
-        "`then`": definition.then,
-        "`markers`": definition.markers,
+        "its tasks that span hosts start": definition.nodes and job.board.counts["waiting"],
+        "its failed tasks are tried again": definition.retries,
+        "its outputs are collected": definition.collect,
+        "its `then` runs": definition.then,
+        "its marker is written": definition.markers,
     }
-    waiting = [step for step, applies in steps.items() if applies and job.board.state() in UNDER_WAY]
-    return [f"{job.label}: left for the next `fleetctl wait`: {'; '.join(waiting)}."] if waiting else []
+    waiting = [step for step, applies in steps.items() if applies]
+    return [f"{label}: {' and '.join(waiting)} {when}."] if waiting else []
 
 
 def _why_left(dealer: Dealer, job: ActiveJob, left: int) -> Problem | None:

@@ -1,4 +1,4 @@
-"""`jobs`: the state of the jobs that were run or submitted from this machine, and forgetting one."""
+"""`jobs`: the state of the jobs that were run or submitted from this machine."""
 
 import asyncio
 import collections
@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from fleetctl import files
-from fleetctl.errors import FleetError, UsageError
 from fleetctl.jobs import entries, local_then, preview, queueing, reporting, results, shares, waiting
 from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.beacon import Beacon
@@ -49,12 +47,16 @@ async def report_on(
     for entry, board in zip(chosen, boards, strict=True):
         if entry.owner not in controlled:
             local_then.catch_up(board)
+    latest = max(reversed(chosen), key=lambda entry: entry.queued_at, default=None)
     jobs, notes, beacons = [], list[str](), 0
     for entry, board in zip(chosen, boards, strict=True):
         place = places.get(entry.owner) if board.counts["waiting"] else None
         entry.waiting_for = _waiting_for(entry, board, place, entry.owner in controlled)
         job = reporting.job_report(entry, board, entry.owner in controlled)
         jobs.append(replace(job, place=place, queued=entry.owner in queued))
+        is_history = len(chosen) > 1 and is_all and entry is not latest and board.state() not in UNDER_WAY
+        if is_history:
+            continue  # Its notes would stay under every list. `jobs JOB` has them.
         if entry.owner not in controlled:
             notes += _notes_on_the_end(entry)
         elif (board.open or beacons < _MOST_BEACONS) and queueing.has_controller(path, entry.label):
@@ -83,8 +85,8 @@ def _waiting_for(entry: JobEntry, board: Board, place: int | None, controlled: b
 
 def _note_on_the_queue(unserved: Sequence[JobEntry]) -> str:
     labels = some([entry.label for entry in unserved])
-    if any(entry.handed_off for entry in unserved):
-        return f"Handed off to the hosts: {labels}. `fleetctl wait` takes up what is left."
+    if handed_off := [entry.label for entry in unserved if entry.handed_off]:
+        return f"Handed off to the hosts: {some(handed_off)}. `fleetctl wait` takes up the rest of the queue."
     return f"The scheduler is not running, so no more tasks of {labels} start. `fleetctl wait` starts it again."
 
 
@@ -99,7 +101,8 @@ def _notes_on_the_controller(controller: Controller, entry: JobEntry) -> list[st
 
 
 def _notes_on_the_end(entry: JobEntry) -> list[str]:
-    notes = [f"{entry.label} was cancelled, because {entry.cancelled_because}."] if entry.cancelled_because else []
+    again = f"Once that is mended, `fleetctl retry {entry.label}` queues it again."
+    notes = [f"{entry.label} was cancelled, because {entry.cancelled_because}. {again}"] * bool(entry.cancelled_because)
     hosts_by_cause = collections.defaultdict[str, list[str]](list)
     for problem in entry.problems:
         hosts_by_cause[problem.message] += filter(None, [problem.host])
@@ -134,31 +137,3 @@ async def _ask_the_hosts(controller: Controller, stored: Sequence[tuple[JobEntry
         preview.silence_unread_hosts(session, job)
         job.entry.waiting_for = shares.waiting_for(job)
     return [problem for visit in by_host for problem in visit.problems]
-
-
-async def forget(controller: Controller, name: str, params: Mapping[str, str]) -> JobsReport:
-    """Drop an ended job from the job store, with its results. No file is deleted, here or on a host."""
-    path = controller.inventory.path
-    with contextlib.closing(JobStore(path)) as store:
-        named = entries.one(controller.inventory, store, name, params)
-        if named is None:
-            raise UsageError("no_match", f"the job {name} has not been run from here", "see `fleetctl jobs`")
-        label = named.label
-        with files.held("job", path, label) as free:
-            entry = entries.labelled(store, label) or named
-            board = Board(store.tasks(entry, skip_damaged=True))
-            if (
-                not free
-                or entry.owner in store.queued()
-                or board.open
-                or (board.state() in UNDER_WAY and not entry.stopped_by)
-            ):
-                fix = f"wait for it, or run `fleetctl cancel {label}` first"
-                raise FleetError("job_running", f"the job {label} has not ended, or a task of it may still run", fix)
-            if later := [other.label for other in store.queued_jobs() if label in other.after]:
-                message = f"{some(later)} still {'comes' if len(later) == 1 else 'come'} after {label}"
-                raise FleetError("job_running", message, "forget it once they have begun, or cancel them first")
-            store.forget(entry)
-    folder = entry.revisions[entry.revision].workdir if entry.submission and entry.revision else None
-    kept = f" Its files on the hosts stay, in {folder}." if folder and any(t.attempts for t in board.touched()) else ""
-    return JobsReport(ok=True, notes=(f"{label} is forgotten.{kept}",))

@@ -28,10 +28,10 @@ async def for_each_job(
 ) -> JobsReport:
     """A glob stands for the jobs that match it and are `under_way`, or else for those that have ended.
 
-    The back of the queue comes first, so that no job starts on the GPUs of one that has just been cancelled.
+    Jobs with no running task come first, so that no job starts on the GPUs of one that has just been cancelled.
     """
     with contextlib.closing(JobStore(controller.inventory.path)) as store:
-        stored, queued = store.jobs(), store.queued()
+        stored, queued, running = store.jobs(), store.queued(), {owner for owner, _ in store.open_attempts()}
         matched = [entry for name in names if is_glob(name) for entry in matched_by(name, stored)]
         boards = map(Board, store.tasks_of_each(matched))
         chosen = [
@@ -39,11 +39,11 @@ async def for_each_job(
             for entry, board in zip(matched, boards, strict=True)
             if (entry.owner in queued or bool(board.open) or board.state() in UNDER_WAY) == under_way
         ]
-    ranks = {entry.label: entry.rank for entry in stored}
+    order = {entry.label: (entry.owner not in running, entry.rank) for entry in stored}
     labels = dict.fromkeys([*(name for name in names if not is_glob(name)), *chosen])
     jobs, errors, notes, dry_run = dict[str, JobReport](), list[Problem](), list[str](), False
     controller.listing_ttl_s = math.inf
-    for label in sorted(labels, key=lambda label: ranks.get(label, (math.inf, 0)), reverse=True):
+    for label in sorted(labels, key=lambda label: order.get(label, (True, (0, 0))), reverse=True):
         try:
             report = await work(label)
         except FleetError as error:

@@ -48,6 +48,9 @@ async def retry(
         last_cancel.refuse_if_changed()
         number = None
         if not await control.lock(label, give_up=lambda: True):
+            if control.is_queued(asked) and queueing.has_scheduler(controller.inventory.path):
+                secrets = await scheduler.session.secrets.get(present.job.secrets)
+                await queueing.wake_scheduler(controller, {asked.owner: secrets})
             number = store.add_request(label, request)
             queueing.ring(controller.inventory.path)
             ours = await _await_answer(controller, control, label, number)

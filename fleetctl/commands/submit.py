@@ -14,7 +14,7 @@ from fleetctl.errors import FleetError, UsageError
 from fleetctl.inventory.hosts import safe_name
 from fleetctl.inventory.job import BUILT_IN, NODE_PLACEHOLDERS, RUN
 from fleetctl.inventory.notes import notes_on_exclusions
-from fleetctl.inventory.template import fields, fill
+from fleetctl.inventory.template import fields
 from fleetctl.jobs import entries, preview, reporting, revisions, waiting
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import Board
@@ -27,7 +27,7 @@ from fleetctl.plan import tasks
 from fleetctl.remote.command_line import read_command
 from fleetctl.report import JobsReport
 from fleetctl.session.controller import Controller
-from fleetctl.store.jobs import JobEntry, Submission
+from fleetctl.store.jobs import Submission
 from fleetctl.text import encodable, nearest, some
 
 JOBS_FOLDER = "~/fleetctl-jobs"
@@ -57,9 +57,7 @@ async def submit(
         submission = Submission(str(folder), f"{JOBS_FOLDER}/{label}-{os.urandom(3).hex()}")
         resolved = ResolvedJob(controller.inventory, label, {}, label, keys, submission)
         scheduler = await control.scheduler()
-        if earlier := scheduler.dependencies.check(label, resolved.job.after):
-            keys["env"] = {**_after_folder(controller, earlier[-1]), **_mapping(keys.get("env"))}
-            resolved = ResolvedJob(controller.inventory, label, {}, label, keys, submission)
+        scheduler.dependencies.check(label, resolved.job.after)
         job, rows = ActiveJob(resolved, entries.new(resolved), Board([])), resolved.rows()
         job.hooks = hooks
         tasks.check_count(resolved.job, len(rows))
@@ -71,8 +69,6 @@ async def submit(
         revisions.adopt(job.entry, revisions.freeze(scheduler.session, resolved.job), rows)
         job.set_definition(resolved)
         await _refuse_if_impossible(scheduler, job, everyone=dry_run)
-        if not dry_run and any(entry.handed_off for entry in control.store.queued_jobs()):
-            job.note("This takes back the tasks that were handed off. Run `fleetctl handoff` again before you leave.")
         report = await control.enqueue(job)
         if dry_run:
             return report
@@ -142,14 +138,6 @@ def _with_other_braces_as_text(script: str, given: Mapping[str, object]) -> str:
     return script
 
 
-def _after_folder(controller: Controller, earlier: JobEntry) -> dict[str, str]:
-    """The variable that tells a task where the job before it has run."""
-    resolved = ResolvedJob.of_entry(controller.inventory, earlier)
-    job = resolved.at(earlier.revisions[earlier.revision], earlier).job if earlier.revision else resolved.job
-    path = fill(job.workdir or "~", {**job.constants, "host": "{host}"})
-    return {"FLEETCTL_AFTER_FOLDER": path if path.startswith(("/", "~", "$")) else f"~/{path}"}
-
-
 def _unused_values(resolved: ResolvedJob) -> list[str]:
     job = resolved.job
     used = job.used_by_tasks(job.written_columns)
@@ -171,5 +159,6 @@ async def _refuse_if_impossible(scheduler: Scheduler, job: ActiveJob, everyone: 
         job.note(f"No host can take {job.label} now, and it waits a day for one ({some(doubts, 3)}).")
         return
     problem = reporting.nowhere_to_run(job)
-    fix = "ask for less with --vram, --gpu-count or --nodes, or check --gpu and --hosts" if job.hosts else problem.fix
+    fix = "--gpu names a model and --gpu-count a number; ask for less with that, --vram or --nodes, or check --hosts"
+    fix = fix if job.hosts else "compare --hosts with `fleetctl hosts`"
     raise FleetError("no_place", "; ".join([problem.message, *problem.log[:3]]), fix)

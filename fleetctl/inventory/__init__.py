@@ -1,5 +1,6 @@
 """Finding and reading the inventory. Every error in it is reported with its file and line."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -17,7 +18,18 @@ def locate(given: str | os.PathLike[str] | None) -> Path | None:
     if named:
         return Path(os.path.expanduser(named))
     usual = (Path("inventory.yaml"), files.config_folder() / "inventory.yaml")
-    return next((path for path in usual if os.path.exists(path)), None)
+    return next((path for path in usual if os.path.exists(path)), None) or _in_the_repository()
+
+
+def _in_the_repository() -> Path | None:
+    """The nearest one above, within the git repository. Another user's could run anything, and is passed over."""
+    with contextlib.suppress(OSError):
+        here = Path.cwd()
+        root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+        for path in (folder / "inventory.yaml" for folder in here.parents if folder.is_relative_to(root)):
+            if path.exists() and path.stat().st_uid == os.getuid():
+                return path
+    return None
 
 
 def find(given: str | os.PathLike[str] | None) -> Path:

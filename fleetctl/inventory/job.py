@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Container, Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
@@ -247,6 +248,15 @@ def read_job(name: str, node: Node) -> Job:
     _check_names(job, node)
     _check_key_combinations(job, node.mapping())
     return job
+
+
+def as_stored(job: Job) -> dict[str, Any]:
+    """The fields that differ from the defaults. One row is enough, since the job store has the tasks."""
+    plain = msgspec.to_builtins(Job(name="", command=""))
+    found = msgspec.to_builtins(
+        replace(job, each=job.each[:1] if isinstance(job.each, tuple) else job.each, constants={})
+    )
+    return {key: value for key, value in found.items() if value != plain[key]}
 
 
 def with_keys(job: Job, keys: Mapping[str, object]) -> Job:

@@ -119,7 +119,8 @@ def _hint(job: Job, name: str, value: str, alone: bool) -> str | None:
     near = _NEARLY_A_RANGE.fullmatch(value) if len(value) < 100 else None
     if near and (alone or ".." in value or (near[1] and "-" in value and int(near[1]) < int(near[2]))):
         example = f"{near[1]}..{near[2]}" if near[1] else "0..5 or 0..20..5"
-        return f"A range of whole numbers is written as {example}, where `each` is a mapping."
+        where = "" if isinstance(job.each, dict) else ", where `each` is a mapping"
+        return f"A range of whole numbers is written as {example}{where}."
     if alone and re.fullmatch(r"[-\w.]+(, ?[-\w.]+)+", value):
         return f"For a task for each, write [{excerpt(value, 60)}]."
     if any(used in job.own_names() for used in placeholders(value)):

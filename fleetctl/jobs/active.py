@@ -9,7 +9,7 @@ from msgspec import Struct
 from fleetctl.agent.messages import JobIdentity
 from fleetctl.errors import FleetError
 from fleetctl.inventory.expansion import fill_path
-from fleetctl.inventory.job import Job
+from fleetctl.inventory.job import Job, as_stored
 from fleetctl.inventory.program import digest
 from fleetctl.inventory.rows import Row
 from fleetctl.jobs.board import Board
@@ -70,6 +70,8 @@ class ActiveJob:
         self.leave_when: Callable[[], bool] | None = None
         """The scheduler lets go of it once this is true, although it has not ended."""
         self.left = False
+        self.missing_secret: Problem | None = None
+        """It starts nothing until a command brings its secrets."""
         self.finished = False
         """Its next save takes it out of the queue."""
         self.sparing: dict[str, float] = {}
@@ -107,6 +109,10 @@ class ActiveJob:
         able = (here for here in self.hosts.values() if here.could_take_a_task())
         return next(itertools.islice(able, (self.nodes or 1) - 1, None), None) is not None
 
+    @property
+    def has_tasks_to_start(self) -> bool:
+        return bool(self.board.counts["waiting"] or self.board.then_is_due) and not self.cancelling
+
     def is_at_rest(self) -> bool:
         """Nothing would be missed if it were not served for a while."""
         return not (self.board.open or self.delivering or self.board.uncollected or self.entry.spared)
@@ -137,8 +143,12 @@ class ActiveJob:
                 " A changed row is a new task. No output is deleted."
             )
 
+    def keep_definition(self) -> None:
+        """From now on, an edit to the inventory reaches the job only through `run` or `retry`."""
+        self.entry.definition = as_stored(self._present.job)
+
     def update_then(self) -> None:
-        """The job's `then` may have been edited while the job was in the queue."""
+        """The job's `then` may have been edited since a `run` that has left it to `wait`."""
         entry, then_digest = self.entry, self._present.then_digest
         if entry.then != then_digest:
             self.board.update_rows([task.values for task in self.board.listed()], bool(then_digest), bool(entry.then))
@@ -308,6 +318,7 @@ class JobOnHost:
         if (
             job.cancelling
             or job.paused
+            or job.missing_secret
             or job.entry.after
             or self.blocked
             or self.visit.retiring

@@ -19,6 +19,7 @@ class Bell:
         self._unread = b""
         self.secrets: dict[str, dict[str, str]] = {}
         """By owner, those that came with a job."""
+        self.own_secrets: dict[str, str] = {}
         self._leave_by = 0.0
         for descriptor in (lock, fifo):
             os.set_inheritable(descriptor, False)
@@ -41,6 +42,7 @@ class Bell:
             with contextlib.suppress(msgspec.DecodeError):
                 message = msgspec.json.decode(line, type=Message)
                 self.secrets |= message.secrets
+                self.own_secrets |= message.own_secrets
                 self._leave_by = max(self._leave_by, message.leave_by)
 
     def must_leave(self, now: float) -> bool:

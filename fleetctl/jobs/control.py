@@ -16,6 +16,7 @@ from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.background import Halt
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import UNDER_WAY, Board
+from fleetctl.jobs.dependencies import folder_of
 from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.jobs.scheduler import Scheduler, open_scheduler
 from fleetctl.report import JobsReport
@@ -156,13 +157,16 @@ class JobControl(contextlib.AsyncExitStack):
             raise error
         has_begun = any(task.attempts for task in board.touched())
         names = () if has_begun or not board.counts["waiting"] else definition.after
-        entry.after = [earlier.label for earlier in scheduler.dependencies.check(job.label, names)]
+        earlier = scheduler.dependencies.check(job.label, names)
+        entry.after = [other.label for other in earlier]
+        entry.after_folder = folder_of(self._controller.inventory, earlier[-1]) if earlier else entry.after_folder
         if not self.is_queued(entry):
             entry.queued_at = self._controller.clock.time()
         entry.priority, entry.needs = definition.priority, definition.needs
         if board.state() in ("waiting", "running"):
             entry.announced = entry.cancelled_because = None
-        entry.stopped_by, entry.problems, entry.fresh = None, [], False
+        entry.stopped_by, entry.problems, entry.fresh, entry.cancelled = None, [], False, False
+        entry.definition = entry.missing_secret = None
 
     async def enqueue(self, job: ActiveJob, answering: int | None = None) -> JobsReport:
         """Check the job, and leave it to the background scheduler."""
@@ -173,10 +177,13 @@ class JobControl(contextlib.AsyncExitStack):
 
     async def _hand_over(self, job: ActiveJob, answering: int | None = None) -> JobsReport:
         entry, session = job.entry, (await self.scheduler()).session
-        entry.fresh = job.fresh
+        entry.fresh, entry.unawaited = job.fresh, True
+        job.keep_definition()
+        if any(other.handed_off for other in self.store.queued_jobs()):
+            job.note("This takes back the tasks that were handed off. Run `fleetctl handoff` again before you leave.")
         self.store.wait_only_briefly(False)
         self.store.save(entry, job.board.take_changes(), answered=answering or 0, enqueue=True)
-        await queueing.wake_scheduler(self._controller, {entry.owner: job.secrets})
+        await queueing.wake_scheduler(self._controller, {entry.owner: job.secrets}, session.secrets.known())
         report = replace(reporting.job_report(entry, job.board, True, lazy=job.hooks.lazy_tasks), queued=True)
         return JobsReport(ok=True, jobs=(report,), notes=tuple(dict.fromkeys([*session.notes, *job.notes])))
 

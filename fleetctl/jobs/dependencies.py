@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from fleetctl.errors import UsageError
+from fleetctl.inventory.schema import Inventory
+from fleetctl.inventory.template import fill
 from fleetctl.jobs import entries
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.queueing import has_controller
+from fleetctl.jobs.resolved import ResolvedJob
 from fleetctl.session.controller import Controller
 from fleetctl.store.jobs import JobEntry, JobStore
+from fleetctl.store.sqlite import StoreError, Unavailable
 
 _ENDINGS = {"failed": "has failed", "incomplete": "is incomplete", "cancelled": "was cancelled"}
 
@@ -20,6 +24,14 @@ class Outcome(Struct, frozen=True):
     """The jobs that are not done."""
     failure: str | None = None
     """Words such as `lr has failed`."""
+
+
+def folder_of(inventory: Inventory, entry: JobEntry) -> str:
+    """Where a job has run on its hosts, as a value for `env`."""
+    resolved = ResolvedJob.of_entry(inventory, entry)
+    job = resolved.at(entry.revisions[entry.revision], entry).job if entry.revision else resolved.job
+    path = fill(job.workdir or "~", {**job.constants, "host": "{host}"})
+    return path if path.startswith(("/", "~", "$")) else f"~/{path}"
 
 
 class Dependencies:
@@ -49,8 +61,13 @@ class Dependencies:
         if entry.owner in self._queued or has_controller(self._controller.inventory.path, label):
             return "pending"
         if label not in self._states:
-            state = Board(self._store.tasks(entry)).state()
-            unended = "could not go on" if entry.stopped_by else "pending"
+            try:
+                state = Board(self._store.tasks(entry)).state()
+            except Unavailable:
+                raise
+            except StoreError:
+                return "is damaged in the job store"
+            unended = "was cancelled" if entry.cancelled else "could not go on" if entry.stopped_by else "pending"
             self._states[label] = unended if state in UNDER_WAY else _ENDINGS.get(state, state)
         return self._states[label]
 

@@ -127,6 +127,10 @@ class Fetcher:
         finally:
             if kept := [os.path.relpath(one, self._job.resolved.folder) for one in merge.kept]:
                 note(f"Different files had the same name, so the older of each pair is kept as {some(kept, 3)}.")
+                if self._job.board.counts.total() > 1:
+                    note(
+                        "Tasks on one host that write to one path overwrite each other. If these do, put {task} in it."
+                    )
         return Fetched(found.files, folder, unfinished)
 
     async def _merge(self, agent: AgentClient, found: FoundOutputs, folder: Path, merge: Merge) -> list[str]:

@@ -57,8 +57,8 @@ async def release_hosts(session: Session, job: ActiveJob, lane: str = "") -> Non
     visits = [Visit(here.host, lane) if lane else here.visit for here in concerned if here.visit.state == "up"]
     await asyncio.gather(*(fanout.on_host(session, visit, release) for visit in visits))
     if unmarked and state != "cancelled":
-        message = f"the marker was not written, because {unmarked} could not be reached"
-        job.problems.append(Problem("marker", message, fix="run the job again once the host is back"))
+        message = f"the marker was not written, because {unmarked} could not be reached or refused it"
+        job.problems.append(Problem("marker", message, fix="run the job again once the host is mended"))
 
 
 async def announce(scheduler: Scheduler, job: ActiveJob) -> JobsReport:

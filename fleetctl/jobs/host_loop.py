@@ -24,6 +24,7 @@ from fleetctl.remote.client import AgentClient, HostLock
 from fleetctl.session import fanout
 from fleetctl.session.session import Session
 from fleetctl.session.visit import Visit
+from fleetctl.transport.channel import Refused
 
 POLL_S = 2.0
 """How often the GPUs are read while tasks wait for them."""
@@ -126,7 +127,10 @@ class HostLoop:
             await shares.take_back(unclaimed, agent)
             snapshot = await claim(unclaimed, agent)
             for here in unclaimed:
-                await self._catch_up(here, agent, snapshot)
+                try:
+                    await self._catch_up(here, agent, snapshot)
+                except Refused as error:  # Such as a marker that cannot be removed. It costs the other jobs nothing.
+                    here.blocked, here.searched = error.problem(), True
             for here in unclaimed:
                 await self._await_other_hosts(here)
         jobs = [here for here in self._jobs() if here.claimed]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from fleetctl.agent.messages import LaunchSpec
+from fleetctl.inventory.expansion import fill_variable
 from fleetctl.inventory.rows import Row
 from fleetctl.inventory.template import Value, fill
 from fleetctl.jobs.active import JobOnHost
@@ -16,6 +17,8 @@ from fleetctl.model import Snapshot
 from fleetctl.plan.placement import Placement
 from fleetctl.remote.client import AgentClient
 from fleetctl.store.tasks import THEN, Attempt, TaskEntry
+
+_AFTER_FOLDER = "FLEETCTL_AFTER_FOLDER"
 
 
 class Seat(Struct, frozen=True):
@@ -60,6 +63,8 @@ def _spec(
     job = seat.here.job
     spec = resolved.launch_spec(task, attempt, job.entry.owner, seat.here.host, seat.snapshot, seat.placement, values)
     spec["extra"] |= {"file_set": file_set} if file_set else {}
+    if folder := job.entry.after_folder:
+        spec["env"].setdefault(_AFTER_FOLDER, fill_variable(_AFTER_FOLDER, folder, {"host": seat.here.host.name}))
     return spec | {"secrets": job.secrets, "revision": attempt.revision}
 
 

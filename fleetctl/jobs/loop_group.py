@@ -60,6 +60,8 @@ class LoopGroup:
         if self._jobs or self.lasting:
             for name in job.hosts.keys() & self._loops.keys():
                 self._loops[name].let_go(job.hosts[name])
+            for visit in self._visits.values() if self.lasting else ():
+                visit.steps, visit.notes, visit.crashed = [], [], {}  # No report will be made of them.
         else:
             await self._background.stop(["listing", *(("loop", name) for name in self._loops)])
             self._loops.clear()

@@ -94,7 +94,7 @@ async def _prepare(
         here.setup = here.setup or Setup(os.urandom(8).hex(), session.clock.monotonic())
         labels = {"try": here.setup.key, **({"file_set": file_set} if file_set else {})}
         if problem := await preparer.set_up(job, files, _SETUP_POLL_S, labels, here.job.secrets):
-            return problem
+            return replace(problem, fix=f"correct `setup` or the host, and run `fleetctl retry {here.job.label}`")
     if not (file_set and job.snapshot_of) and not await agent.is_folder(workdir_of(job, here.host)):
         return Problem("no_workdir", f"the folder {job.workdir} does not exist", fix="create it, or correct `workdir`")
     return await _check_rows(here, agent, job)
@@ -167,7 +167,7 @@ def _is_in_place(session: Session, job: Job, reply: Leased) -> bool:
 def own_stamps(session: Session, job: Job) -> list[tuple[int, int, int]]:
     """The inode, size and mtime of each of the job's `files` that is still there on the controller."""
     try:
-        found = [os.stat(file.path) for file in session.read_files(job)]
+        found = [os.stat(file.path) for file in session.read_files(job, quietly=True)]
     except (OSError, FleetError):
         entries = job.files if len(job.files) > 1 else ()
         return [stamp for entry in entries for stamp in own_stamps(session, replace(job, files=(entry,)))]

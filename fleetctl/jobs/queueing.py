@@ -29,6 +29,9 @@ SecretsByOwner = Mapping[str, dict[str, str]]
 
 class Message(Struct, frozen=True):
     secrets: dict[str, dict[str, str]] = {}
+    """By owner, those of jobs."""
+    own_secrets: dict[str, str] = {}
+    """Those that the scheduler may need itself, such as a provider's key."""
     leave_by: float = 0.0
     """Asks the scheduler to leave. One that was suspended until after this time stays, since nobody takes over."""
 
@@ -71,10 +74,12 @@ def ring(inventory: Path) -> None:
             os.close(descriptor)
 
 
-async def wake_scheduler(controller: Controller, secrets: SecretsByOwner | None = None) -> None:
+async def wake_scheduler(
+    controller: Controller, secrets: SecretsByOwner | None = None, own_secrets: Mapping[str, str] | None = None
+) -> None:
     """Call this after a job has been queued. With `secrets`, hold its lock, so that it is not taken up without them."""
     inventory, deadline = controller.inventory.path, controller.clock.monotonic() + _PATIENCE_S
-    while not await _tell(controller, Message(dict(secrets or {})), deadline):
+    while not await _tell(controller, Message(dict(secrets or {}), dict(own_secrets or {})), deadline):
         if controller.clock.monotonic() >= deadline:
             message = "the job is queued, but the scheduler does not answer, or `handoff` is still at work"
             raise FleetError("scheduler", message, "`fleetctl wait` starts the scheduler once that has ended")
@@ -85,7 +90,7 @@ async def wake_scheduler(controller: Controller, secrets: SecretsByOwner | None 
                 except OSError as error:
                     message = f"the job is queued, but the scheduler cannot be started: {error}"
                     raise FleetError("scheduler", message, "mend that, and run `fleetctl wait`") from None
-            elif _is_on_another_machine(inventory):
+            elif _is_on_another_machine(inventory) and not has_scheduler(inventory):
                 return
             else:
                 await asyncio.sleep(0.05)

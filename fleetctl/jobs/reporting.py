@@ -7,6 +7,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from fleetctl.inventory.gpu_names import covers, short_name
 from fleetctl.jobs import local_then, parts, shares
 from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.board import UNDER_WAY, Board
@@ -22,6 +23,7 @@ from fleetctl.store.tasks import TaskEntry, Uncollected
 from fleetctl.text import count, some
 
 _MAX_TASK_NOTES = 20
+_NOT_FOUND = 127
 Planned = Mapping[int, Sequence[tuple[str, Placement]]]
 """In a dry run, the host and the GPUs that each task would get, or each of its parts."""
 
@@ -124,6 +126,13 @@ def note_on_old_outputs(entry: JobEntry, board: Board) -> list[str]:
     return [f"{first} is done, on {tasks[0].reason}.{likewise} {advice}"]
 
 
+def _note_on_unmatched_metrics(entry: JobEntry, board: Board) -> list[str]:
+    names = list((entry.definition or {}).get("metrics", ()))
+    results = [task.result or {} for task in board.touched() if task.state == "done" and task.attempts] if names else []
+    unmatched = [name for name in names if results and not any(name in result for result in results)]
+    return [f"No line in the logs of {entry.label} has matched the metric {some(unmatched)}."] if unmatched else []
+
+
 def notes_on(entry: JobEntry, board: Board, with_troubles: bool = True) -> list[str]:
     """What a reader of the results should know. Tasks with the same note share it."""
     names_by_note = collections.defaultdict[str, list[str]](list)
@@ -137,7 +146,13 @@ def notes_on(entry: JobEntry, board: Board, with_troubles: bool = True) -> list[
         for (host, trouble), ends in list(_troubles(board).items())[:_MAX_TASK_NOTES]
         if with_troubles and next(iter(ends.values())).ended_as
     ]
-    return note_on_mixed_revisions(entry, board) + note_on_old_outputs(entry, board) + altered + shared
+    return (
+        note_on_mixed_revisions(entry, board)
+        + note_on_old_outputs(entry, board)
+        + altered
+        + _note_on_unmatched_metrics(entry, board)
+        + shared
+    )
 
 
 def result(
@@ -165,7 +180,11 @@ def failures(label: str, board: Board) -> list[Problem]:
     for task in [*board.listed(), *filter(None, [board.then])]:
         name = task_name(label, task.number)
         if task.state in ("failed", "incomplete"):
-            fix = f"read `fleetctl logs {name}`, then run `fleetctl retry {label}`"
+            logs = f"{label} --failed" if board.counts["failed"] + board.counts["incomplete"] > 1 else name
+            fix = f"read `fleetctl logs {logs}`, then run `fleetctl retry {label}`"
+            if task.exit_code == _NOT_FOUND:
+                fix = f"a program was not found: correct the command or `activate`, and run `fleetctl retry {label}`"
+                fix += "; to change a submitted job's command, submit it again"
             message = f"a task {'failed' if task.state == 'failed' else 'is incomplete'}: {task.reason}"
             problems.append(Problem(f"task_{task.state}", message, task.host, fix, name, task.log))
         elif task.state == "lost":
@@ -177,6 +196,8 @@ def failures(label: str, board: Board) -> list[Problem]:
         names = some([task_name(label, number) for number in numbers], 3)
         message = f"the outputs of {names} are not collected: {trouble.message}"
         fix = f"{trouble.fix or 'mend that'}; `fleetctl retry {label}` then fetches them"
+        if "`collect`" in (trouble.fix or ""):
+            fix += f", or `fleetctl run {label} --collect PATH` fetches another path"
         problems.append(Problem("not_collected", message, host, fix))
     return problems
 
@@ -221,6 +242,16 @@ def nowhere_to_run(active: ActiveJob) -> Problem:
     if not reasons:
         message = f"{count(board.counts['waiting'], 'task')} could not start: no host can take them now"
         cure = f"`fleetctl undrain {drained[0]}`" if drained else "mend the hosts"
+        if any(here.blocked for here in active.hosts.values()):
+            return Problem(
+                "no_place", message, fix=f"mend what the hosts report, and run `fleetctl retry {active.label}`"
+            )
         return Problem("no_place", message, fix=f"{cure}, and run the job again")
+    gpus = (gpu for here in active.hosts.values() if here.visit.snapshot for gpu in here.visit.snapshot.gpus or ())
+    named = [gpu for gpu in gpus if gpu.name] if job.models else []
+    if named and not any(covers(key, gpu.name or "", gpu.total_mib) for key in job.models for gpu in named):
+        models = some(sorted({short_name(gpu.name or "") for gpu in named}))
+        fix = "`gpu` names a model, and `gpu_count` says how many"
+        return Problem("no_place", f"no host has a GPU of the model {some(job.models)}; they have {models}", fix=fix)
     fix = "lower `vram` or `gpu_count`, set `group_gpus: true`, or add a larger host"
     return Problem("no_place", f"no GPU could ever hold a task of {job.name}", fix=fix, log=lines)

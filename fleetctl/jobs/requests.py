@@ -23,7 +23,10 @@ def apply_retry(job: ActiveJob, present: ResolvedJob, request: Request) -> None:
     if request.revision and board.state() in UNDER_WAY:
         revisions.adopt(entry, request.revision, request.rows)
         entry.announced = None
+    entry.cancelled = entry.cancelled and board.state() not in UNDER_WAY
     job.set_definition(present)
+    if entry.definition:
+        job.keep_definition()
     for here in job.hosts.values():
         here.blocked, here.failures, here.prepared, here.setup = None, 0, None, None
         if present.job.skip_existing and len(board.tasks) > known_tasks:
@@ -68,4 +71,4 @@ async def carry_out_retry(session: Session, job: ActiveJob, request: Request) ->
     apply_retry(job, present, request)
     if entry.revision is None or entry.revisions[entry.revision] == request.revision:
         job.files = files
-    job.secrets, entry.refusal = secrets, None
+    job.secrets, job.missing_secret, entry.refusal = secrets, None, None

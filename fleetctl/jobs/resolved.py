@@ -1,6 +1,7 @@
 """A job with its parameters filled in: its rows, its tasks' values, and their launch specs."""
 
 import array
+import contextlib
 import copy
 import fnmatch
 import glob
@@ -9,6 +10,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from fleetctl import files
@@ -57,10 +59,13 @@ class ResolvedJob:
         label: str | None = None,
         keys: Mapping[str, object] | None = None,
         submission: Submission | None = None,
+        stored: Job | None = None,
     ) -> None:
         """`keys` are job keys from the command line. With a `submission`, the job is not one of the inventory's."""
         self.keys, self.submission = dict(keys or {}), submission
-        if submission:
+        if stored:
+            job = stored
+        elif submission:
             job = inventory.queue.job(name, self.keys, {"workdir": submission.workdir, "strict": "true"})
             job = replace(job, snapshot_of=None if "workdir" in self.keys else submission.folder)
         else:
@@ -79,7 +84,14 @@ class ResolvedJob:
 
     @classmethod
     def of_entry(cls, inventory: Inventory, entry: JobEntry) -> "ResolvedJob":
-        """The job of a stored entry. One that has left the inventory gets a stand-in, so that it can be cancelled."""
+        """The job as it was put into the queue, or else as the inventory has it.
+
+        One that has left the inventory gets a stand-in, so that it can be cancelled.
+        """
+        if entry.definition:
+            with contextlib.suppress(msgspec.ValidationError):
+                stored = msgspec.convert(entry.definition, Job)
+                return cls(inventory, entry.name, entry.params, entry.label, entry.keys, entry.submission, stored)
         try:
             return cls.present(inventory, entry)
         except UsageError:

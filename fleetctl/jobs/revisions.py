@@ -77,7 +77,7 @@ def frozen_files(label: str, revision: Revision) -> list[LocalFile]:
 def changed_files(session: Session, job: Job, frozen: Sequence[LocalFile]) -> str | None:
     """Words for how the job's files now differ from the frozen ones, if they do."""
     try:
-        present = session.read_files(job)
+        present = session.read_files(job, quietly=True)
     except FleetError as error:
         return error.message
     different = {(f.name, f.digest, f.executable) for f in frozen} ^ {(f.name, f.digest, f.executable) for f in present}

@@ -131,6 +131,9 @@ class Scheduler:
         """The time from one tick to the next for a scheduler that nobody watches. It is long while nothing happens."""
         return _TICK_S if self.session.clock.monotonic() - self._changed_at < _CALM_TICK_S else _CALM_TICK_S
 
+    def wake(self, job: ActiveJob) -> None:
+        self._loops.wake(job)
+
     def hurry(self) -> None:
         """Another process has left a request."""
         self._ticked_at = -math.inf
@@ -230,7 +233,12 @@ class Scheduler:
 
     def _deliver(self, job: ActiveJob) -> None:
         key, delivery = ("delivery", job), self._deliveries[job]
-        if not self._background.is_running(key) and not (job.error or job.paused) and delivery.is_pending:
+        lacks_secrets = job.missing_secret and job.board.then_is_due and not job.board.uncollected
+        if (
+            not self._background.is_running(key)
+            and not (job.error or job.paused or lacks_secrets)
+            and delivery.is_pending
+        ):
             self._background.start(key, delivery.run())
         job.delivering = self._background.is_running(key)
 
@@ -257,6 +265,9 @@ class Scheduler:
         await self._answer_requests(job)
         if job.cancelling:
             job.board.cancel_waiting()
+        missing_secret = job.missing_secret if job.has_tasks_to_start else None
+        job.entry_changed |= job.cancelling > job.entry.cancelled or missing_secret != job.entry.missing_secret
+        job.entry.cancelled, job.entry.missing_secret = job.entry.cancelled or job.cancelling, missing_secret
         waiting.give_up_on_lost_attempts(job, self._loops.roster, clock.time())
         waiting.cut_off_silent_parts(job, clock.monotonic())
         self._standstills[job].follow(clock.monotonic())
@@ -264,7 +275,7 @@ class Scheduler:
         self._note_obstacles(job, progress.waiting_for)
         requests.keep_sparing(job, clock.time())
         self._save(job)
-        if job.board.counts["waiting"] and not (job.board.open or job.paused):
+        if job.board.counts["waiting"] and not (job.board.open or job.paused or job.is_unattended):
             job.error = job.error or waiting.over_max_gpus(job.label, job.definition, self.session.inventory)
         served_s = clock.monotonic() - self._served_since[job]
         if job.hooks.detach and not job.is_unattended and waiting.has_begun(job, self._loops.roster, served_s):

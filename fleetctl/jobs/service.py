@@ -138,6 +138,7 @@ class _Service:
             if clock.monotonic() - self._looked_at >= scheduler.pace_s:
                 self._looked_at = clock.monotonic()
                 await self._look()
+                self._pass_on_secrets()
             for job in await scheduler.step(scheduler.pace_s):
                 self._finish(job)
             self._show_signs_of_life()
@@ -174,6 +175,9 @@ class _Service:
             self._session.read_inventory_again()
             if problem := self._session.controller.bad_edit:
                 self._log(problem.message)
+            self._session.secrets.supply(self._bell.own_secrets)
+            await self._scheduler.list_again()
+        elif self._session.secrets.supply(self._bell.own_secrets) and self._session.listing.problems:
             await self._scheduler.list_again()
 
     def _read_queue(self) -> None:
@@ -181,6 +185,17 @@ class _Service:
             entries = sorted(self._store.queued_jobs(), key=lambda entry: entry.rank)
             self._under_way = {owner for owner, _ in self._store.open_attempts()}
             self._queued, self._mark = {entry.owner: entry for entry in entries}, mark
+            for owner in self._bell.secrets.keys() - self._queued.keys():
+                del self._bell.secrets[owner]
+
+    def _pass_on_secrets(self) -> None:
+        """`retry` and `wait` bring them for a job that is being served."""
+        for owner, job in self._served.items():
+            if (brought := self._bell.secrets.get(owner)) and not brought.items() <= job.secrets.items():
+                job.secrets = job.secrets | brought
+                if job.missing_secret and job.secrets.keys() >= set(job.definition.secrets):
+                    job.missing_secret = None
+                    self._scheduler.wake(job)
 
     def _choose(self) -> list[str]:
         """The owners of the jobs to take up now. Those that have fallen far back are told to leave."""
@@ -226,7 +241,7 @@ class _Service:
             job = ActiveJob(ResolvedJob.of_entry(self._session.inventory, entry), entry, Board([]))
             try:
                 job.board = Board(self._store.tasks(entry))
-                job.set_definition(ResolvedJob.present(self._session.inventory, entry))
+                job.set_definition(self._definition(entry))
                 job.update_then()
                 self._bell.read()
                 job.secrets = self._bell.secrets.get(owner, {})
@@ -235,12 +250,18 @@ class _Service:
             except Unavailable:
                 raise
             except FleetError as error:
-                job.error = error
+                job.error, job.missing_secret = (
+                    (None, error.problem()) if error.code == "secret_missing" else (error, None)
+                )
             self._locks[owner] = lock.pop_all()
         beacon = Beacon(self._path, label)
         beacon.reset()
         beacon.show(self._session.clock.time(), None)
         return job
+
+    def _definition(self, entry: JobEntry) -> ResolvedJob:
+        resolve = ResolvedJob.of_entry if entry.definition else ResolvedJob.present
+        return resolve(self._session.inventory, entry)
 
     def _serve_job(self, job: ActiveJob) -> None:
         entry = job.entry

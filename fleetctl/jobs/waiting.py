@@ -54,7 +54,7 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
         return None
     if job.cancelling or job.paused:
         return 0
-    if job.entry.after:
+    if job.entry.after or job.entry.missing_secret:
         return None
     silent = [attempt for _, attempt in job.board.open.values() if not attempt.given_up]
     if job.could_start_a_task() or (silent and job.definition.lost_after_s is not None):
@@ -68,7 +68,9 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
     ]
     if timeouts_s or job.misses_a_host:
         return job.patience_s or 2 * max(timeouts_s, default=Login().timeout_s)
-    may_mend = job.is_unattended and (bool(roster.listing.problems) or any(map(_may_be_mended, hosts)))
+    # The job was accepted, so a host could take it once. But a setup that has failed is worth telling of at once.
+    is_blocked = any(here.blocked for here in hosts) and not any(map(_may_be_mended, hosts))
+    may_mend = job.is_unattended and job.has_tasks_to_start and not is_blocked
     may_mend |= job.may_lack_a_host and bool(job.board.counts["waiting"]) and not any(here.blocked for here in hosts)
     return (job.patience_s or 0) if may_mend or hosts_not_ready(job, roster) else 0
 
@@ -168,6 +170,12 @@ def progress(job: ActiveJob, roster: Roster) -> Progress:
         mean_s = sum(job.durations_s) / len(job.durations_s)
         remaining_s = mean_s * (counts["waiting"] / counts["running"] + 0.5)
     waiting_for = (obstacles(job) if hopeful else hosts_not_ready(job, roster))[:_MAX_LINES]
+    if not hopeful and job.has_tasks_to_start and not (waiting_for or job.board.open or standstill.cause(job)):
+        waiting_for = ["no host that is listed now could take a task"]
+    if job.is_unattended and job.board.state() in UNDER_WAY:
+        waiting_for = [*(problem.message for problem in roster.listing.problems), *waiting_for]
+    if problem := job.entry.missing_secret:
+        waiting_for = [f"{problem.message}; run `fleetctl wait {job.label}` where it can be read"]
     if job.entry.after:
         waiting_for = [comes_after(job.entry)]
     if not waiting_for and (cause := standstill.cause(job)):

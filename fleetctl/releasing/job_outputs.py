@@ -82,7 +82,7 @@ def owed_by(session: Session, host: Host) -> list[OwedOutputs]:
             if not (ended or running):
                 continue
             job = ActiveJob(ResolvedJob.of_entry(session.inventory, entry), entry, board)
-            is_declared = entry.submission or any(other.name == entry.name for other in session.inventory.jobs)
+            is_declared = entry.definition or any(other.name == entry.name for other in session.inventory.jobs)
             if not is_declared and ended:
                 message = f"it holds outputs of the job {entry.label}, whose `collect` has left the inventory with it"
                 raise FleetError("collect", message, f"put the job back, or run `fleetctl jobs --forget {entry.label}`")

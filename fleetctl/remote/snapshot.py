@@ -41,7 +41,8 @@ def take(
     try:
         found = _list(folder, note, _Outputs(outputs or {}))
         withheld = private_identities(private)
-        left_out = {file[0] for file in found if is_private(file, withheld)} | _named_as_secrets(found)
+        own = {file[0] for file in found if is_private(file, withheld)}
+        left_out = own | _named_as_secrets(found)
         kept = [file for file in found if file[0] not in left_out]
         _refuse_too_much(folder, kept, too_many=len(found) > MAX_FILES)
         left_out |= holding_keys(kept, str(folder))
@@ -49,9 +50,9 @@ def take(
         raise unreadable(f"{error.filename}: {error.strerror}") from None
     except ValueError as error:
         raise unreadable(f"a .gitignore in {folder}: {error}") from None
-    if left_out:
+    if left_out - own:  # No task would miss the inventory, or a key for the hosts.
         names = plain(encodable(some(sorted(left_out), 12)))
-        note(f"Left out as private: {names}. To give tasks a secret, name it under `secrets` in `queue.defaults`.")
+        note(f"Left out as private: {names}. Tasks get their secrets through `secrets` in `queue.defaults`.")
     return hashed(sorted(file for file in kept if file[0] not in left_out), "snapshot", str(folder))
 
 

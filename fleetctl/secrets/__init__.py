@@ -1,7 +1,7 @@
 """Looking up secrets in their stores. A value is only handed out to be sent to a worker, a provider or a webhook."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -50,6 +50,7 @@ class Secrets:
         self.backends: list[Backend] = [backend(store, folder) for store in stores]
         self._lookups: dict[str, asyncio.Task[Lookup]] = {}
         self._values: dict[str, str] = {}
+        self._supplied = set[str]()
         # Lookups run one at a time, because a store may prompt for a passphrase.
         self._lock = asyncio.Lock()
 
@@ -77,6 +78,8 @@ class Secrets:
         return Lookup(name, None, tuple(answers) or ("secret_stores is empty",), keyring_works, has_file_store)
 
     async def look_up(self, name: str) -> Lookup:
+        if name in self._supplied:
+            return Lookup(name, "another command", ())
         return await asyncio.shield(self._task(name))
 
     async def ready(self, names: Iterable[str], wait_s: float | None) -> bool:
@@ -94,6 +97,16 @@ class Secrets:
                 raise lookup.error()
             found[name] = self._values[name]
         return found
+
+    def known(self) -> dict[str, str]:
+        return dict(self._values)
+
+    def supply(self, values: Mapping[str, str]) -> bool:
+        """Take values that another process has read. Says whether any of them is news."""
+        news = {name: value for name, value in values.items() if self._values.get(name) != value}
+        self._supplied.update(news)
+        self._values |= news
+        return bool(news)
 
     def forget_missing(self) -> None:
         """Have secrets that were not found looked up again, since they may have been stored in the meantime."""

@@ -81,7 +81,9 @@ class Session:
 
     def read_inventory_again(self) -> None:
         self.controller.reload()
-        self.inventory = self.controller.inventory
+        earlier, self.inventory = self.inventory, self.controller.inventory
+        if self.inventory.secret_stores != earlier.secret_stores:
+            self.secrets = Secrets(self.inventory.secret_stores, self.inventory.path.parent)
         self.pools = {pool.name: pool for pool in self.inventory.pools}
 
     async def list_again(self) -> None:
@@ -139,10 +141,10 @@ class Session:
         if note not in self.notes:
             self.notes.append(note)
 
-    def read_files(self, program: Program) -> list[LocalFile]:
+    def read_files(self, program: Program, quietly: bool = False) -> list[LocalFile]:
         """List and hash a program's `files`. The inventory, the secret files and the SSH keys are left out."""
         if isinstance(program, Job) and program.snapshot_of:
-            return self._snapshot(program, Path(program.snapshot_of))
+            return self._snapshot(program, Path(program.snapshot_of), quietly)
         if not program.files:
             return []
         try:
@@ -150,10 +152,10 @@ class Session:
         except FleetError as error:
             raise FleetError(error.code, f"the files of {program.name}: {error.message}", error.fix) from None
 
-    def _snapshot(self, job: Job, folder: Path) -> list[LocalFile]:
+    def _snapshot(self, job: Job, folder: Path, quietly: bool) -> list[LocalFile]:
         """What was collected earlier is left out. On a host it would pass for this job's own output."""
         outputs = output_places(job, str(folder), [host.name for host in self.listing.hosts])
-        return take_snapshot(folder, self.private_files(), self._note_once, outputs)
+        return take_snapshot(folder, self.private_files(), (lambda _: None) if quietly else self._note_once, outputs)
 
     @functools.cached_property
     def pool_files(self) -> PoolFiles:

@@ -101,6 +101,16 @@ class JobEntry(Struct, kw_only=True):
     """Hosts may have shares of its tasks, and no controller has served it since."""
     fresh: bool = False
     """It went into the queue from `run --fresh`, so an earlier run's claims do not count against it."""
+    definition: dict[str, Any] | None = None
+    """The fields of its `Job` that differ from the defaults, as they were when it was put into the queue."""
+    after_folder: str | None = None
+    """The `workdir` of the job that it comes after."""
+    missing_secret: Problem | None = None
+    """The background scheduler cannot read a secret that its next task needs."""
+    unawaited: bool = False
+    """It has been in the queue, and no `wait` has reported its end."""
+    cancelled: bool = False
+    """A `cancel` stands. Its tasks on silent hosts are still `lost`, so its board need not show that."""
     cancelled_because: str | None = None
     """What became of the job that it was to come after."""
     problems: list[Problem] = []

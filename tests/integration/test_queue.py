@@ -33,7 +33,7 @@ def test_submit_edit_hand_off_kill_and_come_back_to_a_table(lab, ctl):
     ctl.write(*hosts, queue={"defaults": {"metrics": {"a": "^a=(.)"}}})
     script = ctl.folder / "train.py"
     script.write_text(TRAIN.replace("VERSION", "old"))
-    sweep = ["--each", "lr=1e-3,1e-4", "--each", "seed=0..1", "--collect", "out", "--metric", "b=b=(.)"]
+    sweep = ["--each", "lr=[1e-3, 1e-4]", "--each", "seed=0..1", "--collect", "out", "--metric", "b=b=(.)"]
     assert "4 tasks" in ctl("submit", "--name", "lr", *sweep, "--", "python3", "train.py", "{lr}-{seed}").stdout
     until(lambda: task_states(ctl.json("jobs", "lr")).count("running") == 2)
     script.write_text(TRAIN.replace("VERSION", "new"))
@@ -176,7 +176,9 @@ def test_what_can_never_run_is_refused_and_leaves_nothing(lab, ctl, dead_port):
         (["--each", "a=0..9999", "--each", "b=0..9999", "--", "echo {a} {b}"], 2, "more than 1,000,000"),
         (["--after", "nothing", "--", "true"], 2, "no job nothing"),
         (["--name", "j.3", "--", "true"], 2, "cannot be a job's name"),
-        (["python3", "train.py"], 2, "after --"),
+        (["python3", "train.py", "--lr", "1"], 2, "after --"),
+        (["--each", "lr=1,", "2", "--", "true"], 2, "'2' belongs to no option"),
+        (["--each", "lr=1 2 3", "--", "true"], 2, "with commas"),
     ]:
         assert words in ctl("submit", *options, status=status).stderr
     assert not ctl.json("jobs")["jobs"] and not schedulers(files.state_folder())

@@ -14,12 +14,13 @@ from fleetctl.cli.invocation import Names, current
 from fleetctl.cli.job_progress import progress_display
 from fleetctl.cli.output import print_json_line, print_report, unread_output_ignored
 from fleetctl.cli.render import problems
-from fleetctl.cli.render.jobs import job_tables
+from fleetctl.cli.render.jobs import job_tables, task_table
 from fleetctl.cli.render.lines import Line, hanging
 from fleetctl.cli.render.screen import Screen
 from fleetctl.commands.cancel import cancel
 from fleetctl.commands.cancel_task import LEAVE_FREE_S
-from fleetctl.commands.jobs import forget, list_jobs
+from fleetctl.commands.forget import forget
+from fleetctl.commands.jobs import list_jobs
 from fleetctl.commands.many_jobs import for_each_job, is_glob
 from fleetctl.commands.retry import retry
 from fleetctl.commands.run import run
@@ -87,18 +88,26 @@ def watch_jobs(job: str | None, words: Names) -> int:
                 if as_json:
                     print_json_line(report)
                 else:
-                    lines = [
-                        *job_tables(report, screen.width, job is not None),
-                        *problems.grouped(report.errors, screen.width),
-                    ]
-                    title: Line = [(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends the watch, and the jobs go on", "dim")]
-                    show([title, *(lines[1 - screen.height :] if screen.is_terminal and job else lines)])
+                    show(_frame(report, screen, with_tasks=job is not None))
                 await asyncio.sleep(_WATCH_EVERY_S)
 
     current().streaming = True
     with contextlib.suppress(KeyboardInterrupt):
         with_controller(watch)
     return 0
+
+
+def _frame(report: JobsReport, screen: Screen, with_tasks: bool) -> list[Line]:
+    """On a terminal, the tasks give way to the job's own row and to what it waits for."""
+    title: Line = [(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends the watch, and the jobs go on", "dim")]
+    errors = problems.grouped(report.errors, screen.width)
+    if not screen.is_terminal:
+        return [title, *job_tables(report, screen.width, with_tasks), *errors]
+    summary = [*job_tables(report, screen.width, False, max(4, screen.height - 10)), *errors]
+    space, tasks = screen.height - len(summary) - 2, list[Line]()
+    if with_tasks and space > 2:
+        tasks = [line for job in report.jobs for line in task_table(job, screen.width, False, space - 2)][:space]
+    return [title, *tasks, [], *summary] if tasks else [title, *summary]
 
 
 def print_jobs(job: str | None, words: Names) -> int:

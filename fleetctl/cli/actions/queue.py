@@ -44,7 +44,7 @@ def wait_for_jobs(names: Names, timeout_s: float | None, quiet: bool) -> int:
 
 def _waited(names: Names, timeout_s: float | None, quiet: bool) -> JobsReport:
     current().if_interrupted = "The jobs go on. `fleetctl wait` waits for them again."
-    with progress_display(quiet) as on_progress:
+    with progress_display(quiet, "Waiting:") as on_progress:
         return with_controller(lambda controller: wait(controller, names, timeout_s, on_progress))
 
 

@@ -15,6 +15,7 @@ _detach = click.option("--detach", is_flag=True, help="Leave the job to the back
 @_detach
 @click.option("--fresh", is_flag=True, help="Forget what was done, and begin again.")
 @options.queueing
+@click.option("--collect", multiple=True, metavar="PATH", help="Fetch this path, in place of the job's own `collect`.")
 @click.option("--gpu-count", type=click.IntRange(1, 256), metavar="N", help="With --: how many GPUs. Default: 1.")
 @click.option("--gpus", metavar="2,3", help="With --: these GPUs.")
 @click.option("--vram", metavar="SIZE", help="With --: the room needed on each. Default: a GPU that is nearly empty.")
@@ -34,6 +35,7 @@ def run(
     after: Names,
     hosts: Names,
     gpu: Names,
+    collect: Names,
     **gpu_options: str | int | None,
 ) -> int:
     """Run or resume a job, or run a command on free GPUs.
@@ -42,7 +44,7 @@ def run(
     fleetctl run JOB [NAME=VALUE]...        a job of the inventory, across the fleet
     fleetctl run [--gpu-count N] -- CMD     a command on this machine, in this terminal
     """
-    keys = options.job_keys({"priority": priority, "after": after, "hosts": hosts, "gpu": gpu})
+    keys = options.job_keys({"priority": priority, "after": after, "hosts": hosts, "gpu": gpu, "collect": collect})
     if command and not (job or keys or detach or fresh or current().as_json):
         from fleetctl.cli.actions.run_here import run_here
 
@@ -78,7 +80,11 @@ def retry(job: str, words: Names, lost: bool, detach: bool, dry_run: bool, quiet
 @click.argument("job", shell_complete=options.complete_jobs)
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
 @click.option("--requeue", is_flag=True, help="With a task: put it back into the queue, to give someone its GPUs.")
-@click.option("--leave-free", type=Duration(), help="With --requeue: leave its GPUs free for this long. Default: 30s.")
+@click.option(
+    "--leave-free",
+    type=Duration(may_be_zero=True),
+    help="With --requeue: leave its GPUs free for this long. Default: 30s.",
+)
 @options.inventory_option
 @options.changing
 def cancel(job: str, words: Names, requeue: bool, leave_free: float | None, dry_run: bool, quiet: bool) -> int:

@@ -64,10 +64,16 @@ class WithCommand(click.Command):
 class Duration(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer releases of click.
     name = "duration"
 
+    def __init__(self, may_be_zero: bool = False) -> None:
+        self._may_be_zero = may_be_zero
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         from fleetctl.inventory.values import parse_duration_s
 
-        return parse_duration_s(str(value)) or self.fail(f"{value!r} is not a duration, such as 30s or 5m", param, ctx)
+        seconds = parse_duration_s(str(value))
+        if seconds is None or not (seconds or self._may_be_zero):
+            self.fail(f"{value!r} is not a duration, such as 30s or 5m", param, ctx)
+        return seconds
 
 
 inventory_option = click.option(

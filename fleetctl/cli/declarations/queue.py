@@ -1,5 +1,8 @@
 """The commands of the queue: submit and wait."""
 
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import click
@@ -7,6 +10,8 @@ import click
 from fleetctl.cli.declarations import options
 from fleetctl.cli.declarations.options import Duration, WithCommand
 from fleetctl.cli.invocation import Names
+
+_AFTER_DASHES = "Write the command after --, as in: fleetctl submit -- python train.py"
 
 
 def _pairs(option: str, words: Names, form: str) -> dict[str, str]:
@@ -22,16 +27,34 @@ def _pairs(option: str, words: Names, form: str) -> dict[str, str]:
 
 
 def _each(words: Names) -> dict[str, list[str]]:
-    each = {
-        name: [v.strip() for v in values.split(",")] for name, values in _pairs("--each", words, "seed=0..2").items()
-    }
-    for name, values in each.items():
-        if not all(values):
-            raise click.BadParameter(f"a value of {name} is empty; write it as {name}=a,b,c", param_hint="--each")
+    """A list may be in brackets, as in the inventory."""
+    each = {}
+    for name, text in _pairs("--each", words, "KEY=VALUES, such as seed=0..2 or lr=1e-3,1e-4").items():
+        listed = text[1:-1] if re.fullmatch(r"\[[^][]*,[^][]*\]|\{[^{}]*,[^{}]*\}", text) else text
+        each[name] = [value.strip() for value in listed.split(",")]
+        if not all(each[name]) or re.fullmatch(r"[-+.0-9e]+( +[-+.0-9e]+)+", text):
+            raise click.BadParameter(f"write the values with commas and no spaces: {name}=1,2,3", param_hint="--each")
     return each
 
 
-@click.command(cls=WithCommand, options_metavar="[OPTIONS] -- COMMAND")
+def _from_here(paths: Names) -> Names:
+    """A path in the current folder means the same place in the job's."""
+    return tuple(os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path for path in paths)
+
+
+class _Submit(WithCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if error.option_name == "--gpus":
+                raise click.UsageError("Write --gpu-count N for a number of GPUs, or --gpu MODEL.", ctx) from None
+            if "--" in args:
+                raise
+            raise click.UsageError(f"submit has no option {error.option_name}. {_AFTER_DASHES}", ctx) from None
+
+
+@click.command(cls=_Submit, options_metavar="[OPTIONS] -- COMMAND")
 @click.argument("misplaced", nargs=-1, metavar="")
 @click.option("--name", metavar="NAME", help="Default: the script's name and a number.")
 @click.option("--each", multiple=True, metavar="KEY=VALUES", help="A task for each of a,b,c or 0..5, as {KEY}.")
@@ -68,8 +91,11 @@ def submit(
     fleetctl submit --name lr --each lr=1e-3,1e-4 --each seed=0..2 -- python train.py --lr {lr} --seed {seed}
     fleetctl submit --name eval --after lr --gpu A100 -- python eval.py
     """
-    if misplaced or not command:
-        raise click.UsageError("Write the command after --, as in: fleetctl submit -- python train.py")
+    if not command:
+        raise click.UsageError(_AFTER_DASHES)
+    if misplaced:
+        raise click.UsageError(f"{misplaced[0]!r} belongs to no option. Write a sweep as one word: --each lr=1,2,3")
+    given["collect"] = _from_here(given["collect"])
     given |= {"each": _each(each), "env": _pairs("--env", env, "NAME=VALUE")}
     given |= {"metrics": _pairs("--metric", metric, r"'loss=val_loss=(\S+)'")}
     from fleetctl.cli.actions.queue import submit_job
@@ -86,8 +112,8 @@ def submit(
 def wait(jobs: Names, timeout_s: float | None, quiet: bool) -> int:
     """Wait until jobs have ended. Exits with 1 if one is not done.
 
-    With no JOB, it waits for all that are waiting or running. It starts the scheduler again if that has died, and
-    takes back what was handed off and has not begun.
+    With no JOB, it covers all that are waiting or running, or have ended since the last `wait`. It starts the
+    scheduler again if that has died, and takes back what was handed off and has not begun.
     """
     from fleetctl.cli.actions.queue import wait_for_jobs
 

@@ -12,6 +12,7 @@ from fleetctl.text import count, duration, plain, some
 MOST_TASK_ROWS = 60
 _MOST_MISSING = 20
 _MOST_JOB_ROWS = 40
+_MOST_CAUSES = 4
 _UNDER_WAY = ("waiting", "running", "lost")
 _STYLES = {"done": "green", "running": "cyan", "waiting": "dim", "cancelled": "yellow"}
 
@@ -53,24 +54,24 @@ def _task_row(task: Task, dry_run: bool, with_revision: bool) -> list[Cell]:
     return [task.name, [(state, style)], hosts, "; ".join(gpus), tries, revision, values[:200]]
 
 
-def _task_table(job: JobReport, width: int | None, dry_run: bool) -> list[Line]:
-    more = len(job.tasks) - MOST_TASK_ROWS
+def task_table(job: JobReport, width: int | None, dry_run: bool, most: int = MOST_TASK_ROWS) -> list[Line]:
+    more = len(job.tasks) - most
     revisions, by_rank = set(), collections.defaultdict[tuple[bool, ...], list[Task]](list)
     for task in job.tasks:
         revisions.add(task.revision)
         # If not all tasks fit, those that may need attention are listed first.
         rank = (task.state == "done", task.state == "waiting" and not task.host) if more > 0 else ()
-        if len(by_rank[rank]) < MOST_TASK_ROWS:
+        if len(by_rank[rank]) < most:
             by_rank[rank].append(task)
     tasks = [task for rank in sorted(by_rank) for task in by_rank[rank]]
-    rows = [_task_row(task, dry_run, len(revisions - {None}) > 1) for task in tasks[:MOST_TASK_ROWS]]
+    rows = [_task_row(task, dry_run, len(revisions - {None}) > 1) for task in tasks[:most]]
     lines = table(["TASK", "STATE", "HOST", "GPU", ">TRIES", "REVISION", "VALUES"], rows, width)
     if more > 0:
         lines.append([(f"... and {count(more, 'more task')}; --json has them all", "dim")])
     return lines
 
 
-def _details(job: JobReport, width: int | None, dry_run: bool, alone: bool) -> list[Line]:
+def _details(job: JobReport, width: int | None, dry_run: bool, alone: bool, is_explained: bool) -> list[Line]:
     lines: list[Line] = []
     for reason in job.waiting_for if alone else ():
         lines += hanging([("Left out: " if dry_run else "Waiting: ", "yellow")], plain(reason), width)
@@ -79,7 +80,7 @@ def _details(job: JobReport, width: int | None, dry_run: bool, alone: bool) -> l
         lines += [[(f"  {plain(path)}", "")] for path in job.outputs.missing[:_MOST_MISSING]]
         if (more := len(job.outputs.missing) - _MOST_MISSING) > 0:
             lines.append([(f"  ... and {more:,} more; see --json", "dim")])
-    if not job.controlled and not dry_run and job.state in ("waiting", "running") and not job.queued:
+    if not job.controlled and not dry_run and job.state in ("waiting", "running") and not (job.queued or is_explained):
         text = f"{job.name} has no controller. `fleetctl run {job.name}` resumes it."
         lines += hanging([], [(text, "yellow")], width)
     return lines
@@ -97,16 +98,15 @@ def _job_row(job: JobReport) -> list[Cell]:
         _counts(counts),
         str(job.place or ""),
         str(job.priority or ""),
-        plain(job.waiting_for[0]) + ", and more" * (len(job.waiting_for) > 1) if job.waiting_for else "",
     ]
 
 
-def _shown(jobs: Sequence[JobReport]) -> list[JobReport]:
+def _shown(jobs: Sequence[JobReport], most: int) -> list[JobReport]:
     """The jobs that have ended, oldest first, and then the queue from its front. A long list loses its far ends."""
     ended = [job for job in jobs if job.state not in _UNDER_WAY]
     queue = sorted((job for job in jobs if job.state in _UNDER_WAY), key=lambda job: job.place or 0)
-    ended = ended[-max(_MOST_JOB_ROWS // 4, _MOST_JOB_ROWS - len(queue)) :]
-    return [*ended, *queue][:_MOST_JOB_ROWS]
+    ended = ended[-max(most // 4, most - len(queue)) :]
+    return [*ended, *queue][:most]
 
 
 def submission_lines(report: JobsReport, width: int | None, quiet: bool, with_hints: bool) -> list[Line]:
@@ -123,19 +123,22 @@ def submission_lines(report: JobsReport, width: int | None, quiet: bool, with_hi
     return [*lines, [(f"  {hints}", "dim")]] if with_hints else lines
 
 
-def job_tables(report: JobsReport, width: int | None, with_tasks: bool) -> list[Line]:
+def job_tables(report: JobsReport, width: int | None, with_tasks: bool, most_jobs: int = _MOST_JOB_ROWS) -> list[Line]:
     lines: list[Line] = []
     for job in report.jobs:
         if with_tasks and job.tasks:
-            lines += [*_task_table(job, width, report.dry_run), []]
-    shown, alone = _shown(report.jobs), len(report.jobs) == 1
-    columns = ["JOB", "STATE", "|bar", ">DONE", ">OUTPUTS", "OTHERS", ">PLACE", ">PRIORITY", "WAITING"]
-    rows = [[*_job_row(job)[:-1], ""] if alone else _job_row(job) for job in shown]
-    lines += table(columns, rows, width, ["|bar", ">PRIORITY"])
+            lines += [*task_table(job, width, report.dry_run), []]
+    shown, alone = _shown(report.jobs, most_jobs), len(report.jobs) == 1
+    columns = ["JOB", "STATE", "|bar", ">DONE", ">OUTPUTS", "OTHERS", ">PLACE", ">PRIORITY"]
+    lines += table(columns, [_job_row(job) for job in shown], width, ["|bar", "OUTPUTS", "OTHERS"])
     if more := len(report.jobs) - len(shown):
         lines.append([(f"... and {count(more, 'more job')}; --json has them all", "dim")])
+    for job in [] if alone else [job for job in shown if job.waiting_for][:_MOST_CAUSES]:
+        more_causes = f" (`fleetctl jobs {job.name}` has more)" * (len(job.waiting_for) > 1)
+        lines += hanging([(f"{job.name} waits: ", "yellow")], plain(job.waiting_for[0]) + more_causes, width)
     for job in shown:
-        lines += _details(job, width, report.dry_run, alone)
+        is_explained = not report.ok or any(f"controller of {job.name} " in note for note in report.notes)
+        lines += _details(job, width, report.dry_run, alone, is_explained)
     for note in report.notes:
         lines += hanging([], [(plain(note), "yellow")], width)
     if not lines and report.ok:
