@@ -260,8 +260,9 @@ class Collection:
             if one.missing and not one.ended_as:
                 unseen = [rule for rule in one.missing if rule not in self._fetcher.record.found]
                 fix = "correct `collect`, whose paths start from the job's `workdir`"
-                if self._job.entry.submission and "collect" in self._job.entry.keys:
-                    fix = f"move the files to that path on the host, under {self._job.definition.workdir}"
+                if "collect" in self._job.entry.keys:
+                    other = f"fetch another path with `fleetctl run {self._job.label} --collect PATH`"
+                    fix = f"{other}, or move the files to that one, under {self._job.definition.workdir or '~'}"
                 trouble = Problem("no_file", f"no host has {some(unseen, 3)}", fix=fix)
                 found.append((task, replace(one, trouble=trouble, ended_as="incomplete") if unseen else one))
         return found

@@ -183,7 +183,7 @@ class JobControl(contextlib.AsyncExitStack):
             job.note("This takes back the tasks that were handed off. Run `fleetctl handoff` again before you leave.")
         self.store.wait_only_briefly(False)
         self.store.save(entry, job.board.take_changes(), answered=answering or 0, enqueue=True)
-        await queueing.wake_scheduler(self._controller, {entry.owner: job.secrets}, session.secrets.known())
+        await queueing.wake_scheduler(self._controller, {entry.owner: job.secrets}, session.own_secrets())
         report = replace(reporting.job_report(entry, job.board, True, lazy=job.hooks.lazy_tasks), queued=True)
         return JobsReport(ok=True, jobs=(report,), notes=tuple(dict.fromkeys([*session.notes, *job.notes])))
 

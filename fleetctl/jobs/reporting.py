@@ -196,8 +196,6 @@ def failures(label: str, board: Board) -> list[Problem]:
         names = some([task_name(label, number) for number in numbers], 3)
         message = f"the outputs of {names} are not collected: {trouble.message}"
         fix = f"{trouble.fix or 'mend that'}; `fleetctl retry {label}` then fetches them"
-        if "`collect`" in (trouble.fix or ""):
-            fix += f", or `fleetctl run {label} --collect PATH` fetches another path"
         problems.append(Problem("not_collected", message, host, fix))
     return problems
 

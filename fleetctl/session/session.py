@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from fleetctl.model import Host, LocalFile, Snapshot, Verdict
 from fleetctl.plan.pools import Goal
 from fleetctl.plan.revisions import merged, workers_with_old_secrets
 from fleetctl.plan.subjects import shared_part
+from fleetctl.providers.registry import PROVIDERS
 from fleetctl.remote import manifest
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import Preparer
@@ -78,6 +80,11 @@ class Session:
             message = f"nothing was done, because a source has failed, and so any host may have the excluded {tags[0]}"
             self.problems.append(Problem("no_match", message, fix="correct the source, or select hosts without it"))
             self.visits = []
+
+    def own_secrets(self) -> dict[str, str]:
+        """The secrets that this pass has read, with the providers' keys that are in the environment."""
+        names = (PROVIDERS[source.type].KEY_NAME for source in self.inventory.sources if source.type in PROVIDERS)
+        return self.secrets.known() | {name: os.environ[name] for name in names if os.environ.get(name)}
 
     def read_inventory_again(self) -> None:
         self.controller.reload()

@@ -73,7 +73,7 @@ async def test_hosts_finish_the_queue_by_order_and_within_max_gpus(lab, ctl, pyt
     assert not runners(big)
     said = ctl("handoff").output
     assert "sweep: handed off 4 tasks to big, 2 tasks to small." in said and "big 2, small 1" in said
-    assert "its `then` runs at the next `fleetctl wait`." in said and "which come after sweep" in said
+    assert "its `then` runs at the next `fleetctl wait`." in said and "comes after sweep" in said
     until(lambda: starts(big) == ["wide.0"] and starts(small) == ["sweep.0"])
     sweep = job_of(ctl.json("jobs", "sweep"))
     assert [task["state"] for task in sweep["tasks"]] == ["running"] + ["waiting"] * 6

@@ -122,7 +122,8 @@ def test_a_job_reads_the_folder_of_the_run_that_it_came_after(lab, ctl):
     ctl("wait", "eval", status=1)
     assert starts(host) == ["lr.0"]
     ctl("jobs", "--forget", "lr")
-    ctl("submit", "--name", "lr", "--collect", "modle", "--metric", "loss=typo", "--", f"echo good >model; {GATED}")
+    slips = ["--collect", "modle", "--metric", "loss=typo"]
+    ctl("submit", "--name", "lr", "--each", "n=0..1", *slips, "--", f"echo good >model; {GATED}")
     ctl("handoff")
     assert "takes back" in ctl("retry", "eval").stderr
     host.run("touch /tmp/go")
