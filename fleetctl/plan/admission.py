@@ -15,7 +15,8 @@ MAX_WAITING = 256
 
 def admit(waiting: Iterable[tuple[str, Needs]], host_count: int) -> tuple[set[str], set[str]]:
     """From the jobs with waiting tasks, in order: those to take up, and those so far back that they can be put away."""
-    window, seen = min(32, 8 + host_count), collections.Counter[Needs]()
+    # If more GPUs come free at once than the window has tasks, a later job of another kind gets the rest.
+    window, seen = min(32, 1 + 8 * max(1, host_count)), collections.Counter[Needs]()
     front, far_back = set[str](), set[str]()
     for owner, needs in waiting:
         seen[needs] += 1
