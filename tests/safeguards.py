@@ -33,7 +33,11 @@ SAFEGUARDS = {
         )
     ],
     # Rollouts.
-    "must-stay": [Patch("agent/launch.py", "self.must_stay = must_stay", "self.must_stay = False"), _NO_WATCH],
+    "must-stay": [
+        Patch("agent/launch.py", "self.must_stay = must_stay", "self.must_stay = False"),
+        Patch("pools/rollout.py", "outcome.exit_code == 0 and worker.running", "False"),
+        _NO_WATCH,
+    ],
     "settle-after-ready": [
         Patch("agent/launch.py", "time.monotonic() - self.ready_at >= self.settle_s", "True"),
         _NO_WATCH,
@@ -49,7 +53,10 @@ SAFEGUARDS = {
     ],
     "held-result": [Patch("agent/keeper.py", "unsaved.publish(self.record)", "return")],
     "unbegun-task": [Patch("agent/keeper.py", 'elif self.write_failed and "owner" in self.record:', "elif False:")],
-    "leaving-host": [Patch("jobs/waiting.py", "or job.misses_a_host:", "or job.lost_a_host:")],
+    "leaving-host": [
+        Patch("jobs/waiting.py", "or job.misses_a_host:", "or job.lost_a_host:"),
+        Patch("jobs/service.py", "job.may_lack_a_host = True", "pass"),
+    ],
     "patient-saving": [Patch("jobs/saving.py", "if not isinstance(error, Unavailable):", "if True:")],
     "store-notice": [Patch("jobs/scheduler.py", "if trouble and lasting and", "if False and")],
     "standstill-notice": [Patch("jobs/standstill.py", "if why := cause(job):", "if why := None:")],
@@ -68,6 +75,7 @@ SAFEGUARDS = {
     "priority": [Patch("store/jobs.py", "return -self.priority, self.queued_at", "return 0, self.queued_at")],
     "failed-after": [Patch("jobs/dependencies.py", "_ENDINGS.get(state, state)", '"done"')],
     "withdrawal": [Patch("agent/shares.py", 'os.unlink(Records("shares").path(record["name"]))', "pass")],
+    "runner": [Patch("agent/runner.py", "if not share.specs:", "if True:")],
     "stopped-parts": [
         Patch("jobs/board.py", "attempt.abandoned = True\n        self._changed", "pass\n        self._changed")
     ],

@@ -32,8 +32,10 @@ FOUND_WITH_OUTAGES = {
     1535: "rebalance replaced a lost worker whose stop had been waiting for a read-only disk",
 }
 FOUND_IN_SWEEPS = {
-    46: "a task failed because the disk turned read-only before it could begin",
-    745: "a job was given up because its only host was leaving the listing",
+    120: "a task failed because the disk turned read-only before it could begin",
+    924: "a job was given up because its only host was leaving the listing",
+    79: "a new scheduler gave a job up because its first listing lacked the job's host",
+    26: "a new scheduler could not read the job store, and told nobody",
 }
 FOUND_WITH_RENTALS = {
     35: "an output was written between the check of the outputs and the last check of the host",
@@ -41,22 +43,29 @@ FOUND_WITH_RENTALS = {
     137: "the record of a task that had run again elsewhere kept its rental for ever",
     1002: "a record whose deletion was lost in a restart kept its rental for ever",
 }
-FOUND_FAULTS = [pytest.param([seed, "--plain"], id=fault) for seed, fault in FOUND_PLAIN.items()]
-FOUND_FAULTS += [pytest.param([seed, "--outages", "none"], id=fault) for seed, fault in FOUND_WITH_RELEASES.items()]
-FOUND_FAULTS += [pytest.param([seed, "--rentals", "none"], id=fault) for seed, fault in FOUND_WITH_OUTAGES.items()]
-FOUND_FAULTS += [pytest.param([seed, "--outages", "only"], id=fault) for seed, fault in FOUND_IN_SWEEPS.items()]
-FOUND_FAULTS += [pytest.param([seed, "--rentals", "only"], id=fault) for seed, fault in FOUND_WITH_RENTALS.items()]
+FOUND_WITH_A_QUEUE = {
+    140: "a Ctrl-C that came together with a change was lost",
+    159: "a suspended scheduler left for a handoff that had given up",
+}
+FOUND_FAULTS = {
+    "--plain": FOUND_PLAIN,
+    "--outages=none": FOUND_WITH_RELEASES,
+    "--rentals=none": FOUND_WITH_OUTAGES,
+    "--outages=only": FOUND_IN_SWEEPS,
+    "--rentals=only": FOUND_WITH_RENTALS,
+    "--queue=only": FOUND_WITH_A_QUEUE,
+}
 # The search begins at a seed that has noticed the missing safeguard, and goes on if its timing has shifted since.
 NOTICED = [
     ("host-lock", "never too many", 15),
     ("start-time", "others are safe", 0),
     ("setup-again", "the setup comes first", 22),
     ("expected-outputs", "done means done", 100),
-    ("frozen-files", "an edit changes no task", 39),
+    ("frozen-files", "an edit changes no task", 43),
     ("changed-job", "old results are not passed off", 43),
     ("taking-turns", "an edit changes no task", 91),
     ("task-revision", "the revision is the one shown", 28),
-    ("kept-requests", "a cancel stands", 14),
+    ("kept-requests", "a cancel stands", 90),
     ("kept-requests", "a retry is carried out", 114),
     ("must-stay", "restarted means restarted", 22),
     ("settle-after-ready", "restarted means restarted", 71),
@@ -68,15 +77,17 @@ NOTICED_IN_SWEEPS = [
     ("failed-listing", "an outage stops nothing", 9),
     ("doubted-listing", "an outage repeats no task", 0),
     ("held-result", "a result outlasts a read-only disk", 1),
-    ("patient-saving", "a job finishes unattended", 17),
-    ("unbegun-task", "a job finishes unattended", 46),
-    ("leaving-host", "a job finishes unattended", 745),
+    ("patient-saving", "a job finishes unattended", 21),
+    ("unbegun-task", "a job finishes unattended", 120),
+    ("leaving-host", "a job finishes unattended", 924),
     ("store-notice", "trouble is notified", 12),
-    ("standstill-notice", "trouble is notified", 36),
+    ("standstill-notice", "trouble is notified", 59),
     ("last-words", "trouble is notified", 78),
     ("beacon", "trouble shows in jobs", 12),
     ("late-events", "trouble is an event", 19),
     ("end-notice", "a job's end is told", 1),
+    ("first-listing", "a job finishes unattended", 79),
+    ("unread-store", "trouble is notified", 26),
 ]
 NOTICED_WITH_RENTALS = [
     ("release-hold", "nothing in use is released", 14),
@@ -91,8 +102,20 @@ NOTICED_WITH_RENTALS = [
     ("lapsing-hold", "what is idle is released", 21),
     ("spent-records", "what is idle is released", 137),
 ]
+NOTICED_WITH_A_QUEUE = [
+    ("withdrawal", "a task once", 27),
+    ("others-gpus", "max_gpus holds", 43),
+    ("share-gpus", "max_gpus holds", 16),
+    ("held-gpus", "no job waits for ever", 20),
+    ("priority", "the order holds", 3),
+    ("failed-after", "after waits for success", 58),
+    ("runner", "a share needs no controller", 15),
+    ("stopped-parts", "all hosts or none", 49),
+    ("all-parts", "done means done", 110),
+]
 SEARCHES = [(*case, "--outages=none") for case in NOTICED] + [(*case, "--outages=only") for case in NOTICED_IN_SWEEPS]
 SEARCHES += [(*case, "--rentals=only") for case in NOTICED_WITH_RENTALS]
+SEARCHES += [(*case, "--queue=only") for case in NOTICED_WITH_A_QUEUE]
 
 
 def simulate(*arguments):
@@ -107,9 +130,9 @@ def test_no_seed_breaks_a_promise(first):
     assert done.returncode == 0 and "100 seeds, 0 broke" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("arguments", FOUND_FAULTS)
-def test_a_seed_that_once_found_a_fault(arguments):
-    done = simulate(*arguments)
+@pytest.mark.parametrize("kind", FOUND_FAULTS)
+def test_the_seeds_that_once_found_a_fault(kind):
+    done = simulate(*FOUND_FAULTS[kind], kind)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -120,5 +143,5 @@ def test_a_missing_safeguard_is_noticed(safeguard, promise, first, kind):
 
 
 def test_a_seed_replays_exactly():
-    first, second = (simulate("0..19", "--trace").stdout for _ in range(2))
-    assert "task" in first and first == second
+    first, second = (simulate("2..11", "--trace").stdout for _ in range(2))
+    assert "is rented" in first and "scheduler" in first and first == second

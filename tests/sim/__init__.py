@@ -7,5 +7,6 @@ a while, in `source`, on a `laptop` or on a host's disk, and `sweep` is a detach
 holds it all to the promises, with `rollout_checks`, `job_checks` and `outage_checks`.
 
 `rentals` is another kind of world. Its hosts are each a `rental` of the provider in `vast`, and `rental_checks`
-observes it.
+observes it. `queue` is a third, with several jobs at once, which `queue_checks` observes. In every kind, `spawning`
+stands in for the start of the background scheduler.
 """

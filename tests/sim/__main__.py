@@ -52,8 +52,9 @@ def main():
     gc.freeze()
     gc.set_threshold(50_000)
     for seed in seeds if options.trace else ():
-        for at, text in simulate(seed, **kind).trace:
-            print(f"{at - 1000:9.3f}  {text}")
+        world = simulate(seed, **kind)
+        for at, text in world.trace:
+            print(f"{at - 1000:9.3f}  {text.replace(str(world.folder), '~')}")
     seen, broken = collections.Counter(), collections.Counter()
     one = functools.partial(outcome, **kind)
     tried = 0

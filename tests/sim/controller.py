@@ -154,11 +154,11 @@ class Controller:
         return True
 
     def kill(self):
-        """Nothing that it does while it unwinds reaches a host."""
-        self.killed = True
+        """Nothing that it does while it unwinds reaches a host. A second kill must not cut that short."""
+        was_killed, self.killed = self.killed, True
         for wire in self.wires:
             wire.cut()
-        if self.busy:
+        if self.busy and not was_killed:
             self.task.add_done_callback(self._note_the_end)
             self.task.cancel()
 

@@ -224,9 +224,11 @@ class QueueWorld(World):
         for name in rivals:
             keys = self._draw_size() | {"priority": chance.choice((0, 0, 5))}
             self._add_job(name, chance.choice((1, 2, 3)), _RACE_TASK_S, chance.random() < 0.4, **keys)
-        self._add_job("stream", 200, _RACE_TASK_S, chance.random() < 0.5, gpu_count=1)
+        # The stream is last in the queue, by its turn or by its priority.
+        priority = chance.choice((0, -1))
+        self._add_job("stream", 200, _RACE_TASK_S, chance.random() < 0.5, gpu_count=1, priority=priority)
         jobs, given = self.project.jobs, {}
-        for name in jobs:
+        for name in ("first", "stream", *rivals) if priority else jobs:
             command = self._give(name, detach=name == "first" or chance.random() < 0.4)
             await asyncio.wait([command], timeout=1)
             given[name] = self.controllers[-1].order

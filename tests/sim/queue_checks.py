@@ -143,15 +143,15 @@ class QueueChecks:
         front_since = max(placed_at.values())
         for position, name in enumerate(queue[: queue.index(endless)]):
             starts = self._start_times(name)
-            for start in starts:
-                how = f"a task of {name} was at the front for {start - front_since:.0f} s"
-                self._check("no job waits for ever", start - front_since <= longest_wait_s(jobs[name]), how)
-                front_since = max(front_since, start)
             for later in queue[position + 1 :]:
                 is_certainly_later = jobs[later].get("priority", 0) < jobs[name].get("priority", 0)
                 if (is_certainly_later or given[name].ended < given[later].began) and _fits(jobs[name], jobs[later]):
                     early = [at for at in self._start_times(later) if placed_at[name] < at < starts[-1] - _NOTICE_S]
                     self._check("the order holds", not early, f"{later} started at {early}, while {name} waited")
+            for start in starts:
+                how = f"a task of {name} was at the front for {start - front_since:.0f} s"
+                self._check("no job waits for ever", start - front_since <= longest_wait_s(jobs[name]), how)
+                front_since = max(front_since, start)
 
 
 def _fits(job, other):

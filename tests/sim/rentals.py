@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import itertools
 import json
 import random
@@ -156,6 +157,12 @@ class RentedWorld(World):
         if not any(controller.order.command == "run" for controller in self.controllers):
             self.command("run", "j", person=0)
             self._later(60, self.controllers[-1].kill)
+            self.controllers[-1].trap = functools.partial(self._cut_after_the_task, self.controllers[-1])
+
+    def _cut_after_the_task(self, controller, _):
+        """The request to delete the task's record may be lost."""
+        if self.observer.finished["j.0"]:
+            self._set_trap(controller, self.timing.randint(1, 6), lambda _: self._cut(controller))
 
     # What happens to a controller.
 
@@ -236,9 +243,10 @@ class RentedWorld(World):
         """With no more faults, `rebalance` alone releases every rental but those that `keep` protects."""
         await asyncio.sleep(max(0, self.vast.acts_until - self.loop.now) + 1)
         kept = sorted(rental.id for rental in self.hosts.values())[: self.policy["keep"]]
-        if any(controller.order.command == "run" for controller in self.controllers):
+        for run in [controller.order for controller in self.controllers if controller.order.command == "run"]:
             # A job that was given up keeps its hosts until it is cancelled, or its claims lapse.
-            await asyncio.wait_for(self.command("cancel", "j", person=0), LONGEST_COMMAND_S)
+            if [job.state for job in getattr(run.result, "jobs", ())] != ["done"]:
+                await asyncio.wait_for(self.command("cancel", "j", person=0), LONGEST_COMMAND_S)
             await asyncio.sleep(_DAY_S)
         await asyncio.sleep(3600)  # A hold that a killed command has left.
         # One pass starts the work that is left, one finds it done, and one finds the host idle.

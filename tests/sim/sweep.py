@@ -5,6 +5,7 @@ No keeper is killed and no host falls silent here, so nothing excuses a stop, a 
 
 import asyncio
 
+from fleetctl.jobs.roster import GONE_AFTER_S
 from tests.sim import programs
 from tests.sim.outage_checks import SWEEP
 
@@ -29,6 +30,8 @@ async def run(world):
     if chance.random() < 0.15:
         await _cut_off(world, chance)
         await world.command("run", SWEEP, person=0, detach=True)
+    if world.outages.source and seconds > GONE_AFTER_S:
+        await asyncio.sleep(2)  # A scheduler that has never reached a rental could only believe the listing.
     for length_s in [seconds, *chance.choices((0.5, 3, seconds), k=chance.randint(0, 2))]:
         world.outages.begin(length_s, chance.choice((0, 1, seconds / 2)) * chance.random(), checks.outage_lasts)
     await asyncio.sleep(seconds * chance.random())
