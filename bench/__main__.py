@@ -3,7 +3,7 @@ import os
 import resource
 import sys
 
-from bench import curves, jobs, memory, pools, queue, report, revisions
+from bench import curves, host_profile, jobs, memory, pools, queue, report, revisions, short_tasks
 from tests.lab import unavailable
 
 PARTS = {
@@ -12,7 +12,9 @@ PARTS = {
     "trips": lambda: pools.round_trips(options.rounds),
     "warm": lambda: pools.warm(options.rounds),
     "small": lambda: pools.small_things(options.rounds),
-    "scale": lambda: pools.scale(options.rounds),
+    "scale": pools.scale,
+    "profile": lambda: host_profile.profile(options.rounds),
+    "short": lambda: short_tasks.compare(options.rounds),
     "refill": lambda: jobs.refill(options.rounds),
     "queue": lambda: queue.long_queue(options.rounds),
     "tasks": jobs.growth,

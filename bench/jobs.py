@@ -2,12 +2,11 @@
 
 import itertools
 import random
-import resource
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.rig import raised
+from bench.rig import busy_s, raised
 from tests.lab import RTX_4090, until
 
 
@@ -38,22 +37,15 @@ def refill(rounds):
         print(f"a GPU that someone else frees is used in {statistics.median(waits):.1f} s, at most {max(waits):.1f} s")
 
 
-def _busy_s():
-    with open("/proc/stat") as file:
-        user, nice, system = map(int, file.readline().split()[1:4])
-    own = resource.getrusage(resource.RUSAGE_SELF)
-    return (user + nice + system) / 100 - own.ru_utime - own.ru_stime
-
-
 def growth():
     print()
     for size in (1000, 10_000):
         with raised(2, gpus=[RTX_4090] * 8) as rig:
             rig.write(jobs={"j": {"command": "echo {task} >>ran", "shards": size}})
             rig.fleetctl("ps")
-            before = _busy_s()
+            before = busy_s()
             sample = rig.fleetctl("run", "j")
-            hosts_s = _busy_s() - before - sample.cpu_s
+            hosts_s = busy_s() - before - sample.cpu_s
             ran = [int(word) for host in rig.hosts for word in host.path("/root/ran").read_text().split()]
             assert sorted(ran) == list(range(size))
         ours, theirs = (cpu_s / size * 1000 for cpu_s in (sample.cpu_s, hosts_s))

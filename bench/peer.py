@@ -1,7 +1,8 @@
 """`peer.py FOLDER ps|fill TOOL`: the same work, by a tool that a user might choose instead. It prints what it read.
 
 `ps` counts the workers and reads the GPUs. `fill` goes to four workers a host. All but the script do that in one shell
-line, which is their best case: no lock, no record, no supervision, and no look at whether a worker lived.
+line, which is their best case: no lock, no record, no supervision, and no look at whether a worker lived. Any
+other work is itself the line to run.
 """
 
 import json
@@ -17,7 +18,8 @@ folder, work, tool = sys.argv[1:]
 with open(f"{folder}/ports.json") as file:
     ports = json.load(file)
 config = f"{folder}/ssh_config"
-line = f"{COUNT}; {READ}" if work == "ps" else f"{READ}; n=$({COUNT}); while [ $n -lt 4 ]; do n=$((n+1)); {START} done"
+FILL = f"{READ}; n=$({COUNT}); while [ $n -lt 4 ]; do n=$((n+1)); {START} done"
+line = {"ps": f"{COUNT}; {READ}", "fill": FILL}.get(work, work)
 
 
 def run(*command):

@@ -1,11 +1,13 @@
 """ps and top-up beside the peers, and the costs that should not grow."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
 import re
 import shutil
+import socket
 import statistics
 import sys
 import time
@@ -29,6 +31,14 @@ def _forget_the_agent(rig):
         shutil.rmtree(host.folder / "root/.cache", ignore_errors=True)
 
 
+def clear_workers(rig):
+    for host in rig.hosts:
+        until(lambda host=host: len(host.workers()) == 4)
+        host.kill(*host.keepers().values(), *(worker.pid for worker in host.workers()))
+        for path in (*host.state("workers/*"), *(host.folder / "lab/claims").iterdir()):
+            path.unlink()
+
+
 def _once(rig, work, tool):
     if tool.startswith("fleetctl"):
         inventory = "kept.yaml" if tool == KEPT else "inventory.yaml"
@@ -45,11 +55,8 @@ def _once(rig, work, tool):
     if tool == KEPT:
         rig.fleetctl("disconnect")  # Its agents must not weigh on the next tool.
         until(lambda: not any(host.agents() for host in rig.hosts))
-    for host in rig.hosts if work == "fill" else ():
-        until(lambda host=host: len(host.workers()) == 4)
-        host.kill(*host.keepers().values(), *(worker.pid for worker in host.workers()))
-        for path in (*host.state("workers/*"), *(host.folder / "lab/claims").iterdir()):
-            path.unlink()
+    if work == "fill":
+        clear_workers(rig)
     return sample
 
 
@@ -152,27 +159,29 @@ def _idle_s():
     return int(Path("/proc/stat").read_text().split()[4]) / os.sysconf("SC_CLK_TCK")
 
 
-def scale(rounds):
-    def ps(size, limit, timeout):
-        rig.write(list(rig.ports)[:size], timeout=timeout, encode=pool())
-        command = f'ulimit {limit}; "$0" -m fleetctl ps --json; [ $? -le 1 ]'
-        sample = rig.measure("bash", "-c", command, sys.executable)
-        return sample, sum(host["state"] != "up" for host in json.loads(sample.output)["hosts"])
+def scale():
+    """`ps` on 1,000 hosts with the default settings, under the soft limit of descriptors that macOS has."""
 
-    with raised(1000) as rig:
-        print()
-        # All the hosts share the controller's cores. Under a hard limit of 256, it visits only 64 of them at a time.
-        for limit in ("-Sn 256", "-n 256"):
-            _forget_the_agent(rig)
-            idle_s = _idle_s()
-            sample, failed = ps(1000, limit, None)
-            shares = (100 * seconds / sample.wall_s / os.cpu_count() for seconds in (_idle_s() - idle_s, sample.cpu_s))
-            cores = "the cores {:.0f} % idle, {:.0f} % the controller's".format(*shares)
-            print(f"first contact, 1000 hosts, ulimit {limit}: {sample.wall_s:.0f} s, {failed} not reached; {cores}")
-            until(lambda: not any(host.agents() for host in rig.hosts), 120)
-        for size in (100, 1000):
-            samples, failed = zip(*(ps(size, "-Sn 256", "5m") for _ in range(rounds)), strict=True)
-            assert not any(failed)
-            cpu_ms = median(samples, "cpu_s") / size * 1000
-            peak_mb = median(samples, "peak_mb")
-            print(f"ps, {size} hosts: {median(samples):.1f} s, {cpu_ms:.1f} ms of CPU a host, {peak_mb:.0f} MB")
+    def ps(title, entries):
+        rig.write(entries, encode=pool())
+        idle_s = _idle_s()
+        command = 'ulimit -Sn 256; "$0" -m fleetctl ps --json; [ $? -le 1 ]'
+        sample = rig.measure("bash", "-c", command, sys.executable)
+        states = {host["name"]: host["state"] for host in json.loads(sample.output)["hosts"]}
+        missed = sum(state != "up" for name, state in states.items() if name in rig.ports)
+        idle = 100 * (_idle_s() - idle_s) / sample.wall_s / os.cpu_count()
+        figures = f"{sample.wall_s:.0f} | {missed} | {sample.cpu_s:.1f} | {sample.peak_mb:.0f} | {idle:.0f} %"
+        print(f"| {title} | {figures} |")
+        until(lambda: not any(host.agents() for host in rig.hosts), 120)
+
+    with raised(1000) as rig, contextlib.ExitStack() as stack:
+        names = list(rig.ports)
+        # Nothing accepts what these sockets queue, so a connection to one hears nothing.
+        silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(200)]
+        dead = [{"name": f"dead-{n}", "address": "127.0.0.1", "port": port} for n, port in enumerate(silent)]
+        print("\n| Hosts | Wall s | Healthy hosts missed | The controller's CPU s | Peak MB | Cores idle |")
+        _forget_the_agent(rig)
+        ps("1,000, at first contact", names)
+        ps("1,000", names)
+        ps("800", names[:800])
+        ps("200 silent ones, and then those 800", [*dead, *names[:800]])

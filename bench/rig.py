@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,14 @@ class Sample(NamedTuple):
     cpu_s: float
     peak_mb: float
     output: str
+
+
+def busy_s():
+    """The CPU time of the whole machine, less that of the benchmark's own process."""
+    with open("/proc/stat") as file:
+        user, nice, system = map(int, file.readline().split()[1:4])
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    return (user + nice + system) / 100 - own.ru_utime - own.ru_stime
 
 
 def median(samples, field="wall_s"):
