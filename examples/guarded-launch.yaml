@@ -6,7 +6,7 @@ hosts: [shared-server]
 
 jobs:
   generate:
-    params: {requests: requests.jsonl, tag: null}     # null means required
+    params: {requests: requests.jsonl, tag: null}     # null means that `run` must be given a value
     command: ./run_worker.sh {requests} logs/{tag}.log
     workdir: ~/project
     gpu_count: 4              # or name them:  gpus: [4, 5, 6, 7]

@@ -1,6 +1,6 @@
-# On this machine, no inventory is needed:
+# Train on two free GPUs, or on the least used ones if all are busy. On this machine, no inventory is needed:
 #   fleetctl run --gpu-count 2 --when-busy share -- python train.py
-# This is the same across several machines:  fleetctl run train
+# This file does the same across several machines:  fleetctl run train
 
 hosts: [gpu1, gpu2]
 

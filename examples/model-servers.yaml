@@ -1,4 +1,4 @@
-# A server on each pair of GPUs, on ports 8000, 8001 ... of every host. `fleetctl ps --json` lists the ports.
+# Run a model server on each pair of GPUs, on ports 8000, 8001 ... of every host. `fleetctl ps --json` lists the ports.
 # `fleetctl restart --all --batch 1` replaces one at a time, and waits until each is ready.
 
 sources:

@@ -5,7 +5,7 @@
 #   fleetctl top-up
 #   fleetctl exec --pool head -- python ray_tasks.py
 #
-# Each command ends when its raylet does. `ray start --block` would not do: it outlives a raylet that got SIGTERM.
+# Each command ends when its raylet does. `ray start --block` would keep running after its raylet got SIGTERM.
 
 hosts:
   - {name: ray-head, address: 10.0.0.10}
@@ -13,7 +13,7 @@ hosts:
 
 pools:
   head:
-    # Your own programs on the head find the token in that file.
+    # The first line saves the token in a file, where your own programs on the head find it.
     command: |
       (umask 077; mkdir -p ~/.ray; printenv RAY_AUTH_TOKEN >~/.ray/auth_token)
       ray start --head --port 6379 --num-cpus 0 --num-gpus 0 --include-dashboard false --disable-usage-stats &&
@@ -25,7 +25,7 @@ pools:
     secrets: [RAY_AUTH_TOKEN]
     ready: Ray runtime started
     restart: always
-    stop_timeout: 5s                        # its raylet would wait in vain to say goodbye to the rest of the head
+    stop_timeout: 5s                        # its raylet would keep waiting for head processes that have ended
   node:
     command: |
       ray start --address 10.0.0.10:6379 &&

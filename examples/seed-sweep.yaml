@@ -1,5 +1,5 @@
 # Six runs, run_1 to run_6, with the seeds 0 to 5:  fleetctl run sweep
-# A GPU with 10000 MiB free is a slot, and smaller GPUs are grouped until they add up.
+# Each run needs a GPU with 10000 MiB free. Smaller GPUs are grouped until they have that much together.
 
 hosts: [local]
 

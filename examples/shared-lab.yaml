@@ -7,7 +7,7 @@ ssh:
 
 hosts:
   - gpu[01-08]
-  - {address: bigbox, gpus: [6, 7]}     # the group's share of it
+  - {address: bigbox, gpus: [6, 7]}     # use only these two of its GPUs
 
 pools:
   embed:

@@ -1,4 +1,4 @@
-# One fleet, and a controller for each region. Both have this file, and each takes a selector:
+# One fleet, and a controller for each region. Both have this file, and each selects its own hosts:
 #
 #   fleetctl rebalance --every 1m tag:eu        # or  fleetctl cron install tag:eu
 #   fleetctl rebalance --every 1m tag:us
