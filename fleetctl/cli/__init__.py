@@ -30,50 +30,94 @@ from fleetctl.cli.declarations import (
     tune,
     workers,
 )
+from fleetctl.cli.declarations.examples import EXAMPLES
 from fleetctl.cli.declarations.options import inventory_option
 from fleetctl.cli.invocation import Invocation
 
 _SECTIONS: dict[str, Sequence[click.Command]] = {
-    "Begin": (setup.demo, setup.init, secrets.secret, setup.doctor, setup.completion, setup.schema),
-    "Look": (status.ps, status.gpus, status.hosts, status.logs, automation.events, automation.report),
-    "Run workers": (workers.top_up, workers.stop, workers.restart, workers.rollback, workers.drain, workers.undrain),
-    "Get more work per dollar": (tune.tune, rentals.release),
-    "Run jobs": (
+    "Get started": (setup.demo, setup.init, setup.doctor, secrets.secret, setup.completion, setup.schema),
+    "See what is running": (status.ps, status.gpus, status.hosts, status.logs, automation.events),
+    "Keep workers running on every GPU": (
+        workers.top_up,
+        workers.stop,
+        workers.restart,
+        workers.rollback,
+        workers.drain,
+        workers.undrain,
+    ),
+    "Run experiments and other jobs that end": (
         queue.submit,
-        queue.wait,
-        jobs.run,
         jobs.jobs,
+        queue.wait,
+        *results.COMMANDS,
         jobs.retry,
         jobs.cancel,
-        *results.COMMANDS,
         *handoff.COMMANDS,
+        jobs.run,
         *shell.COMMANDS,
     ),
-    "Leave it running": (automation.rebalance, automation.cron, metrics.metrics, clean.clean),
-    "Reach in": (remote.exec_, remote.ssh, remote.push, remote.pull, disconnect.disconnect),
+    "Get more work for your money": (tune.tune, automation.report, rentals.release),
+    "Leave the fleet unattended": (automation.rebalance, automation.cron, metrics.metrics, clean.clean),
+    "Work on the hosts directly": (remote.exec_, remote.ssh, remote.push, remote.pull, disconnect.disconnect),
+}
+
+# What other tools call our commands. Going by spelling alone, click would answer `status` with `restart`.
+_OTHER_NAMES = {
+    **dict.fromkeys(("status", "stat", "state", "info", "show"), "`ps` shows the workers, and `jobs` shows the queue."),
+    **dict.fromkeys(("list", "ls"), "`hosts`, `gpus`, `ps` and `jobs` list the hosts, GPUs, workers and jobs."),
+    **dict.fromkeys(("start", "up"), "`top-up` starts workers, and `submit` queues a job."),
+    "kill": "`stop` stops workers, and `cancel` stops jobs.",
+    "queue": "`jobs` shows the queue, and `submit` adds to it.",
+    "collect": "`submit --collect PATH` fetches a job's outputs, and `pull` copies any files from the hosts.",
+    "help": "`fleetctl --help` lists the commands, and `fleetctl COMMAND --help` explains one.",
 }
 
 
 class _SectionedGroup(click.Group):
-    """Lists the commands in `--help` by section instead of alphabetically."""
+    """Lists the commands in `--help` by section instead of alphabetically, each with an example."""
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         widest = max(map(len, self.commands))
         for title, commands in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{c.name:{widest}}", c.get_short_help_str(62)) for c in commands])
+                for command in commands:
+                    formatter.write_dl([(f"{command.name:{widest}}", command.get_short_help_str(62))])
+                    example = click.style(f"$ {EXAMPLES[str(command.name)][0]}", dim=True)
+                    formatter.write(f"{'':{formatter.current_indent + widest + 4}}{example}\n")
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _OTHER_NAMES and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. {_OTHER_NAMES[args[0]]}")
+        return super().resolve_command(ctx, args)
+
+
+def _add_examples(group: click.Group, prefix: str = "") -> None:
+    """End the help of each command in the group with its examples."""
+    for name, command in group.commands.items():
+        if not command.hidden:
+            # click does not rewrap a paragraph that begins with \b.
+            examples = "\n  ".join(("\b\nExamples:", *EXAMPLES[prefix + name]))
+            command.epilog = f"{command.epilog}\n\n{examples}" if command.epilog else examples
+        if isinstance(command, click.Group):
+            _add_examples(command, f"{prefix}{name} ")
 
 
 @click.group(
     "fleetctl",
     cls=_SectionedGroup,
     commands=[*(command for commands in _SECTIONS.values() for command in commands), queue.scheduler],
+    epilog="`fleetctl COMMAND --help` shows a command's options, and more examples.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="fleetctl")
 @inventory_option
 def fleetctl() -> None:
     """Keep GPU machines busy over SSH, with nothing to install on them."""
+
+
+_add_examples(fleetctl)
 
 
 def _print_json_failure(invocation: Invocation, code: str, message: str) -> None:

@@ -34,8 +34,14 @@ sources:
     {label}
     # name_from: 'nc-\\d+'     # the part of the label that names the host
 """
+_QUEUE = """\
+# queue:                      # optional: `fleetctl submit -- python3 train.py` needs only hosts
+#   max_gpus: 4               # the most GPUs that your jobs hold at once
+#   defaults:
+#     activate: source ~/venv/bin/activate
+"""
 _POOLS = """\
-pools:
+pools:                        # workers that `fleetctl top-up` keeps running; `submit` needs none
   work:
     command: {command}
     strict: true              # the command stops at a line that fails
@@ -83,6 +89,7 @@ def _inventory_text(entries: list[str], vast: str | None, command: str | None) -
         parts.append(_HOSTS + "".join(f"  - {_scalar(entry)}\n" for entry in entries or ["local"]))
     if vast:
         parts.append(_VAST.format(label=_ANY_LABEL if vast == "*" else f"label: {_scalar(vast)}"))
+    parts.append(_QUEUE)
     parts.append(_POOLS.format(command=_scalar(command or "python3 worker.py --worker-id {worker}")))
     return "\n".join(parts)
 

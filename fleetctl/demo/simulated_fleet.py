@@ -69,6 +69,8 @@ def _script(path: Path, *argv: str) -> None:
 class DemoFleet:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.project = folder / "project"
+        """A folder with a training script, to submit from."""
         self.env: dict[str, str] = {}
         """The environment in which fleetctl sees this fleet and nothing else."""
         self._stack = contextlib.AsyncExitStack()
@@ -95,6 +97,8 @@ class DemoFleet:
         key.write_private_key(folder / "id_ed25519")
         (folder / "ssh_config").write_text("IdentityAgent none\nGlobalKnownHostsFile /dev/null\n")
         (folder / "inventory.yaml").write_text(SHOWN_INVENTORY + _REST_OF_INVENTORY)
+        self.project.mkdir()
+        shutil.copy(_RIG / "train.py", self.project)
         _script(folder / "bin/fleetctl", sys.executable, "-m", "fleetctl")
         _script(folder / "tools/nvidia-smi", sys.executable, "-IS", str(_RIG / "nvidia_smi.py"))
         (folder / "tools/python3").symlink_to(os.path.realpath(sys.executable))
@@ -137,7 +141,8 @@ class DemoFleet:
             "SIMULATED_GPUS": str(home / "gpus"),
         }
         # Start a worker by hand, so that the demo has one to adopt.
-        by_hand = f"cd app; nohup python3 -u worker.py --worker-id {name} --children 2 >worker.log 2>&1 </dev/null &"
+        worker = f"python3 -u worker.py --worker-id {name} --every 0.1 --children 2"
+        by_hand = f"cd app; nohup {worker} >worker.log 2>&1 </dev/null &"
         await shell.run("sh", "-c", by_hand, timeout_s=10, cwd=home, env=env)
         server = await asyncssh.listen(
             "127.0.0.1",

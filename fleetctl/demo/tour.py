@@ -22,10 +22,14 @@ _OUTRO = (
 )
 _SHELL_HINT = (
     "Try `fleetctl top-up`, `fleetctl ps --watch` and `fleetctl logs nc-048b -f`, or edit inventory.yaml. "
+    "For the queue, try `cd project`, `fleetctl submit --vram 2GiB -- python3 train.py` and `fleetctl jobs`. "
     "`exit` removes the fleet."
 )
 _STORE_SECRET = "secret set DATABASE_URL --store file"
 _SECRET = b"postgres://demo:not-a-real-password@db.example/shards"
+_SUBMIT = (
+    r"submit --name lr --each lr=0.01,0.1,0.5 --metric 'loss=val_loss=(\S+)' --vram 2GiB -- python3 train.py --lr {lr}"
+)
 _STEPS = (
     ("Store the secret. It would go to your keyring; the demo keeps to a temporary file.", _STORE_SECRET),
     ("See what would start, and why. The workers that were there already are counted.", "top-up --dry-run"),
@@ -36,6 +40,9 @@ _STEPS = (
     ("The next top-up brings it back under its name, and starts nothing else.", "top-up"),
     ("Finite work fits in beside them: eight seeds, each on a GPU with 9000 MiB to spare.", "run sweep"),
     ("Each GPU took the next seed as soon as it was free.", "jobs sweep"),
+    ("An experiment needs no entry in the inventory. Queue one with a frozen copy of this folder.", _SUBMIT),
+    ("A scheduler in the background runs the queue. Wait for the job to end.", "wait lr"),
+    ("Compare the tasks, by the number that each one printed.", "results lr --sort loss"),
     ("Replace the workers that were started by hand, so that fleetctl may stop them.", "restart --adopted 'nc-0??a'"),
     ("Those counts per GPU were guesses. Find the best by trial.", "tune --window 1s --max 7 --apply -y"),
 )
@@ -52,6 +59,7 @@ async def _run_command(fleet: DemoFleet, command: str, quiet: bool = False) -> N
         *(sys.executable, "-m", "fleetctl", *shlex.split(command)),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.DEVNULL if quiet else None,
+        cwd=fleet.project,
         env=fleet.env,
     )
     await process.communicate(_SECRET if command == _STORE_SECRET else b"")

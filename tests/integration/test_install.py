@@ -1,6 +1,7 @@
 """The package as users get it, and the demo."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,7 @@ def check_tour(done):
     assert [line for line in done.stderr.splitlines() if line and not line.startswith(expected)] == []
     assert "simulated" in done.stdout and "20/20" in done.stdout and "DATABASE_URL=***" in done.stdout
     assert "8/8" in done.stdout.rpartition("jobs sweep")[2]
+    assert re.findall(r"^lr\.\d +(\S+) +done ", done.stdout.rpartition("results lr")[2], re.M) == ["0.1", "0.01", "0.5"]
     assert "RTX 4090 (nc-048): 4 -> 5" in done.stdout and "RTX 3090 (nc-049): 3 -> 2" in done.stdout
     assert "not-a-real-password" not in done.stdout
 

@@ -11,5 +11,7 @@ def write_inventory(hosts: Names, vast_label: str | None, command: str | None, f
     if dry_run:
         click.echo(starter.text, nl=False)
         return
-    click.echo(f"Wrote {starter.path}, and its schema for editors. Put in your command and targets, then:")
-    click.echo("  fleetctl doctor\n  fleetctl top-up --dry-run")
+    click.echo(f"Wrote {starter.path}, and its schema for editors. Next:")
+    click.echo("  fleetctl doctor                       checks the hosts")
+    click.echo("  fleetctl submit -- python3 train.py   queues a command on a free GPU")
+    click.echo("  fleetctl top-up --dry-run             plans the workers, once you have filled in `pools`")

@@ -9,14 +9,15 @@ from fleetctl.cli.invocation import Names
 
 @click.command(epilog=SELECTORS)
 @options.selecting
-@click.option("--every", type=Duration(), help="Go on, with a pass this often. The inventory is read again each time.")
+@click.option("--every", type=Duration(), help="Repeat this often, reading the inventory again each time.")
 @options.window_option
 @options.changing
 def rebalance(selectors: Names, pool: Names, gpu: Names, every: float | None, dry_run: bool, quiet: bool) -> int:
-    """Bring every GPU to its target, up or down. For a timer.
+    """Start or stop workers until every GPU is at its target.
 
-    It stops surplus workers, youngest first. It never undoes a stop or a drain, leaves finished workers finished, and
-    never signals an adopted one. With --quiet, a pass is skipped while an earlier one still runs.
+    It is meant for a timer. It stops surplus workers, youngest first. It never undoes a stop or a drain, leaves
+    finished workers finished, and never signals an adopted one. With --quiet, a pass is skipped while an earlier one
+    still runs.
     """
     from fleetctl.cli.actions.rebalance import run_rebalance
 
@@ -65,8 +66,8 @@ def remove(dry_run: bool) -> None:
 
 @click.command()
 @click.argument("patterns", nargs=-1, metavar="[NAME]...", shell_complete=options.complete_hosts)
-@click.option("-n", "--lines", type=click.IntRange(1), default=50, show_default=True, help="The latest this many.")
-@click.option("--since", type=Duration(), help="Only those of the last while, such as 2d.")
+@click.option("-n", "--lines", type=click.IntRange(1), default=50, show_default=True, help="How many events to show.")
+@click.option("--since", type=Duration(), help="How far to look back, such as 2d.")
 @options.inventory_option
 @options.json_option
 def events(patterns: Names, lines: int, since: float | None) -> None:

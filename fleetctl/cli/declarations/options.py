@@ -107,7 +107,9 @@ _selectors = click.argument("selectors", nargs=-1, metavar="[SELECTOR]...", shel
 _pool = click.option(
     "--pool", multiple=True, metavar="NAME", shell_complete=_completer("pools"), help="Only this pool."
 )
-_gpu = click.option("--gpu", multiple=True, metavar="MODEL", shell_complete=_completer("models"), help="Only this GPU.")
+_gpu = click.option(
+    "--gpu", multiple=True, metavar="MODEL", shell_complete=_completer("models"), help="Only this GPU model."
+)
 
 
 def selecting(function: F) -> F:
@@ -125,7 +127,7 @@ def queueing(function: F) -> F:
             "--hosts", multiple=True, metavar="SELECTOR", shell_complete=complete_hosts, help="Only on these hosts."
         ),
         click.option(
-            "--after", multiple=True, metavar="JOB", shell_complete=complete_jobs, help="Once that job is done."
+            "--after", multiple=True, metavar="JOB", shell_complete=complete_jobs, help="Start once that job is done."
         ),
         click.option(
             "--priority", type=click.IntRange(-(10**8), 10**8), metavar="N", help="Higher goes first. Default: 0."

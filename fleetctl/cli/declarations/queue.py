@@ -11,7 +11,7 @@ from fleetctl.cli.declarations import options
 from fleetctl.cli.declarations.options import Duration, WithCommand
 from fleetctl.cli.invocation import Names
 
-_AFTER_DASHES = "Write the command after --, as in: fleetctl submit -- python train.py"
+_AFTER_DASHES = "Write the command after --, as in: fleetctl submit -- python3 train.py"
 
 
 def _pairs(option: str, words: Names, form: str) -> dict[str, str]:
@@ -87,9 +87,7 @@ def submit(
 ) -> int:
     """Queue a command, with a frozen copy of the current folder.
 
-    \b
-    fleetctl submit --name lr --each lr=1e-3,1e-4 --each seed=0..2 -- python train.py --lr {lr} --seed {seed}
-    fleetctl submit --name eval --after lr --gpu A100 -- python eval.py
+    Its tasks start as GPUs come free. `jobs` shows the queue, and `results` shows what each task found.
     """
     if not command:
         raise click.UsageError(_AFTER_DASHES)

@@ -15,7 +15,7 @@ from fleetctl.cli.invocation import Names
 @options.inventory_option
 @options.json_option
 def exec_(selectors: Names, command: Names, pool: str | None, timeout: float, dry_run: bool) -> int:
-    """Run a command on every host, and fold equal outputs.
+    """Run a command on every host, and group equal outputs.
 
     One argument after -- is a shell line. Several are a program and its arguments, each passed as it is.
     """
@@ -32,7 +32,7 @@ def exec_(selectors: Names, command: Names, pool: str | None, timeout: float, dr
 def ssh(host: str, command: Names, dry_run: bool) -> None:
     """Log in to a host, with its current address and pinned key.
 
-    Options after HOST go to ssh, as in: fleetctl ssh HOST -L 8888:localhost:8888
+    Options after HOST go to ssh.
     """
     from fleetctl.cli.actions import remote
 

@@ -9,7 +9,12 @@ from fleetctl.cli.invocation import Names
 
 @click.command(epilog=SELECTORS)
 @options.selecting
-@click.option("-l/-s", "--long/--short", default=None, help="A row a worker, or a row a host. Default: by size.")
+@click.option(
+    "-l/-s",
+    "--long/--short",
+    default=None,
+    help="A row for each worker, or for each host. Default: by the fleet's size.",
+)
 @click.option("--by", type=click.Choice(["host"]), help="Rank the hosts by work per dollar, and say what limits each.")
 @click.option("-w", "--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
 @click.option("--every", type=Duration(), default="2s", show_default=True, help="How often --watch looks.")

@@ -8,7 +8,9 @@ from fleetctl.cli.invocation import Names
 
 @click.command(epilog="A SELECTOR is the name of a host, a glob such as 'nc-04*', or tag:NAME.")
 @options.selecting
-@click.option("--window", "window_s", type=options.Duration(), default="1m", help="One measurement. Default: 1m.")
+@click.option(
+    "--window", "window_s", type=options.Duration(), default="1m", help="How long one measurement takes. Default: 1m."
+)
 @click.option(
     "--max", "most", type=click.IntRange(1, 64), default=16, metavar="N", help="The highest count to try. Default: 16."
 )
