@@ -52,11 +52,12 @@ def inside(lab, home, tmp_path):
             init = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text().strip()
 
             def run(*command, status=0, input=b"", env=None):
-                argv = ["nsenter", "-t", init, "-m", "-p", *command]
+                argv = [*run.prefix, *command]
                 done = subprocess.run(argv, input=input, capture_output=True, env={**os.environ, **(env or {})})
                 assert done.returncode == status and b"Traceback" not in done.stderr, done.stdout + done.stderr
                 return done.stdout + done.stderr
 
+            run.prefix = ["nsenter", "-t", init, "-m", "-p"]
             yield run
         finally:
             outer.kill()

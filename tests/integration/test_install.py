@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fleetctl import __version__
 from tests.driver import FLEETCTL, ROOT, pool, require, require_programs, states
 from tests.lab import A100, until
 
@@ -78,6 +79,7 @@ def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home,
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", package)
     shutil.rmtree(source)
+    assert list(venv.glob(f"lib/*/site-packages/fleetctl-{__version__}.dist-info"))
     scratch.mkdir()
     env = {**os.environ, "TMPDIR": str(scratch)}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # The first command compiles what is used, for the others.

@@ -11,7 +11,11 @@ def write_inventory(hosts: Names, vast_label: str | None, command: str | None, f
     if dry_run:
         click.echo(starter.text, nl=False)
         return
-    click.echo(f"Wrote {starter.path}, and its schema for editors. Next:")
-    click.echo("  fleetctl doctor                       checks the hosts")
-    click.echo("  fleetctl submit -- python3 train.py   queues a command on a free GPU")
-    click.echo("  fleetctl top-up --dry-run             plans the workers, once you have filled in `pools`")
+    click.echo(
+        f"Wrote {starter.path}, and its schema for editors.\n"
+        "To keep workers running, put your command and targets under `pools`, then:\n"
+        "  fleetctl doctor\n"
+        "  fleetctl top-up --dry-run\n"
+        "To run experiments, you can delete `pools` and queue a command:\n"
+        "  fleetctl submit -- python3 train.py"
+    )
