@@ -169,7 +169,8 @@ def progress(job: ActiveJob, roster: Roster) -> Progress:
     if job.durations_s and counts["running"]:
         mean_s = sum(job.durations_s) / len(job.durations_s)
         remaining_s = mean_s * (counts["waiting"] / counts["running"] + 0.5)
-    waiting_for = (obstacles(job) if hopeful else hosts_not_ready(job, roster))[:_MAX_LINES]
+    lines = obstacles(job) if hopeful else filter(None, [standstill.cause(job), *hosts_not_ready(job, roster)])
+    waiting_for = list(lines)[:_MAX_LINES]
     if not hopeful and job.has_tasks_to_start and not (waiting_for or job.board.open or standstill.cause(job)):
         waiting_for = ["no host that is listed now could take a task"]
     if job.is_unattended and job.board.state() in UNDER_WAY:
