@@ -15,6 +15,7 @@ class Patch(NamedTuple):
 
 
 _NO_WATCH = Patch("pools/rollout.py", "if worker.failures or part.replacer.goal.trial:", "if False:")
+_NO_HOPE = Patch("jobs/waiting.py", "may_mend = job.is_unattended and", "may_mend = False and")
 SAFEGUARDS = {
     "host-lock": [Patch("agent/locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock(')],
     "start-time": [Patch("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]")],
@@ -55,7 +56,7 @@ SAFEGUARDS = {
     "unbegun-task": [Patch("agent/keeper.py", 'elif self.write_failed and "owner" in self.record:', "elif False:")],
     "leaving-host": [
         Patch("jobs/waiting.py", "or job.misses_a_host:", "or job.lost_a_host:"),
-        Patch("jobs/service.py", "job.may_lack_a_host = True", "pass"),
+        _NO_HOPE,
     ],
     "patient-saving": [Patch("jobs/saving.py", "if not isinstance(error, Unavailable):", "if True:")],
     "store-notice": [Patch("jobs/scheduler.py", "if trouble and lasting and", "if False and")],
@@ -67,7 +68,7 @@ SAFEGUARDS = {
         Patch("jobs/service.py", "await finish.announce_failure(scheduler, job, job.error)", "job.entry_changed = True")
     ],
     # The queue.
-    "first-listing": [Patch("jobs/service.py", "if self._session.inventory.sources:", "if False:")],
+    "first-listing": [Patch("jobs/service.py", "if self._session.inventory.sources:", "if False:"), _NO_HOPE],
     "unread-store": [Patch("jobs/service.py", "if not self._told and", "if False and")],
     "others-gpus": [Patch("jobs/held_gpus.py", "if owner not in own_owners]", "if False]")],
     "share-gpus": [Patch("jobs/dealer.py", "{}, dealt.parts.get(name)", "{}, None")],

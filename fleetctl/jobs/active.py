@@ -54,8 +54,6 @@ class ActiveJob:
         """The number of the last request that has been carried out."""
         self.lost_a_host = False
         """A host has left it while it ran."""
-        self.may_lack_a_host = False
-        """It was queued by another process, whose listing may have had a host for it that ours lacks."""
         self.fresh = False
         """It replaces an earlier run, so that run's claims on the hosts do not count against it."""
         self.cancelling = False

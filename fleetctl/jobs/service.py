@@ -277,7 +277,6 @@ class _Service:
         if self._session.inventory.sources:
             # The command that queued the job had another listing, and ours may be the one that is wrong.
             job.lost_a_host = any(attempt.host not in job.hosts for _, attempt in job.board.open.values())
-            job.may_lack_a_host = True
         for here in job.hosts.values():
             # Files that its running tasks have changed are not put back.
             if any(attempt.revision == entry.revision for attempt in here.attempts()):

@@ -71,7 +71,6 @@ def patience_s(job: ActiveJob, roster: Roster) -> float | None:
     # The job was accepted, so a host could take it once. But a setup that has failed is worth telling of at once.
     is_blocked = any(here.blocked for here in hosts) and not any(map(_may_be_mended, hosts))
     may_mend = job.is_unattended and job.has_tasks_to_start and not is_blocked
-    may_mend |= job.may_lack_a_host and bool(job.board.counts["waiting"]) and not any(here.blocked for here in hosts)
     return (job.patience_s or 0) if may_mend or hosts_not_ready(job, roster) else 0
 
 

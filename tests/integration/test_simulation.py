@@ -77,7 +77,7 @@ NOTICED_IN_SWEEPS = [
     ("failed-listing", "an outage stops nothing", 9),
     ("doubted-listing", "an outage repeats no task", 0),
     ("held-result", "a result outlasts a read-only disk", 1),
-    ("patient-saving", "a job finishes unattended", 21),
+    ("patient-saving", "a job finishes unattended", 28),
     ("unbegun-task", "a job finishes unattended", 120),
     ("leaving-host", "a job finishes unattended", 924),
     ("store-notice", "trouble is notified", 12),
