@@ -136,11 +136,13 @@ def ways_of(pools: list[PoolDescription]) -> list[Way]:
 def others(table: procs.ProcessTable, taken: set[int]) -> list[tuple[procs.Process, list[str]]]:
     """Return this user's processes that are not in `taken` and are not fleetctl's own, with their command lines."""
     skipped = taken.union(table.lineage(os.getpid()))
-    return [
+    found = [
         (process, process.argv())
         for process in table.processes.values()
         if process.pid not in skipped and not process.name.startswith(b"fleetctl-") and process.is_mine()
     ]
+    # A wide `adopt` pattern would match another command's agent, or one that rests on a kept connection.
+    return [(process, argv) for process, argv in found if not procs.is_agent(argv)]
 
 
 def find(

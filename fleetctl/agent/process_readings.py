@@ -10,7 +10,6 @@ SHELLS = ("ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
 WATCHER = "fleetctl-watch"
 # These collect the processes that have ended, ours among them, and Linux then adds those processes' totals to theirs.
 _COLLECTORS = ("cron", "crond", "sshd", "sshd-session", "systemd")
-_IN_AN_AGENTS_COMMAND = "r=sys.stdin.buffer;exec(r.read(int(r.readline())))"
 _PF_KTHREAD = 0x200000
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
@@ -70,7 +69,7 @@ def read_all() -> dict[int, Reading]:
         reading = _read(process, argv)
         if reading:
             readings[pid] = reading
-            if pid == os.getpid() or reading.name == WATCHER or any(_IN_AN_AGENTS_COMMAND in word for word in argv):
+            if pid == os.getpid() or reading.name == WATCHER or procs.is_agent(argv):
                 agents.append(process)
     above = {pid for agent in agents for pid in table.lineage(agent.pid)}
     carriers = {pid for pid in above if pid in readings and readings[pid].name.startswith(("sshd", "dropbear"))}

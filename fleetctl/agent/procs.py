@@ -148,6 +148,11 @@ class ProcessTable:
         return pids
 
 
+def is_agent(argv: list[str]) -> bool:
+    """Whether this is the command line of an agent, or of a shell that has started one."""
+    return any("r=sys.stdin.buffer;exec(r.read(int(r.readline())))" in word for word in argv)
+
+
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
