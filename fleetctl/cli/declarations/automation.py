@@ -15,9 +15,10 @@ from fleetctl.cli.invocation import Names
 def rebalance(selectors: Names, pool: Names, gpu: Names, every: float | None, dry_run: bool, quiet: bool) -> int:
     """Start or stop workers until every GPU is at its target.
 
-    It is meant for a timer. It stops surplus workers, youngest first. It never undoes a stop or a drain, leaves
-    finished workers finished, and never signals an adopted one. With --quiet, a pass is skipped while an earlier one
-    still runs.
+    It is meant for a timer. Of surplus workers it removes first those that have ended, then those that are crashing,
+    then the youngest. It starts a finished worker again only if that worker is outdated, or its pool's backlog is above
+    0. It never undoes a stop or a drain, and never signals an adopted worker. With --quiet, a pass is skipped while an
+    earlier one still runs.
     """
     from fleetctl.cli.actions.rebalance import run_rebalance
 

@@ -52,7 +52,11 @@ def stop(
 @click.command(epilog=SELECTORS)
 @options.selecting
 @click.option("--all", "everything", is_flag=True, help="Every worker that fleetctl started, but the stopped ones.")
-@click.option("--outdated", is_flag=True, help="Those whose command, folder, env, files or secrets have changed.")
+@click.option(
+    "--outdated",
+    is_flag=True,
+    help="Those whose command, folder, activate, env, strict, files or secrets have changed.",
+)
 @batch_option
 @click.option("--no-rollback", is_flag=True, help="After a failure, leave the new revision in place for debugging.")
 @adopted_option
