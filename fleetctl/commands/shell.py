@@ -110,5 +110,6 @@ async def _run(argv: Sequence[str]) -> int:
         if process.returncode is None:
             process.send_signal(signal.SIGHUP)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), 2)
+                async with asyncio.timeout(2):
+                    await process.wait()
     return status if status >= 0 else 128 - status

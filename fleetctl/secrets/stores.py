@@ -89,7 +89,8 @@ class Keyring(Backend):
 
         threading.Thread(target=work, daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                return await asyncio.wrap_future(answer)
         except TimeoutError:
             self._timed_out = FleetError("secret_store", f"locked, or no answer in {timeout_s:g} s", _KEYRING_FIX)
             raise self._timed_out from None

@@ -46,6 +46,7 @@ class Channel:
         self._frames = Frames(self.token)
         self._inbox: collections.deque[tuple[str, Any]] = collections.deque()
         self._agent_started = pipes.loan is not None
+        self._compiles = False
         self._confirm = pipes.loan.confirm if pipes.loan else None
         self._unconfirmed: list[tuple[bytes, bool]] = []
         """The requests made before a kept agent was confirmed, each with whether it has been sent."""
@@ -78,6 +79,8 @@ class Channel:
 
         If that agent is of no use, all the requests so far go to the one that replaces it.
         """
+        if self.closed:
+            return  # The caller has been told that its requests failed, so they must not be sent after all.
         requests = self._unconfirmed
         while self._confirm:
             try:
@@ -160,9 +163,12 @@ class Channel:
                 frame, body = self._inbox.popleft()
                 if frame == "need" and not self._agent_started:
                     self._write(bootstrap.payload())
+                    self._compiles = True
                 self._agent_started = True
                 if turn := self._pipes.turn:
                     turn.heard()
+                    if frame == "beat" and not self._compiles:
+                        turn.end(answered=False)  # The agent runs, and waits for the host lock, the driver or a task.
                 if frame not in ("need", "beat"):
                     break
             if turn:

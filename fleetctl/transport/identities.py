@@ -109,10 +109,12 @@ class Identities:
 
     async def keys_in_agent(self, socket: str | None) -> list[asyncssh.SSHKeyPair]:
         if socket and socket not in self._agent_keys:
-            self._agent_keys[socket] = []
+            keys: list[asyncssh.SSHKeyPair] = []
             self._agents.append(agent := asyncssh.SSHAgentClient(socket))
             with contextlib.suppress(OSError, ValueError, asyncssh.Error):  # A stale socket is common under tmux.
-                self._agent_keys[socket] = list(await asyncio.wait_for(agent.get_keys(), _AGENT_TIMEOUT_S))
+                async with asyncio.timeout(_AGENT_TIMEOUT_S):
+                    keys = list(await agent.get_keys())
+            self._agent_keys[socket] = keys  # A login that is cancelled must not leave the others without keys.
         return self._agent_keys.get(socket or "", [])
 
     def close(self) -> None:

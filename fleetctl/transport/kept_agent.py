@@ -77,7 +77,8 @@ class KeptAgent:
         """Ask for a new agent, once the last command's has left. Returns False if the connection is of no more use."""
         if self._watch:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._rests.wait(), self._patience_s)
+                async with asyncio.timeout(self._patience_s):
+                    await self._rests.wait()
             self._watch.cancel()
             await asyncio.wait([self._watch])
         if self.closed or not self._rests.is_set():
@@ -89,7 +90,8 @@ class KeptAgent:
     async def has_forked(self) -> bool:
         """Whether the new agent answers, and soon. A connection can die in silence, as when a laptop has slept."""
         with contextlib.suppress(EOFError, OSError):
-            await asyncio.wait_for(self._skip_past("forked"), self._patience_s)
+            async with asyncio.timeout(self._patience_s):
+                await self._skip_past("forked")
             return True
         return False
 
@@ -129,7 +131,8 @@ class KeptAgent:
 
     async def _watch_rest(self) -> None:
         with contextlib.suppress(EOFError, OSError):
-            await asyncio.wait_for(self._skip_past("resting"), self.host.login.timeout_s)
+            async with asyncio.timeout(self.host.login.timeout_s):
+                await self._skip_past("resting")
             self._rests.set()
             while await self._pipes.read():
                 pass

@@ -123,7 +123,9 @@ class KeptConnections:
                 reader, writer = await asyncio.open_unix_connection(sock=connection)
                 on_failure.callback(writer.transport.abort)
                 writer.write(data)
-                if await asyncio.wait_for(reader.readline(), patience_s) == messages.build():
+                async with asyncio.timeout(patience_s):
+                    build = await reader.readline()
+                if build == messages.build():
                     on_failure.pop_all()
                     return reader, writer
         self._usable = False

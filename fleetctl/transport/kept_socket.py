@@ -56,15 +56,21 @@ def connect() -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     connection.setblocking(False)
     with contextlib.suppress(OSError):
-        connection.connect(str(socket_path()))
-        if peer(connection)[1] == os.geteuid():
-            return connection
+        # In another user's folder, the socket could be a link to that of any program of this user's.
+        if _is_own_folder(socket_path().parent.lstat()):
+            connection.connect(str(socket_path()))
+            if peer(connection)[1] == os.geteuid():
+                return connection
     connection.close()
     return None
 
 
+def _is_own_folder(info: os.stat_result) -> bool:
+    return stat.S_ISDIR(info.st_mode) and info.st_uid == os.geteuid()
+
+
 def _is_private(info: os.stat_result) -> bool:
-    return stat.S_ISDIR(info.st_mode) and info.st_uid == os.geteuid() and not info.st_mode & 0o077
+    return _is_own_folder(info) and not info.st_mode & 0o077
 
 
 @contextlib.contextmanager

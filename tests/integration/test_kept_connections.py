@@ -89,6 +89,14 @@ def test_commands_share_one_login_and_leave_no_secret_behind(lab, ctl):
     assert not kept_socket.socket_path().parent.exists()
 
 
+def test_a_resting_agent_is_not_adopted_as_a_worker(lab, ctl):
+    host = lab.add()
+    ctl.write(host, ssh=KEEP)
+    agent = warm(ctl, host)
+    ctl.write(host, encode=pool(adopt="python3"))
+    assert states(ctl.json("ps")) == {} and host.agents() == [agent]
+
+
 def test_the_process_leaves_when_it_is_not_used(lab, ctl):
     host = lab.add()
     ctl.write(host, ssh={"persist": "2s"})
@@ -128,7 +136,17 @@ def test_another_user_can_neither_reach_the_process_nor_pose_as_it(lab, ctl):
             assert ctl.json("disconnect")["notes"] == [] and impostor.poll() is None
         finally:
             impostor.kill()
-        assert set(impostor.stdout.read().split()) == {b"b''"}
+        assert not impostor.stdout.read()
+
+    # The other user's folder now leads to a program of our own, which `disconnect` must not take for the process.
+    path.unlink()
+    path.symlink_to(ours := path.with_name("ours"))
+    with subprocess.Popen(["/usr/bin/python3", "-uc", server, ours], stdout=subprocess.PIPE) as bystander:
+        try:
+            bystander.stdout.readline()
+            assert ctl.json("disconnect")["notes"] == [] and bystander.poll() is None
+        finally:
+            bystander.kill()
 
 
 def test_commands_work_when_the_process_is_killed_stopped_or_of_another_version(lab, ctl, tmp_path):
