@@ -326,9 +326,9 @@ class Fleet:
             raise UsageError("usage", f"{timeout!r} is not a duration", "pass seconds, or text such as '2h'")
         return await wait(self._controller, jobs, seconds)
 
-    async def forget(self, job: str, params: Params | None = None) -> JobsReport:
+    async def forget(self, job: str, params: Params | None = None, *, dry_run: bool = False) -> JobsReport:
         """Drop an ended job and its results, as `jobs --forget` does."""
-        return await forget(self._controller, job, _as_text(params))
+        return await forget(self._controller, job, _as_text(params), dry_run)
 
     async def retry(
         self,

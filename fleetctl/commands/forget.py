@@ -14,7 +14,7 @@ from fleetctl.store.jobs import JobEntry, JobStore
 from fleetctl.text import some
 
 
-async def forget(controller: Controller, name: str, params: Mapping[str, str]) -> JobsReport:
+async def forget(controller: Controller, name: str, params: Mapping[str, str], dry_run: bool) -> JobsReport:
     path = controller.inventory.path
     with contextlib.closing(JobStore(path)) as store:
         named = entries.one(controller.inventory, store, name, params)
@@ -22,6 +22,8 @@ async def forget(controller: Controller, name: str, params: Mapping[str, str]) -
             raise UsageError("no_match", f"the job {name} has not been run from here", "see `fleetctl jobs`")
         with _ended(controller, store, named) as (entry, board):
             has_claims = board.state() != "done" and (not entry.submission or "collect" in (entry.definition or ()))
+        if dry_run:
+            return JobsReport(ok=True, dry_run=True, notes=(f"Dry run: would forget {entry.label}.",))
         if has_claims:
             await cancel(controller, entry.label, {}, dry_run=False)
         with _ended(controller, store, named) as (entry, board):

@@ -218,6 +218,7 @@ async def test_many_submissions_at_once_get_a_name_each_and_run_in_order(lab, ct
         host.run("touch /tmp/go")
         report = await fleet.wait()
     assert report.ok and starts(host) == ["gate.0", *(f"{job.name}.0" for job in queue)] and len(queue) == 18
+    assert ctl("jobs", "--forget", "sh-1*", "--dry-run").stdout.count("would forget") == 11
     assert ctl("jobs", "--forget", "sh-1*").stdout.count("is forgotten") == 11
     watch = ctl.start("jobs", "--watch", "--json")
     assert (

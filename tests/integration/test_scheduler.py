@@ -19,12 +19,12 @@ async def test_two_jobs_share_a_gpu_in_order(lab, ctl):
     async with Controller(inventory.load(None)) as controller:
         with contextlib.closing(JobStore(controller.inventory.path)) as store:
             async with open_scheduler(controller, store, dry_run=False) as scheduler:
-                for name in "ab":
+                for turn, name in enumerate("ab"):
                     resolved = ResolvedJob(controller.inventory, name, {})
                     job = ActiveJob(resolved, entries.new(resolved), Board([]))
                     job.update_rows(resolved, resolved.rows())
                     revisions.adopt(job.entry, revisions.freeze(scheduler.session, resolved.job), [])
-                    job.stored = True
+                    job.stored, job.entry.queued_at = True, turn
                     scheduler.find_hosts(job)
                     await scheduler.survey(job, everyone=True)
                     scheduler.serve(job)

@@ -60,8 +60,9 @@ def cancel_job(job: str, words: Names, requeue: bool, leave_free_s: float | None
     return print_jobs_report(with_controller(work, "Cancelling"), quiet)
 
 
-def forget_job(job: str, words: Names) -> int:
-    return print_jobs_report(with_controller(_for_names(job, words, False, forget)), quiet=False)
+def forget_job(job: str, words: Names, dry_run: bool) -> int:
+    work = _for_names(job, words, False, lambda controller, name, params: forget(controller, name, params, dry_run))
+    return print_jobs_report(with_controller(work), quiet=False)
 
 
 def _for_names(

@@ -105,14 +105,17 @@ def cancel(job: str, words: Names, requeue: bool, leave_free: float | None, dry_
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
 @click.option("--watch", is_flag=True, help="Refresh until Ctrl-C.")
 @click.option("--forget", is_flag=True, help="Drop this ended job and its results. No file is deleted.")
+@options.dry_run_option
 @options.inventory_option
 @options.json_option
-def jobs(job: str | None, words: Names, watch: bool, forget: bool) -> int:
+def jobs(job: str | None, words: Names, watch: bool, forget: bool, dry_run: bool) -> int:
     """Show the queue, or one job's tasks and missing outputs."""
     if forget and (watch or not job):
         raise click.UsageError("--forget takes a JOB, and no --watch.")
+    if dry_run and not forget:
+        raise click.UsageError("--dry-run goes with --forget.")
     from fleetctl.cli.actions.jobs import forget_job, print_jobs, watch_jobs
 
     if forget and job:
-        return forget_job(job, words)
+        return forget_job(job, words, dry_run)
     return watch_jobs(job, words) if watch else print_jobs(job, words)
