@@ -136,4 +136,9 @@ async def _ask_the_hosts(controller: Controller, stored: Sequence[tuple[JobEntry
     for job in jobs:
         preview.silence_unread_hosts(session, job)
         job.entry.waiting_for = shares.waiting_for(job)
+        if job.entry.cancelled:
+            job.board.cancel_waiting()  # These went down with a host that was silent at the `cancel`.
+            job.entry.waiting_for = [
+                f"its `cancel` has not reached every host; run `fleetctl cancel {job.label}` again"
+            ]
     return [problem for visit in by_host for problem in visit.problems]

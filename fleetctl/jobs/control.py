@@ -36,6 +36,8 @@ class JobControl(contextlib.AsyncExitStack):
         self._dry_run = dry_run
         self._scheduler: Scheduler | None = None
         self.has_lock = False
+        self._given_at = controller.clock.time()
+        """A job's place follows this, however long its command then takes to freeze files or count hosts."""
         if not dry_run:
             self.callback(queueing.ring, controller.inventory.path)  # By then the job's lock is free.
         self.store = self.enter_context(contextlib.closing(JobStore(controller.inventory.path, store_wait_s)))
@@ -161,7 +163,7 @@ class JobControl(contextlib.AsyncExitStack):
         entry.after = [other.label for other in earlier]
         entry.after_folder = folder_of(self._controller.inventory, earlier[-1]) if earlier else entry.after_folder
         if not self.is_queued(entry):
-            entry.queued_at = self._controller.clock.time()
+            entry.queued_at = self._given_at
         entry.priority, entry.needs = definition.priority, definition.needs
         if board.state() in ("waiting", "running"):
             entry.announced = entry.cancelled_because = None

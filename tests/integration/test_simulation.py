@@ -47,7 +47,12 @@ FOUND_WITH_A_QUEUE = {
     140: "a Ctrl-C that came together with a change was lost",
     159: "a suspended scheduler left for a handoff that had given up",
 }
+FOUND_IN_THE_MIX = {
+    2148: "a cancelled job was shown as waiting once its silent host had come back",
+    2221: "a job lost its place in the queue while its command waited for a dead host",
+}
 FOUND_FAULTS = {
+    "--outages=some": FOUND_IN_THE_MIX,
     "--plain": FOUND_PLAIN,
     "--outages=none": FOUND_WITH_RELEASES,
     "--rentals=none": FOUND_WITH_OUTAGES,

@@ -87,6 +87,10 @@ class OutageChecks:
         # Like any command, a scheduler begins only when its first listing has come or has timed out.
         if self._world.scheduler and self._first_listings.get(self._world.scheduler.order) in ("slow", "hangs"):
             return
+        # A scheduler whose first listing has an old address finds the host silent, and that has its own notification.
+        first_listing = self._first_listings.get(self._world.scheduler.order) if self._world.scheduler else None
+        if (first_listing or "").startswith("old ") and self._told(self._last_start, "is unreachable"):
+            return
         self._seen["pauses checked"] += 1
         self._pauses += 1
         self._check("trouble is notified", self._told(self._last_start, *_PAUSED), self._notifications)

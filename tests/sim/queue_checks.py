@@ -117,6 +117,11 @@ class QueueChecks:
             return
         for job in report.jobs:
             ended = all(task.state in ("done", "failed", "cancelled") for task in job.tasks)
+            # A `cancel` that missed a host has failed, and said so. It must then be asked for again.
+            missed = (
+                o for o in self._orders if (o.command, *o.arguments[:1]) == ("cancel", job.name) and not o.succeeded
+            )
+            ended = ended or (any(missed) and any("fleetctl cancel" in line for line in job.waiting_for))
             self._check("no job waits for ever", ended, f"{job}, with {report.errors}")
             was_asked = any(
                 order.command == "cancel" and order.arguments[0].partition(".")[0] == job.name for order in self._orders
