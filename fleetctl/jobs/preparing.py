@@ -48,7 +48,8 @@ async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) ->
     finally:
         withdrawal.cancel()
     if job.entry.revision != revision:
-        return  # A `retry` came meanwhile.
+        here.setup = None  # A `retry` came meanwhile, so the next call must begin with its files.
+        return
     if here.setup and problem and problem.code == "setup_running":
         here.setup.is_slow = session.clock.monotonic() - here.setup.began_at >= _OFFER_STANDS_S
         return

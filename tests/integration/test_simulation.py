@@ -50,6 +50,7 @@ FOUND_WITH_A_QUEUE = {
 FOUND_IN_THE_MIX = {
     2148: "a cancelled job was shown as waiting once its silent host had come back",
     2221: "a job lost its place in the queue while its command waited for a dead host",
+    3823: "a retry that came just before a setup left the earlier revision's files in place",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,
