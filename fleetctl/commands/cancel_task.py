@@ -114,7 +114,7 @@ def _report(
     dry_run: bool = False,
 ) -> JobsReport:
     path = controller.inventory.path
-    queued = control.is_queued(job.entry) and queueing.has_scheduler(path)
+    queued = control.is_with_the_scheduler(job.entry)
     controlled = queued or (not control.has_lock and queueing.has_controller(path, job.label))
     report = replace(reporting.job_report(job.entry, job.board, controlled), queued=control.is_queued(job.entry))
     return JobsReport(ok=not errors, dry_run=dry_run, errors=tuple(errors or ()), jobs=(report,), notes=tuple(notes))

@@ -48,7 +48,7 @@ async def retry(
         last_cancel.refuse_if_changed()
         number = None
         if not await control.lock(label, give_up=lambda: True):
-            if control.is_queued(asked) and queueing.has_scheduler(controller.inventory.path):
+            if control.is_with_the_scheduler(asked):
                 secrets = await scheduler.session.secrets.get(present.job.secrets)
                 await queueing.wake_scheduler(controller, {asked.owner: secrets})
             number = store.add_request(label, request)
@@ -75,9 +75,7 @@ async def retry(
             changed = some(keys or ["files"])
             again = f"Name the tasks to run again, or begin again with `fleetctl run {label} --fresh`."
             job.note(f"Every task of {label} is done, so its results are from before the change to {changed}. {again}")
-        is_for_the_queue = entry.submission or (
-            control.is_queued(entry) and queueing.has_scheduler(controller.inventory.path)
-        )
+        is_for_the_queue = entry.submission or control.is_with_the_scheduler(entry)
         if is_for_the_queue and job.board.state() in UNDER_WAY:
             return await control.enqueue(job, answering=number)
         return await control.run(job, answering=number)

@@ -258,6 +258,11 @@ class JobOnHost:
         tree = entry.revisions[entry.revision].tree if entry.revision else None
         return tree and digest(tree, self.workdir)
 
+    def keep_files_in_use(self) -> None:
+        """If tasks of this revision may still run here, the files that they have changed are not put back."""
+        if any(attempt.revision == self.job.entry.revision for attempt in self.attempts()):
+            self.installed = self.file_set
+
     def is_prepared(self, snapshot: Snapshot) -> bool:
         """`snapshot` must have been taken under the host lock."""
         entry = self.job.entry

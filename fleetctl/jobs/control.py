@@ -144,6 +144,10 @@ class JobControl(contextlib.AsyncExitStack):
     def is_queued(self, entry: JobEntry) -> bool:
         return entry.owner in self.store.queued()
 
+    def is_with_the_scheduler(self, entry: JobEntry) -> bool:
+        """The job is queued, and the background scheduler is running."""
+        return self.is_queued(entry) and queueing.has_scheduler(self._controller.inventory.path)
+
     async def _make_ready(self, job: ActiveJob) -> None:
         """Raise what would keep the job from running, and give it its place in the queue."""
         scheduler, board, entry, definition = await self.scheduler(), job.board, job.entry, job.definition

@@ -62,9 +62,7 @@ class Hand:
         """Take back any earlier share, claim the jobs, and learn how their tasks have ended."""
         unclaimed = [here for here in self.jobs if not here.claimed]
         for here in unclaimed:
-            # Files that its tasks have changed are not put back, since those may still run.
-            if any(attempt.revision == here.job.entry.revision for attempt in here.attempts()):
-                here.installed = here.file_set
+            here.keep_files_in_use()
         if unclaimed:
             await shares.take_back(unclaimed, agent)
             snapshot = await claim(unclaimed, agent)

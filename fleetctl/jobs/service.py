@@ -278,9 +278,7 @@ class _Service:
             # The command that queued the job had another listing, and ours may be the one that is wrong.
             job.lost_a_host = any(attempt.host not in job.hosts for _, attempt in job.board.open.values())
         for here in job.hosts.values():
-            # Files that its running tasks have changed are not put back.
-            if any(attempt.revision == entry.revision for attempt in here.attempts()):
-                here.installed = here.file_set
+            here.keep_files_in_use()
         self._scheduler.serve(job)
 
     def _finish(self, job: ActiveJob) -> None:
