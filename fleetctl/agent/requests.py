@@ -30,6 +30,7 @@ class Requests:
         self._leases: Leases | None = None
         self._found: list[tuple[str, int]] = []
         """The path and size of each file in the reply to the last `find`."""
+        self._setups_left_running: dict[str, str] = {}
 
     @property
     def locks(self) -> Locks:
@@ -182,7 +183,7 @@ class Requests:
 
         self.activity.begin(activity.SETUP)
         make_folder(request["spec"]["workdir"])
-        result = ensure(self.link, self.locks, request["spec"], request["wait_s"])
+        result = ensure(self.link, self.locks, request["spec"], request["wait_s"], self._setups_left_running)
         remember_edits(self.link, request["spec"], request["files"])
         return result
 

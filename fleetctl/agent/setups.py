@@ -15,7 +15,6 @@ from .tail import run_output_tail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from . import Json
     from .link import Link
     from .locks import Locks
     from .messages import FileFacts, LaunchSpec, SetupResult
@@ -36,20 +35,20 @@ def make_folder(workdir: str | None) -> None:
         raise write_failure(host_path(workdir), error) from None
 
 
-def _is_this_try(record: Json, spec: LaunchSpec) -> bool:
-    """A job's controller asks again and again with the same `try`, and must hear of a failure in between."""
-    return "try" in spec["extra"] and record.get("try") == spec["extra"]["try"]
+def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float, left_running: dict[str, str]) -> SetupResult:
+    """Run the setup unless this revision of it has succeeded. `state` is finished, failed or running.
 
-
-def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupResult:
-    """Run the setup unless this revision of it has succeeded. `state` is finished, failed or running."""
-    records, name, awaited = Records("setups"), spec["name"], None
+    A job's controller asks again and again with the same `try`, and must hear of a failure in between, whoever began
+    that run. `left_running` has the launch that each try was last waiting for.
+    """
+    records, name, this_try = Records("setups"), spec["name"], spec["extra"].get("try")
+    awaited = left_running.pop(this_try, None) if this_try else None
     for _ in link.polls(wait_s):
         record, keeper = record_and_keeper(records, name) or (None, None)
         same = record is not None and record["revision"] == spec["revision"]
         if record and keeper:
             awaited = record["launch"] if same else None
-        elif record and same and (record["launch"] == awaited or _is_this_try(record, spec) or is_done(link, spec)):
+        elif record and same and (record["launch"] == awaited or is_done(link, spec)):
             log = run_output_tail(record["log"], record["log_start"])
             return {
                 "state": "finished" if record["state"] == "finished" else "failed",
@@ -71,4 +70,6 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float) -> SetupRe
             except RequestError as error:
                 if error.problem["code"] != "name_taken":
                     raise
+    if this_try and awaited:
+        left_running[this_try] = awaited
     return {"state": "running"}

@@ -3,8 +3,10 @@
 import asyncio
 import json
 
-from fleetctl import Fleet, files
+from fleetctl import Fleet, files, inventory
+from fleetctl.remote.launch_spec import setup_spec
 from tests.driver import codes, job_of, kill_schedulers, schedulers, task_states
+from tests.integration.test_usage import connected
 from tests.lab import A6000, RTX_4090, until
 
 GATED = "echo {job}.{task} >>/tmp/starts; until [ -e /tmp/go ] || [ -e /tmp/go-{job}.{task} ]; do sleep 0.05; done"
@@ -202,6 +204,38 @@ def test_a_long_setup_holds_up_no_other_job_and_a_failed_one_runs_once(lab, ctl)
     host.run("touch /tmp/go")
     assert ("nc-048", "setup_failed") in codes(ctl.json("wait", "slow", status=1))
     assert host.run("cat /tmp/setups").split() == ["ran"]
+
+
+async def test_a_setup_that_another_controller_began_and_that_fails_between_two_looks_runs_once(lab, ctl):
+    host = lab.add()
+    setup = "echo ran >>/tmp/setups; until [ -e /tmp/go ]; do sleep 0.05; done; exit 4"
+    ctl.write(host, jobs={"slow": {"command": "true", "setup": setup}})
+    loaded = inventory.load(None)
+
+    async def look(agent, this_try, wait_s=0):
+        spec = setup_spec(loaded.jobs[0], loaded.hosts[0], ())
+        spec["extra"]["try"] = this_try
+        return (await agent.set_up(spec, [], wait_s)).state
+
+    async with connected() as first, connected() as second:
+        assert [await look(first, "a"), await look(second, "b")] == ["running"] * 2
+        host.run("touch /tmp/go")
+        until(lambda: not host.keepers())
+        assert [await look(second, "b"), await look(first, "a")] == ["failed"] * 2
+        assert host.run("cat /tmp/setups").split() == ["ran"]
+        assert await look(second, "a later try", 60) == "failed"
+        assert host.run("cat /tmp/setups").split() == ["ran"] * 2
+
+
+def test_stop_and_logs_know_when_a_job_is_meant(lab, ctl):
+    ctl.write(lab.add())
+    ctl("submit", "--name", "first", "--", GATED)
+    ctl("submit", "--name", "v1.b", "--", "true")
+    assert "fleetctl cancel v1.b`" in ctl("stop", "v1.b", status=2).output
+    assert "fleetctl cancel v1.b.0`" in ctl("stop", "v1.b.0", status=2).output
+    assert "the job v1.b has no task that has started" in ctl("logs", "v1.b", status=2).output
+    assert "the job first has no task first.9" in ctl("logs", "first.9", status=2).output
+    assert "no host or worker matches firstly" in ctl("logs", "firstly", status=2).output
 
 
 async def test_many_submissions_at_once_get_a_name_each_and_run_in_order(lab, ctl):
