@@ -17,6 +17,8 @@ from fleetctl.store.sqlite import BRIEF_WAIT_S, Unavailable
 
 _RETRY_S = 2.0
 _RETRY_AFTER_DAMAGE_S = 30.0
+_HEALTH_WAITS_S = 6.0
+"""Only the journal knows which silent hosts have been announced already, so those wait for it for a while."""
 
 
 class Outbox:
@@ -26,6 +28,8 @@ class Outbox:
         self._notified: list[Event] = []
         """Those that went out without the journal, and are still to be written into it."""
         self._health: dict[str, conditions.Conditions] = {}
+        self._told_silent: dict[str, bool] = {}
+        """What has been said of each host without the journal."""
 
     @property
     def is_empty(self) -> bool:
@@ -40,24 +44,36 @@ class Outbox:
 
     def _write(self) -> None:
         session = self._session
+        self._tell_who_answers(list(self._told_silent))
         with history.opened(session.inventory.path, BRIEF_WAIT_S) as journal:
             changes = conditions.update(journal, self._health, session.clock.time(), ("unreachable", "sick_card"))
+            changes = [event for event in changes if event.kind == "sick_card" or event.host not in self._told_silent]
             journal.add([*self._notified, *changes, *self._events])
             journal.post([*changes, *self._events] if session.inventory.notify else [])
-        self._events, self._notified, self._health = [], [], {}
+        self._events, self._notified, self._health, self._told_silent = [], [], {}, {}
+
+    def _tell_who_answers(self, hosts: list[str]) -> None:
+        for host in hosts:
+            silence = self._health[host].get(conditions.UNREACHABLE)
+            if bool(silence) != self._told_silent.get(host, False):
+                self._told_silent[host] = bool(silence)
+                kind, message = ("unreachable", silence) if silence else ("back", f"{host} is back")
+                self._events.append(Event(self._session.clock.time(), kind, host, None, message))
 
     async def flush(self, patience_s: float) -> list[Problem]:
         """Write and send everything, waiting this long for the journal. Returns what went wrong."""
         session, problems = self._session, list[Problem | None]()
-        deadline = session.clock.monotonic() + patience_s
+        began = session.clock.monotonic()
         try:
             while True:
                 try:
                     self._write()
                     break
                 except FleetError as error:
+                    if session.clock.monotonic() - began >= _HEALTH_WAITS_S:
+                        self._tell_who_answers(list(self._health))
                     problems += [await self._notify_directly()]
-                    if not isinstance(error, Unavailable) or session.clock.monotonic() >= deadline:
+                    if not isinstance(error, Unavailable) or session.clock.monotonic() - began >= patience_s:
                         raise
                 await asyncio.sleep(_RETRY_S)
             problems = [await notifications.deliver(session.inventory, session.secrets)]

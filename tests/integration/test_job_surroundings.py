@@ -10,7 +10,11 @@ import subprocess
 import pytest
 
 from fleetctl import Fleet, files
+from fleetctl.events import outbox
 from fleetctl.jobs import loop_group, roster, standstill
+from fleetctl.session import fanout
+from fleetctl.session.selection import Selection
+from fleetctl.session.session import open_session
 from tests.chaos.faults import read_only
 from tests.driver import FLEETCTL, codes, job_of, pool, task_states
 from tests.integration.test_jobs import GATED, began, go
@@ -159,6 +163,25 @@ def test_a_locked_history_holds_up_no_task_and_no_notification(lab, ctl):
         run = ctl.start("run", "j")
         until(lambda: "has ended, done" in alerts(ctl))
     assert run.wait() == 0 and event_kinds(ctl) == ["job_done"] and alerts(ctl).count("has ended") == 1
+
+
+async def test_a_silent_host_and_its_return_are_notified_once_through_a_locked_journal(lab, ctl, monkeypatch):
+    monkeypatch.setattr(outbox, "_HEALTH_WAITS_S", 0)
+    ctl.write(lab.add(), notify={"command": "cat >>alerts"})
+    ctl("events")
+    async with Fleet() as fleet, open_session(fleet._controller, Selection()) as session:
+        box, (visit,) = outbox.Outbox(session), session.visits
+        with database("journal.sqlite", "BEGIN EXCLUSIVE"):
+            visit.state, visit.reason = "unreachable", "no answer"
+            box.add_health(visit)
+            assert await box.flush(0) and await box.flush(0)
+            assert alerts(ctl).count("nc-048 is unreachable: no answer") == 1
+        visit.state = "listed"
+        await fanout.on_host(session, visit, fanout.observe)
+        box.add_health(visit)
+        assert await box.flush(0) == [] and box.is_empty
+    assert event_kinds(ctl) == ["unreachable", "back"]
+    assert (alerts(ctl).count("is unreachable"), alerts(ctl).count("is back")) == (1, 1)
 
 
 def test_a_locked_history_costs_a_pass_only_its_record(lab, ctl):
