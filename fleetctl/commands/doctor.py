@@ -120,7 +120,7 @@ async def _check_secrets(session: Session, notes: dict[str, list[str]]) -> str:
             notes[f"found in the {lookup.store}{lookup.caveat}"].append(name)
         elif lookup.store == "env":
             notes["cron will not have this variable; store it with `fleetctl secret set`"].append(name)
-    return some(found) or "none needed"
+    return some(found) or "none needed by pools or jobs"
 
 
 def _check_selectors(session: Session) -> None:

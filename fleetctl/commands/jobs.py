@@ -1,25 +1,22 @@
 """`jobs`: the state of the jobs that were run or submitted from this machine."""
 
-import asyncio
 import collections
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from fleetctl.jobs import entries, local_then, preview, queueing, reporting, results, shares, waiting
-from fleetctl.jobs.active import ActiveJob, JobOnHost
+from fleetctl.jobs import entries, local_then, preview, queueing, reporting, shares, waiting
+from fleetctl.jobs.active import ActiveJob
 from fleetctl.jobs.beacon import Beacon
 from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.jobs.places import places_in_the_queue
 from fleetctl.jobs.resolved import ResolvedJob
-from fleetctl.remote.client import AgentClient
 from fleetctl.report import JobsReport, Problem
-from fleetctl.session import fanout
 from fleetctl.session.controller import Controller
 from fleetctl.session.selection import Selection
 from fleetctl.session.session import open_session
-from fleetctl.session.visit import Visit
 from fleetctl.store.jobs import JobEntry, JobStore
 from fleetctl.text import count, duration, some
 
@@ -119,26 +116,16 @@ def _notes_on_the_end(entry: JobEntry) -> list[str]:
 async def _ask_the_hosts(controller: Controller, stored: Sequence[tuple[JobEntry, Board]]) -> list[Problem]:
     """No controller keeps the job store up to date, so the boards are updated from the hosts, and not saved."""
     jobs = [ActiveJob(ResolvedJob.of_entry(controller.inventory, entry), entry, board) for entry, board in stored]
-
-    async def read(visit: Visit, agent: AgentClient) -> None:
-        snapshot = await agent.observe(jobs=[here.identity for here in by_host[visit]])
-        for here in by_host[visit]:
-            results.confirm_attempts(here, snapshot)
-            await results.settle_ended(here, agent, snapshot)
-
     async with open_session(controller, Selection(), dry_run=True) as session:
-        by_host = collections.defaultdict[Visit, list[JobOnHost]](list)
-        for visit in session.visits:
-            for job in jobs:
-                if job.board.on_host(visit.host.name) and job.add_host(visit):
-                    by_host[visit].append(job.hosts[visit.host.name])
-        await asyncio.gather(*(fanout.on_host(session, visit, read) for visit in by_host))
+        for visit, job in itertools.product(session.visits, jobs):
+            if job.board.on_host(visit.host.name):
+                job.add_host(visit)
+        await preview.catch_up(session, *jobs)
     for job in jobs:
-        preview.silence_unread_hosts(session, job)
         job.entry.waiting_for = shares.waiting_for(job)
         if job.entry.cancelled:
             job.board.cancel_waiting()  # These went down with a host that was silent at the `cancel`.
             job.entry.waiting_for = [
                 f"its `cancel` has not reached every host; run `fleetctl cancel {job.label}` again"
             ]
-    return [problem for visit in by_host for problem in visit.problems]
+    return [problem for visit in session.visits for problem in visit.problems]

@@ -3,20 +3,9 @@
 from collections.abc import Callable
 
 from fleetctl.jobs.active import ActiveJob
-from fleetctl.jobs.board import Board
 from fleetctl.jobs.collection import Collection
-from fleetctl.jobs.local_then import LocalThen, running
+from fleetctl.jobs.local_then import LocalThen
 from fleetctl.session.session import Session
-from fleetctl.store.jobs import JobEntry
-
-
-def is_owed(entry: JobEntry, board: Board) -> bool:
-    """Whether a stored job has outputs to collect, or a `then` that is due or runs on the controller.
-
-    `board.state()` is `running` or `waiting` for as long as this is true.
-    """
-    collecting = any(not uncollected.ended_as for uncollected in board.uncollected.values())
-    return collecting or bool(running(board)) or (board.then_is_due and not board.uncollected)
 
 
 class Delivery:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 from fleetctl.jobs import local_then, reporting, results, waiting
-from fleetctl.jobs.active import ActiveJob
+from fleetctl.jobs.active import ActiveJob, JobOnHost
 from fleetctl.jobs.scheduler import Scheduler
 from fleetctl.plan.assign import MAX_STARTS
 from fleetctl.plan.names import name_order
@@ -47,22 +47,28 @@ def has_room_when_empty(job: ActiveJob) -> bool:
     return able >= (job.definition.nodes or 1)
 
 
-async def catch_up(session: Session, job: ActiveJob, outputs: bool = False) -> None:
-    """Bring the board up to date with the hosts. With `outputs`, also search for outputs that exist already."""
+async def catch_up(session: Session, *jobs: ActiveJob, outputs: bool = False) -> None:
+    """Bring the boards up to date with the hosts. With `outputs`, also search for outputs that exist already."""
+    by_host = collections.defaultdict[Visit, list[JobOnHost]](list)
+    for here in (here for job in jobs for here in job.hosts.values()):
+        by_host[here.visit].append(here)
 
     async def read(visit: Visit, agent: AgentClient) -> None:
-        here = job.hosts[visit.host.name]
-        snapshot = await agent.observe(jobs=[here.identity])
-        results.confirm_attempts(here, snapshot)
-        await results.settle_ended(here, agent, snapshot)
-        if outputs:
-            await results.search_for_outputs(here, agent)
+        snapshot = await agent.observe(jobs=[here.identity for here in by_host[visit]])
+        for here in by_host[visit]:
+            results.confirm_attempts(here, snapshot)
+            await results.settle_ended(here, agent, snapshot)
+            if outputs:
+                await results.search_for_outputs(here, agent)
 
-    await asyncio.gather(*(fanout.on_host(session, here.visit, read) for here in job.hosts.values()))
-    checked_last = [here for here in job.hosts.values() if any(attempt.awaits_peers for attempt in here.attempts())]
-    await asyncio.gather(*(fanout.on_host(session, here.visit, read) for here in checked_last))
-    local_then.catch_up(job.board)
-    silence_unread_hosts(session, job)
+    def awaits_peers(visit: Visit) -> bool:
+        return any(attempt.awaits_peers for here in by_host[visit] for attempt in here.attempts())
+
+    await asyncio.gather(*(fanout.on_host(session, visit, read) for visit in by_host))
+    await asyncio.gather(*(fanout.on_host(session, visit, read) for visit in filter(awaits_peers, by_host)))
+    for job in jobs:
+        local_then.catch_up(job.board)
+        silence_unread_hosts(session, job)
 
 
 def silence_unread_hosts(session: Session, job: ActiveJob) -> None:

@@ -81,9 +81,9 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
-        message, code = f"the journal {path} cannot be used: {error}", getattr(error, "sqlite_errorcode", -1)
+        message, code = f"the database {path} cannot be used: {error}", getattr(error, "sqlite_errorcode", -1)
         if code == sqlite3.SQLITE_READONLY_DBMOVED:
-            raise StoreError("journal", f"the journal {path} was moved or deleted", "put it back") from None
+            raise StoreError("journal", f"the database {path} was moved or deleted", "put it back") from None
         if code & 0xFF in _DAMAGED:
             fix = "it is damaged: restore it from a backup, or move it away, which loses what it holds"
             raise StoreError("journal", message, fix) from None

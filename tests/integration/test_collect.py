@@ -4,8 +4,7 @@ import contextlib
 import os
 import signal
 
-from fleetctl.jobs.board import Board
-from fleetctl.jobs.delivery import is_owed
+from fleetctl.jobs.board import UNDER_WAY, Board
 from fleetctl.store.jobs import JobStore
 from tests.driver import codes, job_of, task_states
 from tests.lab import RTX_4090, until
@@ -15,10 +14,10 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
-def is_owed_by_the_store(ctl):
+def is_under_way_in_the_store(ctl):
     with contextlib.closing(JobStore(ctl.folder / "inventory.yaml")) as store:
         (entry,) = store.jobs()
-        return is_owed(entry, Board(store.tasks(entry)))
+        return Board(store.tasks(entry)).state() in UNDER_WAY
 
 
 def kill(process):
@@ -93,7 +92,7 @@ def test_a_job_whose_outputs_cannot_be_collected_is_not_done_until_that_is_mende
     write("uot")
     report = ctl.json("run", "one", status=1)
     assert (job_of(report)["state"], codes(report)) == ("incomplete", [("nc-048", "not_collected")])
-    assert "no host has uot" in ctl("jobs").output and not is_owed_by_the_store(ctl)
+    assert "no host has uot" in ctl("jobs").output and not is_under_way_in_the_store(ctl)
     write("out")
     (ctl.folder / "out").write_text("in the way")
     report = ctl.json("run", "one", status=1)
@@ -124,9 +123,9 @@ def test_then_runs_here_once_after_the_outputs_have_come_and_outlives_its_contro
     finally:
         (ctl.folder / "go").touch()
     until(lambda: task_states(ctl.json("jobs", "sum"))[-1] == "failed")
-    assert is_owed_by_the_store(ctl)
+    assert is_under_way_in_the_store(ctl)
     report = ctl.json("run", "sum", status=1)
-    assert not is_owed_by_the_store(ctl)
+    assert not is_under_way_in_the_store(ctl)
     assert task_states(report)[-1] == "failed" and merged.read_text() == "0\n1\n" * 2
     assert "stage 1 of" in report["notes"][0] and "needed" in " ".join(report["errors"][0]["log"])
     assert "sum.then | *** 0 1" in ctl("logs", "sum", "--failed").stdout
