@@ -119,7 +119,9 @@ class Launcher:
             # If the keeper has exited since it was observed, the signal is not sent and its final record stays.
             procs.send(occupant.keeper, INTENTS[spec["intent"]])
             return occupant.keeper
-        record = {**occupant.record, "state": "stopping", "intent": spec["intent"]}
+        # A person's stop stands, even if the keeper that was carrying it out has been killed.
+        intent = "stop" if occupant.record.get("intent") == "stop" else spec["intent"]
+        record = {**occupant.record, "state": "stopping", "intent": intent}
         record.setdefault("stop_timeout_s", spec["stop_timeout_s"])
         try:
             lock = self._take_name(spec["name"], 1)

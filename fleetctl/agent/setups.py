@@ -38,14 +38,16 @@ def make_folder(workdir: str | None) -> None:
 def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float, left_running: dict[str, str]) -> SetupResult:
     """Run the setup unless this revision of it has succeeded. `state` is finished, failed or running.
 
-    A job's controller asks again and again with the same `try`, and must hear of a failure in between, whoever began
-    that run. `left_running` has the launch that each try was last waiting for.
+    A job's controllers ask again and again with the same `try`, and must hear of a failure in between. For a run that
+    another try began, `left_running` has the launch that each try was last waiting for.
     """
     records, name, this_try = Records("setups"), spec["name"], spec["extra"].get("try")
     awaited = left_running.pop(this_try, None) if this_try else None
     for _ in link.polls(wait_s):
         record, keeper = record_and_keeper(records, name) or (None, None)
         same = record is not None and record["revision"] == spec["revision"]
+        if record and same and this_try and (record.get("try"), record["state"]) == (this_try, "failed"):
+            awaited = record["launch"]
         if record and keeper:
             awaited = record["launch"] if same else None
         elif record and same and (record["launch"] == awaited or is_done(link, spec)):

@@ -70,10 +70,11 @@ class Outbox:
                     self._write()
                     break
                 except FleetError as error:
-                    if session.clock.monotonic() - began >= _HEALTH_WAITS_S:
+                    is_damaged, waited_s = not isinstance(error, Unavailable), session.clock.monotonic() - began
+                    if is_damaged or waited_s >= _HEALTH_WAITS_S:
                         self._tell_who_answers(list(self._health))
                     problems += [await self._notify_directly()]
-                    if not isinstance(error, Unavailable) or session.clock.monotonic() - began >= patience_s:
+                    if is_damaged or waited_s >= patience_s:
                         raise
                 await asyncio.sleep(_RETRY_S)
             problems = [await notifications.deliver(session.inventory, session.secrets)]

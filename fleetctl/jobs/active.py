@@ -72,8 +72,6 @@ class ActiveJob:
         """It starts nothing until a command brings its secrets."""
         self.finished = False
         """Its next save takes it out of the queue."""
-        self.sparing: dict[str, float] = {}
-        """By attempt that is being stopped, for how long after its end its GPUs are left free."""
         self.cut_off_since: dict[str, float] = {}
         """By the attempt of a part, since when its host has been silent while another part's host answers."""
         self.problems: list[Problem] = []
@@ -190,7 +188,6 @@ class ActiveJob:
 class Setup(Struct):
     """A run of a job's `setup` that we are waiting for."""
 
-    key: str
     began_at: float
     is_slow: bool = False
 

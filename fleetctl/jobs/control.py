@@ -173,6 +173,7 @@ class JobControl(contextlib.AsyncExitStack):
             entry.announced = entry.cancelled_because = None
         entry.stopped_by, entry.problems, entry.fresh, entry.cancelled = None, [], False, False
         entry.definition = entry.missing_secret = None
+        entry.setup_round += 1
 
     async def enqueue(self, job: ActiveJob, answering: int | None = None) -> JobsReport:
         """Check the job, and leave it to the background scheduler."""

@@ -35,7 +35,7 @@ async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) ->
 
     Or its `setup` is still running. Then call this again; the host serves other jobs in between.
     """
-    job, revision = here.job, here.job.entry.revision
+    job, revision, setup_round = here.job, here.job.entry.revision, here.job.entry.setup_round
     # Tasks wait for this host's GPUs through a quick copy. During a long setup they go to other hosts.
     withdrawal = asyncio.get_running_loop().call_later(_OFFER_STANDS_S, here.offers.clear)
     here.prepared = None
@@ -47,11 +47,12 @@ async def prepare_host(session: Session, here: JobOnHost, agent: AgentClient) ->
         problem = error.problem()
     finally:
         withdrawal.cancel()
-    if job.entry.revision != revision:
+    if job.entry.setup_round != setup_round:
         here.setup = None  # A `retry` came meanwhile, so the next call must begin with its files.
         return
-    if here.setup and problem and problem.code == "setup_running":
-        here.setup.is_slow = session.clock.monotonic() - here.setup.began_at >= _OFFER_STANDS_S
+    if problem and problem.code == "setup_running":
+        if here.setup:
+            here.setup.is_slow = session.clock.monotonic() - here.setup.began_at >= _OFFER_STANDS_S
         return
     here.setup = None
     here.blocked = None
@@ -92,8 +93,11 @@ async def _prepare(
     elif job.snapshot_of:
         agent.make_folder(workdir_of(job, here.host))
     if job.setup:
-        here.setup = here.setup or Setup(os.urandom(8).hex(), session.clock.monotonic())
-        labels = {"try": here.setup.key, **({"file_set": file_set} if file_set else {})}
+        here.setup = here.setup or Setup(session.clock.monotonic())
+        labels = {
+            "try": f"{here.job.entry.owner}-{here.job.entry.setup_round}",
+            **({"file_set": file_set} if file_set else {}),
+        }
         if problem := await preparer.set_up(job, files, _SETUP_POLL_S, labels, here.job.secrets):
             return replace(problem, fix=f"correct `setup` or the host, and run `fleetctl retry {here.job.label}`")
     if not (file_set and job.snapshot_of) and not await agent.is_folder(workdir_of(job, here.host)):

@@ -24,6 +24,7 @@ def apply_retry(job: ActiveJob, present: ResolvedJob, request: Request) -> None:
         revisions.adopt(entry, request.revision, request.rows)
         entry.announced = None
     entry.cancelled = entry.cancelled and board.state() not in UNDER_WAY
+    entry.setup_round += 1
     job.set_definition(present)
     if entry.definition:
         job.keep_definition()
@@ -38,20 +39,20 @@ def apply_stop(job: ActiveJob, request: Request, now: float) -> None:
     for task in (job.board.tasks[number] for number in request.numbers if number in job.board.tasks):
         if request.stop_as and task.state in UNDER_WAY:
             job.board.stop(task, request.stop_as)
-            job.sparing |= {attempt.key: request.spare_s for attempt in task.open if request.spare_s}
+            job.entry.sparing |= {attempt.key: request.spare_s for attempt in task.open if request.spare_s}
     keep_sparing(job, now)
 
 
 def keep_sparing(job: ActiveJob, now: float) -> None:
     """The time for which a stopped task's GPUs are left free begins only when the task has ended."""
     until = {(host, index): end for host, index, end in job.entry.spared if end > now}
-    for key, spare_s in list(job.sparing.items()):
+    for key, spare_s in list(job.entry.sparing.items()):
         if key in job.board.open:
             attempt = job.board.open[key][1]
             until |= {(attempt.host, index): now + spare_s for index in attempt.gpus}
         else:
             job.entry_changed = True
-            del job.sparing[key]
+            del job.entry.sparing[key]
     job.entry.spared = [(host, index, end) for (host, index), end in until.items()]
 
 

@@ -97,6 +97,10 @@ class JobEntry(Struct, kw_only=True):
     """The jobs that it still waits for."""
     spared: list[tuple[str, int, float]] = []
     """The host and the index of each GPU that `cancel --requeue` has freed for someone else, and until when."""
+    sparing: dict[str, float] = {}
+    """By attempt that is being stopped, for how long after its end its GPUs are left free."""
+    setup_round: int = 0
+    """It goes up with each `run` and `retry`. A setup that has failed on a host runs again only in a later round."""
     handed_off: bool = False
     """Hosts may have shares of its tasks, and no controller has served it since."""
     fresh: bool = False

@@ -165,13 +165,23 @@ def test_a_locked_history_holds_up_no_task_and_no_notification(lab, ctl):
     assert run.wait() == 0 and event_kinds(ctl) == ["job_done"] and alerts(ctl).count("has ended") == 1
 
 
-async def test_a_silent_host_and_its_return_are_notified_once_through_a_locked_journal(lab, ctl, monkeypatch):
-    monkeypatch.setattr(outbox, "_HEALTH_WAITS_S", 0)
+@contextlib.contextmanager
+def damaged(name):
+    path = files.state_folder() / name
+    whole = path.read_bytes()
+    path.write_bytes(b"x" * len(whole))
+    yield
+    path.write_bytes(whole)
+
+
+@pytest.mark.parametrize("fault", ["locked", "damaged"])
+async def test_a_silent_host_and_its_return_are_notified_once_without_the_journal(lab, ctl, monkeypatch, fault):
+    monkeypatch.setattr(outbox, "_HEALTH_WAITS_S", 0 if fault == "locked" else 1000)
     ctl.write(lab.add(), notify={"command": "cat >>alerts"})
     ctl("events")
     async with Fleet() as fleet, open_session(fleet._controller, Selection()) as session:
         box, (visit,) = outbox.Outbox(session), session.visits
-        with database("journal.sqlite", "BEGIN EXCLUSIVE"):
+        with database("journal.sqlite", "BEGIN EXCLUSIVE") if fault == "locked" else damaged("journal.sqlite"):
             visit.state, visit.reason = "unreachable", "no answer"
             box.add_health(visit)
             assert await box.flush(0) and await box.flush(0)

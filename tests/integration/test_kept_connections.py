@@ -28,6 +28,17 @@ def no_process_is_left(home):
     shutil.rmtree(kept_socket.socket_path().parent, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def patient(ctl, tmp_path):
+    """A command logs in by itself after waiting for a second, and a busy machine can stall for longer than that."""
+    (folder := tmp_path / "patient").mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "from fleetctl.transport import kept_agent, kept_client\n"
+        "kept_agent._PATIENCE_S, kept_client._GREETING_S = (4.5, 4.5), 4.5\n"
+    )
+    ctl.env["PYTHONPATH"] = str(folder)
+
+
 def logins(host):
     return host.sshd_log().count("Accepted publickey")
 

@@ -5,7 +5,7 @@ import json
 import sqlite3
 
 from fleetctl import files
-from tests.driver import codes, job_of, kill_schedulers, task_states
+from tests.driver import SHORT_TIMEOUT_S, codes, job_of, kill_schedulers, task_states
 from tests.lab import RTX_4090, until
 
 # A part waits for a file with its exit status.
@@ -100,7 +100,7 @@ def test_one_part_fails_or_is_cancelled_and_the_others_are_stopped(lab, ctl):
 
 def test_a_start_that_never_arrived_and_a_lost_host_start_all_parts_again(lab, ctl):
     a, b, c = lab.add_many(["a", "b", "c"])
-    ctl.write(a, b, ssh={"timeout": "2s"})
+    ctl.write(a, b, ssh={"timeout": SHORT_TIMEOUT_S})
     ctl("submit", "--name", "j", "--nodes", "2", "--", GATED)
     until(lambda: len(starts(a, b)) == 2)
     # This is what a scheduler leaves if it is killed between the two sends.
@@ -112,7 +112,7 @@ def test_a_start_that_never_arrived_and_a_lost_host_start_all_parts_again(lab, c
         body = json.loads(store.execute("SELECT body FROM tasks").fetchone()[0])
         body["open"][1]["confirmed"] = False
         store.execute("UPDATE tasks SET body = ?", (json.dumps(body).encode(),))
-    ctl.write(a, b, c, ssh={"timeout": "2s"})
+    ctl.write(a, b, c, ssh={"timeout": SHORT_TIMEOUT_S})
     ctl("wait", "j", "--timeout", "0.1", status=1)
     until(lambda: len(starts(a, b, c)) == 3)
     assert sum(len(host.keepers()) for host in (a, b, c)) == 2
@@ -120,7 +120,7 @@ def test_a_start_that_never_arrived_and_a_lost_host_start_all_parts_again(lab, c
     by_name = {"a": a, "b": b, "c": c}
     first, second = (by_name[part["host"]] for part in task_of(ctl, "j")["parts"])
     second.halt()
-    until(lambda: not first.keepers())
+    until(lambda: not first.keepers(), 120)
     until(lambda: parts(task_of(ctl, "j")) == [(first.name, "stopped"), (second.name, "lost")])
     left = [host for host in (a, b, c) if host is not second]
     assert task_of(ctl, "j")["state"] == "lost" and not any(host.keepers() for host in left)

@@ -219,12 +219,34 @@ async def test_a_setup_that_another_controller_began_and_that_fails_between_two_
 
     async with connected() as first, connected() as second:
         assert [await look(first, "a"), await look(second, "b")] == ["running"] * 2
+        until(host.path("/tmp/setups").exists)
         host.run("touch /tmp/go")
         until(lambda: not host.keepers())
-        assert [await look(second, "b"), await look(first, "a")] == ["failed"] * 2
+        assert [await look(second, "b", 60), await look(first, "a", 60)] == ["failed"] * 2
         assert host.run("cat /tmp/setups").split() == ["ran"]
         assert await look(second, "a later try", 60) == "failed"
         assert host.run("cat /tmp/setups").split() == ["ran"] * 2
+
+
+def test_a_setup_outlasts_a_retry_and_a_killed_scheduler_and_runs_again_only_when_asked(lab, ctl):
+    host = lab.add()
+    setup = "echo ran >>/tmp/setups; until [ -s /tmp/go ]; do sleep 0.05; done; exit $(cat /tmp/go)"
+    ctl.write(host, jobs={"slow": {"command": "true", "setup": setup}})
+
+    ctl("run", "slow", "--detach")
+    kill_schedulers(files.state_folder())
+    until(host.path("/tmp/setups").exists)
+    host.run("echo 4 >/tmp/go")
+    until(lambda: not host.keepers())
+    assert ("nc-048", "setup_failed") in codes(ctl.json("wait", "slow", status=1))
+    assert host.run("cat /tmp/setups; rm /tmp/go").split() == ["ran"]
+
+    ctl("run", "slow", "--detach")
+    until(lambda: "its setup is running" in ctl("jobs", "slow").stdout)
+    ctl("retry", "slow")
+    host.run("echo 0 >/tmp/go")
+    assert task_states(ctl.json("wait", "slow")) == ["done"]
+    assert host.run("cat /tmp/setups").split() == ["ran"] * 2
 
 
 def test_stop_and_logs_know_when_a_job_is_meant(lab, ctl):

@@ -52,6 +52,7 @@ FOUND_IN_THE_MIX = {
     2221: "a job lost its place in the queue while its command waited for a dead host",
     3823: "a retry that came just before a setup left the earlier revision's files in place",
     5261: "a silent host was not notified while the journal was locked",
+    9809: "a restart undid a person's stop whose keeper had been killed",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,

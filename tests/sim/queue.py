@@ -203,10 +203,11 @@ class QueueWorld(World):
         if self.chance.random() < 0.3:
             await self.command("handoff")
             deadline = self.loop.now + _LONGEST_QUEUE_S
-            while self._some("runner") and self.loop.now < deadline and not self._stranded_parts():
+            stranded = False
+            while self._some("runner") and self.loop.now < deadline and not (stranded := self._stranded_parts()):
                 await asyncio.sleep(2)
             await asyncio.sleep(1)
-            if not self._stranded_parts():  # Only a scheduler stops those, and they keep their GPUs.
+            if not (stranded or self._stranded_parts()):  # Only a scheduler stops those, and they keep their GPUs.
                 observer.queue.shares_have_ended(self.controllers[-1].order)
         if names := [job.name for job in (await self.command("jobs")).jobs]:
             await self.command("wait", *names, timeout=0)
