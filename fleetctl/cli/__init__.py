@@ -68,7 +68,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("start", "up"), "`top-up` starts workers, and `submit` queues a job."),
     "kill": "`stop` stops workers, and `cancel` stops jobs.",
     "queue": "`jobs` shows the queue, and `submit` adds to it.",
-    "collect": "`submit --collect PATH` fetches a job's outputs, and `pull` copies any files from the hosts.",
+    "collect": "`submit` and `run JOB` fetch a job's outputs with `--collect PATH`. `pull` copies any files.",
     "help": "`fleetctl --help` lists the commands, and `fleetctl COMMAND --help` explains one.",
 }
 

@@ -102,7 +102,7 @@ def _notes_on_the_end(entry: JobEntry) -> list[str]:
     notes = [f"{entry.label} was cancelled, because {entry.cancelled_because}. {again}"] * bool(entry.cancelled_because)
     hosts_by_cause = collections.defaultdict[str, list[str]](list)
     for problem in entry.problems:
-        hosts_by_cause[problem.message] += filter(None, [problem.host])
+        hosts_by_cause[waiting.with_last_line(problem)] += filter(None, [problem.host])
     notes += [
         f"{entry.label}{f' on {some(hosts, 3)}' * bool(hosts)}: {cause}." for cause, hosts in hosts_by_cause.items()
     ]

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from fleetctl.agent.logfile import NOTE
 from fleetctl.agent.messages import Logs
-from fleetctl.commands.job_hints import job_hints
 from fleetctl.commands.jobs import list_jobs
+from fleetctl.commands.selector_hints import selector_hints
 from fleetctl.errors import UsageError
 from fleetctl.jobs.resolved import part_name
 from fleetctl.jobs.task_logs import CONTROLLER, TaskLogs, find_logs, read_here
@@ -43,17 +43,12 @@ async def logs(
     others = bool(selectors) or not task_logs
     selectors += (f"!{selector}" for selector in selection.excluded)
     selection = Selection(selectors, selection.pools, selection.models)
-    with job_hints(controller.inventory.path, selection, _has_no_log):
+    with selector_hints(controller.inventory, selection, "{selector} has not started yet", "see `fleetctl jobs {job}`"):
         async with open_session(controller, selection, only_reads=True) as session:
             task_logs = _without_excluded(session, task_logs)
             async with contextlib.aclosing(_stream(session, lines, follow, grep, task_logs, others)) as stream:
                 async for item in stream:
                     yield item
-
-
-def _has_no_log(selector: str, job: str) -> tuple[str, str]:
-    which = "that has" if selector == job else f"{selector}, or it has not"
-    return f"the job {job} has no task {which} started", f"see `fleetctl jobs {job}`"
 
 
 async def _failed_tasks(controller: Controller, selection: Selection) -> tuple[TaskLogs, list[LogLine | Problem]]:

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from fleetctl.commands.fleet_report import report_of
+from fleetctl.commands.selector_hints import selector_hints
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
 from fleetctl.model import ObservedWorker
@@ -36,24 +37,32 @@ async def restart(
     if batch is not None and batch < 1:
         raise UsageError("usage", "a batch holds at least one worker", "give 1 or more")
     selection.workers_only = True
-    async with open_session(controller, selection, dry_run) as session:
-        if outdated:
-            # Without a pool's files, nothing says which of its workers are outdated.
-            unreadable = session.pool_files.unreadable
-            session.problems += [unreadable[name] for name in selection.pools or session.pools if name in unreadable]
-        catalog = Catalog(session)
-        await fanout.on_each_host(session, fanout.observe)
-        if not selection.mismatch():
-            rollout = Rollout(session, catalog, adopted, trial=True)
-            rotating = {
-                w.pool for p in rollout.parts for w in p.before.workers if w.name in p.visit.old_secrets and w.running
-            }
-            pools = rollout.choose(
-                lambda part, w: not outdated or (adopted and w.adopted) or _is_due(part, w, rotating)
-            )
-            await _roll_out(rollout, pools & catalog.current.keys(), batch, rollback)
-        catalog.remember_pass()
-        recording.record_steps(session)
+    with selector_hints(
+        controller.inventory, selection, "{job} is a job, and not a worker", "use `fleetctl retry {selector}`"
+    ):
+        async with open_session(controller, selection, dry_run) as session:
+            if outdated:
+                # Without a pool's files, nothing says which of its workers are outdated.
+                unreadable = session.pool_files.unreadable
+                session.problems += [
+                    unreadable[name] for name in selection.pools or session.pools if name in unreadable
+                ]
+            catalog = Catalog(session)
+            await fanout.on_each_host(session, fanout.observe)
+            if not selection.mismatch():
+                rollout = Rollout(session, catalog, adopted, trial=True)
+                rotating = {
+                    w.pool
+                    for p in rollout.parts
+                    for w in p.before.workers
+                    if w.name in p.visit.old_secrets and w.running
+                }
+                pools = rollout.choose(
+                    lambda part, w: not outdated or (adopted and w.adopted) or _is_due(part, w, rotating)
+                )
+                await _roll_out(rollout, pools & catalog.current.keys(), batch, rollback)
+            catalog.remember_pass()
+            recording.record_steps(session)
     return report_of(session)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from fleetctl.commands.cancel_task import job_of_task
 from fleetctl.errors import FleetError, UsageError
 from fleetctl.jobs import entries, preview, queueing, reporting, requests, revisions
 from fleetctl.jobs.active import ActiveJob
@@ -25,6 +26,8 @@ async def retry(
     dry_run: bool,
     hooks: Hooks,
 ) -> JobsReport:
+    if not params and (of_task := job_of_task(controller, name)):
+        name, task_names = of_task.label, [name, *task_names]
     async with JobControl(controller, dry_run) as control:
         store = control.store
         asked = entries.one(controller.inventory, store, name, params)

@@ -1,7 +1,7 @@
 """`stop`: ending workers, until the next `top-up`."""
 
 from fleetctl.commands.fleet_report import report_of
-from fleetctl.commands.job_hints import job_hints
+from fleetctl.commands.selector_hints import selector_hints
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
 from fleetctl.plan import reasons
@@ -35,12 +35,10 @@ async def stop(controller: Controller, selection: Selection, everything: bool, a
     if not (selection.selectors or selection.pools or selection.models or everything):
         raise UsageError("usage", "say which workers to stop", "give a name, a host or a glob, or --all")
     selection.workers_only = True
-    with job_hints(controller.inventory.path, selection, _is_no_worker):
+    with selector_hints(
+        controller.inventory, selection, "{job} is a job, and not a worker", "use `fleetctl cancel {selector}`"
+    ):
         async with open_session(controller, selection, dry_run) as session:
             await fanout.on_each_host(session, stop_on_host, changes=True)
             recording.record_steps(session)
     return report_of(session)
-
-
-def _is_no_worker(selector: str, job: str) -> tuple[str, str]:
-    return f"{job} is a job, and `stop` is for a pool's workers", f"use `fleetctl cancel {selector}`"

@@ -12,6 +12,7 @@ from fleetctl.model import Login
 from fleetctl.plan import reasons
 from fleetctl.plan.assign import fits_under
 from fleetctl.plan.placement import describe_obstacles
+from fleetctl.report import Problem
 from fleetctl.sources import Listing
 from fleetctl.store.jobs import JobEntry
 from fleetctl.text import some
@@ -135,6 +136,11 @@ def cut_off_silent_parts(job: ActiveJob, now: float) -> None:
                 job.board.cut_off(key)
 
 
+def with_last_line(problem: Problem) -> str:
+    """The last line of a failed command usually names the cause."""
+    return f"{problem.message}: {problem.log[-1][:200]}" if problem.log else problem.message
+
+
 def obstacles(job: ActiveJob) -> list[str]:
     """What keeps tasks from starting, as a line for each cause on each host. The job's own tasks are no cause."""
     lines, with_room = [], [name for name, here in job.hosts.items() if here.offers] if job.nodes else []
@@ -150,7 +156,8 @@ def obstacles(job: ActiveJob) -> list[str]:
         if here.setup and here.setup.is_slow:
             lines.append(f"{name}: its setup is running")
         if here.blocked and job.board.counts["waiting"]:
-            lines.append(f"{name}: {here.blocked.message}")
+            fix = f"; fix: {here.blocked.fix}" if here.blocked.fix else ""
+            lines.append(f"{name}: {with_last_line(here.blocked)}{fix}")
         if here.disk_trouble and here.wanted():
             lines.append(f"{name}: {here.disk_trouble.message}")
         if here.visit.snapshot is None and here.visit.reason:
@@ -171,7 +178,8 @@ def progress(job: ActiveJob, roster: Roster) -> Progress:
     lines = obstacles(job) if hopeful else filter(None, [standstill.cause(job), *hosts_not_ready(job, roster)])
     waiting_for = list(lines)[:_MAX_LINES]
     if not hopeful and job.has_tasks_to_start and not (waiting_for or job.board.open or standstill.cause(job)):
-        waiting_for = ["no host that is listed now could take a task"]
+        is_blocked = any(here.blocked for here in job.hosts.values())
+        waiting_for = obstacles(job)[:_MAX_LINES] if is_blocked else ["no host that is listed now could take a task"]
     if job.is_unattended and job.board.state() in UNDER_WAY:
         waiting_for = [*(problem.message for problem in roster.listing.problems), *waiting_for]
     if problem := job.entry.missing_secret:

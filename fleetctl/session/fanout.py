@@ -94,7 +94,7 @@ def check_selectors(session: Session) -> None:
         unread = any(visit.state in ("unreachable", "error", "busy") for visit in session.visits)
         if not unread and not session.listing.problems:
             raise error
-        message = f"among the hosts that could be read, {error.message}"
-        problem = Problem(error.code, message, fix="it may be on one that could not; nothing was done to it")
+        message = f"{error.message}, but some hosts could not be read"
+        problem = Problem(error.code, message, fix="if it is on one of those, run this again when that host answers")
         if problem not in session.problems:
             session.problems.append(problem)

@@ -21,7 +21,7 @@ def test_a_dead_host_is_unknown_and_the_rest_are_filled(lab, ctl):
     report = ctl.json("ps", status=1)
     assert [report["hosts"][1][key] for key in ("state", "gpus", "workers", "drained")] == ["unreachable", *[None] * 3]
     assert report["summary"][0]["hosts"] == 1
-    assert "it may be on one that could not" in ctl("stop", "nc-002a", status=1).stderr
+    assert "matches nc-002a, but some hosts could not be read" in ctl("stop", "nc-002a", status=1).stderr
 
 
 def test_a_silent_host_holds_nobody_up(lab, ctl):

@@ -5,7 +5,7 @@ import json
 
 from fleetctl import Fleet, files, inventory
 from fleetctl.remote.launch_spec import setup_spec
-from tests.driver import codes, job_of, kill_schedulers, schedulers, task_states
+from tests.driver import codes, job_of, kill_schedulers, pool, schedulers, task_states
 from tests.integration.test_usage import connected
 from tests.lab import A6000, RTX_4090, until
 
@@ -206,6 +206,20 @@ def test_a_long_setup_holds_up_no_other_job_and_a_failed_one_runs_once(lab, ctl)
     assert host.run("cat /tmp/setups").split() == ["ran"]
 
 
+def test_a_failed_setup_shows_its_last_line_while_the_job_waits_for_another_host_and_afterwards(lab, ctl):
+    free, busy = lab.add_many(["free", "busy"])
+    ctl.write(free, busy, jobs={"j": {"command": "true", "setup": "echo no such module; exit 4"}})
+    ctl("submit", "--hosts", "busy", "--", GATED)
+    until(lambda: starts(busy))
+    ctl("run", "j", "--detach")
+    cause = "the setup of j exited with status 4: no such module"
+    (line,) = until(lambda: [line for line in job_of(ctl.json("jobs", "j"))["waiting_for"] if cause in line])
+    assert line.startswith("free: ") and line.endswith("run `fleetctl retry j`")
+    busy.run("touch /tmp/go")
+    ctl("wait", "j", status=1)
+    assert any(cause in note for note in ctl.json("jobs", "j")["notes"])
+
+
 async def test_a_setup_that_another_controller_began_and_that_fails_between_two_looks_runs_once(lab, ctl):
     host = lab.add()
     setup = "echo ran >>/tmp/setups; until [ -e /tmp/go ]; do sleep 0.05; done; exit 4"
@@ -249,15 +263,23 @@ def test_a_setup_outlasts_a_retry_and_a_killed_scheduler_and_runs_again_only_whe
     assert host.run("cat /tmp/setups").split() == ["ran"] * 2
 
 
-def test_stop_and_logs_know_when_a_job_is_meant(lab, ctl):
-    ctl.write(lab.add())
+def test_commands_know_when_a_job_a_task_or_a_pool_is_meant(lab, ctl):
+    ctl.write(host := lab.add(), encode=pool())
     ctl("submit", "--name", "first", "--", GATED)
     ctl("submit", "--name", "v1.b", "--", "true")
     assert "fleetctl cancel v1.b`" in ctl("stop", "v1.b", status=2).output
     assert "fleetctl cancel v1.b.0`" in ctl("stop", "v1.b.0", status=2).output
-    assert "the job v1.b has no task that has started" in ctl("logs", "v1.b", status=2).output
-    assert "the job first has no task first.9" in ctl("logs", "first.9", status=2).output
+    assert "fleetctl retry v1.b`" in ctl("restart", "v1.b", status=2).output
+    assert "fleetctl jobs v1.b`" in ctl("ps", "v1.b.0", status=2).output
+    assert "v1.b.0 has not started yet" in ctl("logs", "v1.b.0", status=2).output
+    assert "first has no task first.9" in ctl("logs", "first.9", status=2).output
+    assert "write `--pool encode`" in ctl("stop", "encode", status=2).output
     assert "no host or worker matches firstly" in ctl("logs", "firstly", status=2).output
+    host.run("touch /tmp/go")
+    ctl("wait")
+    ctl("retry", "first.0")
+    ctl("wait")
+    assert starts(host) == ["first.0"] * 2
 
 
 async def test_many_submissions_at_once_get_a_name_each_and_run_in_order(lab, ctl):

@@ -55,7 +55,7 @@ def hosts(selectors: Names, forget_key: str | None, dry_run: bool) -> int:
     return status.forget_host_key(forget_key, dry_run) if forget_key else status.print_hosts(selectors)
 
 
-@click.command(epilog=SELECTORS)
+@click.command(epilog=f"{SELECTORS} It may also be the name of a job, or of a task such as lr.3.")
 @options.selecting
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, until Ctrl-C.")
 @click.option("-n", "--lines", type=click.IntRange(0), default=20, show_default=True, help="Lines from each log.")

@@ -25,7 +25,10 @@ def table(headers: Sequence[str], rows: Sequence[Row], width: int | None, spare:
         return []
     widths = _measure(headers, rows)
     if not any(len(row) == len(headers) for row in rows):
-        widths[max(widths, default=-1) + 1] = 0  # An extra column for the spanning cells.
+        spanned = max(widths, default=-1) + 1
+        if spanned > 1:
+            rows = [[*([(_title(header), "bold")] for header in headers[:spanned]), []], *rows]
+        widths[spanned] = 0  # An extra column for the spanning cells.
     elif any(headers):
         rows = [[[(_title(header), "bold")] for header in headers], *rows]
     if width:
