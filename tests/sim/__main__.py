@@ -7,6 +7,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import tempfile
 
 from tests import safeguards
 
@@ -75,4 +76,7 @@ if __name__ == "__main__":
     # The order of a set of names follows their hashes, and a seed must replay.
     if os.environ.get("PYTHONHASHSEED") != "0":
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
-    sys.exit(main())
+    # `--until` ends processes in the middle of a seed, so their folders lie in one that this process removes.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="fleetctl-sim-", dir=memory) as tempfile.tempdir:
+        sys.exit(main())

@@ -73,8 +73,7 @@ def _reading_once():
 
 
 def simulate(seed, without=None, plain=False, outages="some", rented="some", queued="some"):
-    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    with tempfile.TemporaryDirectory(dir=memory) as folder, asyncio.Runner(loop_factory=Loop) as runner:
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner(loop_factory=Loop) as runner:
         os.environ.update(HOME=folder, XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder, TOKEN=SECRET)
         Time.loop = runner.get_loop()
         basis = seed, Time.loop, Path(folder), agent.load(without)
