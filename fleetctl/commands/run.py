@@ -46,6 +46,7 @@ async def run(
         last_cancel.refuse_if_changed()
         deadline = controller.clock.monotonic() + _LOCK_WAIT_S
         locked = await control.lock(label, give_up=lambda: controller.clock.monotonic() >= deadline)
+        last_cancel.refuse_if_changed()  # It may be that `cancel` which has freed the lock.
         if not locked or (not dry_run and _is_in_the_schedulers_queue(controller, control, label)):
             fix = f"follow it with `fleetctl jobs {label}`, or end it with `fleetctl cancel {label}`"
             raise FleetError("job_running", f"the job {label} has a controller on this machine already", fix)

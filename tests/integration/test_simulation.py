@@ -53,6 +53,7 @@ FOUND_IN_THE_MIX = {
     3823: "a retry that came just before a setup left the earlier revision's files in place",
     5261: "a silent host was not notified while the journal was locked",
     9809: "a restart undid a person's stop whose keeper had been killed",
+    16607: "a run that waited for the job's lock undid the later cancel that freed it",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,

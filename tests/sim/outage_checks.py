@@ -13,6 +13,7 @@ from tests.sim.source import FAILURES
 SWEEP = "s"
 _TELLS_WITHIN_S = 20
 """How long after a task's end a controller may take to say that it cannot store the result."""
+_RETRIES_WITHIN_S = 5
 _IDLE_S = 30
 """How long it may run nothing, and say nothing."""
 _PAUSED = f"no task of {SWEEP} can start", "no queued task can start"
@@ -98,7 +99,9 @@ class OutageChecks:
         # Where the store cannot even be read, `jobs` fails, and names it.
         said = [shown.message] if isinstance(shown, FleetError) else [*shown.notes, *shown.jobs[0].waiting_for]
         causes = ["jobs.sqlite"] if unstored else ["jobs.sqlite", "listing", "Read-only", "no answer", "loading"]
-        self._check("trouble shows in jobs", any(cause in text for text in said for cause in causes), shown)
+        # If another outage has only just ended, the scheduler may not have met this one yet.
+        is_new = not unstored and self._world.loop.now - self._world.outages.last_end < _RETRIES_WITHIN_S
+        self._check("trouble shows in jobs", is_new or any(cause in text for text in said for cause in causes), shown)
 
     async def gave_up(self, since, cause):
         self._seen["stopped controllers checked"] += 1

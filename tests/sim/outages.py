@@ -45,6 +45,7 @@ class Outages:
         kind = self.enabled and chance.choice((None, RENTALS, RENTALS, RENTALS, MACHINES, TAGS))
         self.source = Source(world, kind) if kind else None
         self._under_way = {}
+        self.last_end = 0
         """By what is out, the task that ends that outage."""
 
     def keys(self, person, hosts, pools):
@@ -101,6 +102,7 @@ class Outages:
                 await before_the_end(since if of_the_store else None)
         world.note(f"{name} no more")
         del self._under_way[key]
+        self.last_end = world.loop.now
 
     async def ended(self):
         await asyncio.gather(*self._under_way.values())
