@@ -124,6 +124,9 @@ class JobControl(contextlib.AsyncExitStack):
         job.hosts = {name: here for name, here in job.hosts.items() if here.needs_a_claim or here.attempts()}
         await scheduler.survey(job, everyone=False)
         await self._serve_to_the_end(job)
+        if job.stored and (job.entry_changed or job.board.has_changes):
+            # The tasks were stopped without waiting for the store. The request must stay until it has the result.
+            self.store.save(job.entry, job.board.take_changes())
         self.store.set_queued(job.entry, False)
         self.store.answer(request_number)
         return job

@@ -54,6 +54,7 @@ FOUND_IN_THE_MIX = {
     5261: "a silent host was not notified while the journal was locked",
     9809: "a restart undid a person's stop whose keeper had been killed",
     16607: "a run that waited for the job's lock undid the later cancel that freed it",
+    17358: "a cancel counted as carried out, although a full disk had kept its result out of the store",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,

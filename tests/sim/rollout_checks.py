@@ -82,7 +82,12 @@ class RolloutChecks:
         started, healthy = self._started[order], self._healthy()
         bad = [process for process in started if process.run.version.behaviour != GOOD]
         self._seen["bad rollouts checked" if bad else "good rollouts checked"] += bool(started)
-        self._check("restarted means restarted", not (bad and report.ok), f"it succeeded, and started {bad}")
+        # Where no worker was running, one that exits with 0 on the earlier revision may simply have no work.
+        ran = {process.run.name for process in self._found[order]}
+        idle = [
+            p for p in bad if order.command == "rollback" and p.run.version.behaviour == QUITS and p.run.name not in ran
+        ]
+        self._check("restarted means restarted", bad == idle or not report.ok, f"it succeeded, and started {bad}")
         for name in self._world.pools:
             found, left = ([p for p in some if p.run.program == name] for some in (self._found[order], healthy))
             new = [process for process in started if process.run.program == name]
