@@ -11,9 +11,14 @@ if TYPE_CHECKING:
     from .census import Census
     from .link import Link
     from .locks import Locks
-    from .messages import Apply, Outcome, PoolNote
+    from .messages import Apply, Outcome, PoolNote, Problem
 
 _KILL_WAIT_S = 10
+_NOT_RECORDED: Problem = {
+    "code": "stop_failed",
+    "message": "a worker's keeper ended before it had recorded the stop, so the worker may be started again",
+    "fix": "stop it again",
+}
 
 
 class Changes:
@@ -98,8 +103,13 @@ class Changes:
 
     def outcomes(self, after: Census) -> dict[str, Outcome]:
         """A keeper that was killed is gone without having stopped its worker, so the new count has the last word."""
-        for name in self._stopping:
+        for spec in self._request["stops"]:
+            name = spec["name"]
             now, launch = after.workers.get(name), self._before.workers[name].record["launch"]
-            if now and now.record["launch"] == launch and now.pids and not now.keeper:
+            if not now or now.record["launch"] != launch:
+                continue
+            if now.pids and not now.keeper:
                 self._outcomes[name] = {"ok": False}
+            elif spec["intent"] == "stop" and (now.observed["state"] == "lost" or now.record.get("intent") == "vacate"):
+                self._outcomes[name] = {"ok": False, "problem": _NOT_RECORDED}
         return self._outcomes

@@ -119,10 +119,7 @@ class Launcher:
             # If the keeper has exited since it was observed, the signal is not sent and its final record stays.
             procs.send(occupant.keeper, INTENTS[spec["intent"]])
             return occupant.keeper
-        # A restart does not undo a person's stop, even if the keeper that was carrying that out has been killed.
-        cut_short = (occupant.record.get("state"), occupant.record.get("intent")) == ("stopping", "stop")
-        intent = "stop" if cut_short and spec["intent"] == "vacate" else spec["intent"]
-        record = {**occupant.record, "state": "stopping", "intent": intent}
+        record = {**occupant.record, "state": "stopping", "intent": spec["intent"]}
         record.setdefault("stop_timeout_s", spec["stop_timeout_s"])
         try:
             lock = self._take_name(spec["name"], 1)

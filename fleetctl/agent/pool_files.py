@@ -73,10 +73,15 @@ class Workdir:
         paths = {index: self._path(file["name"]) for index, file in enumerate(files)}
         differing = [index for index, file in enumerate(files) if differs(self._link, paths[index], file)]
         edited = [index for index in differing if self._setup_edits.include(paths[index])]
-        entries = self._read_entries() if edited else {}
+        entries = self._read_entries() if edited or (differing and self._setup_edits.has_succeeded) else {}
         # Another pass may have sent its own files while the setup ran.
         by_setup = {index for index in edited if not self._was_written(paths[index], entries)}
         others = [index for index in differing if index not in by_setup]
+        if self._setup_edits.has_succeeded and any(self._was_written(paths[index], entries) for index in others):
+            # The setup may have run on that pass's files.
+            if not self._request["dry_run"]:
+                self._setup_edits.void()
+            return differing
         return others if self._setup_edits.stand([paths[index] for index in others]) else differing
 
     def _was_written(self, path: str, entries: Json) -> bool:

@@ -30,8 +30,8 @@ class SetupEdits:
         self._link, self._notes = link, Records("setup_edits")
         self._record, self._keeper = record_and_keeper(Records("setups"), name) or ({}, None)
         self._wanted = bool(self._record) and self._record["revision"] == revision
-        self._finished = self._wanted and self._record["state"] == "finished"
-        note = self._notes.read(name) if self._finished else None
+        self.has_succeeded = self._wanted and self._record["state"] == "finished"
+        note = self._notes.read(name) if self.has_succeeded else None
         self._note: Json = note if note and note["launch"] == self._record["launch"] else {}
 
     def include(self, path: str) -> bool:
@@ -46,17 +46,17 @@ class SetupEdits:
     def stand(self, replaced: list[str]) -> bool:
         """Whether the wanted setup is running, or need not run again once these other files have been replaced."""
         lost = self._note.get("void") or any(path in self._note.get("files", ()) for path in replaced)
-        return (self._finished and not lost) or (self._wanted and self._keeper is not None)
+        return (self.has_succeeded and not lost) or (self._wanted and self._keeper is not None)
 
     def is_done(self) -> bool:
         """Whether the wanted setup has succeeded, and no file that it edited has been shipped again or is gone."""
         edited = self._note.get("files", {}).items()
         intact = all(os.path.exists(path) and differs(self._link, path, file) for path, file in edited)
-        return self._finished and not self._note.get("void") and intact
+        return self.has_succeeded and not self._note.get("void") and intact
 
     def remember(self, folder: str, files: list[FileFacts]) -> None:
         """Note which files a successful setup has edited, before a worker or a task can change them further."""
-        if self._finished and not self._note:
+        if self.has_succeeded and not self._note:
             paths = {f"{folder}/{file['name']}": file for file in files}
             edited = {path: f for path, f in paths.items() if self.include(path) and differs(self._link, path, f)}
             if edited:
@@ -64,7 +64,7 @@ class SetupEdits:
 
     def void(self) -> None:
         """Have the setup run again."""
-        if self._finished:
+        if self.has_succeeded:
             self._write(void=True)
 
     def _write(self, **fields: object) -> None:

@@ -263,12 +263,12 @@ class Scheduler:
         """Do what depends on the time, or on other processes. Says whether to give the job up."""
         clock = self.session.clock
         await self._answer_requests(job)
+        waiting.give_up_on_lost_attempts(job, self._loops.roster, clock.time())
         if job.cancelling:
             job.board.cancel_waiting()
         missing_secret = job.missing_secret if job.has_tasks_to_start else None
         job.entry_changed |= job.cancelling > job.entry.cancelled or missing_secret != job.entry.missing_secret
         job.entry.cancelled, job.entry.missing_secret = job.entry.cancelled or job.cancelling, missing_secret
-        waiting.give_up_on_lost_attempts(job, self._loops.roster, clock.time())
         waiting.cut_off_silent_parts(job, clock.monotonic())
         self._standstills[job].follow(clock.monotonic())
         progress = waiting.progress(job, self._loops.roster)

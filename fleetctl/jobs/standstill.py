@@ -19,6 +19,10 @@ def cause(job: ActiveJob) -> str | None:
     usable = [h for h in job.hosts.values() if h.visit.snapshot and not h.visit.retiring and not h.blocked]
     if not usable:
         return _LEFT_THE_LISTING if job.misses_a_host else None
+    if job.misses_a_host and not job.has_tasks_to_start:
+        unlisted = (attempt.host for _, attempt in job.board.open.values() if attempt.host not in job.hosts)
+        if host := min(unlisted, default=None):
+            return f"its remaining tasks were running on {host}, which has left the listing"
     troubles = [f"on {here.host.name} {here.disk_trouble.message}" for here in usable if here.disk_trouble]
     return troubles[0] if len(troubles) == len(usable) else None
 

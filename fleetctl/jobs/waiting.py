@@ -104,8 +104,11 @@ def hosts_not_ready(job: ActiveJob, roster: Roster) -> list[str]:
 
 
 def give_up_on_lost_attempts(job: ActiveJob, roster: Roster, now: float) -> None:
-    """Let a silent host's tasks run elsewhere, after `lost_after` or once its rental is gone."""
-    board, after_s = job.board, job.definition.lost_after_s
+    """Let a silent host's tasks run elsewhere, after `lost_after` or once its rental is gone.
+
+    `lost_after` does not apply during a `cancel`, which must report the tasks that it could not stop.
+    """
+    board, after_s = job.board, None if job.cancelling else job.definition.lost_after_s
     for key, (_, attempt) in list(board.open.items()):
         if job.paused and not attempt.stop_as:
             continue  # Only the hosts of the tasks that are to be stopped have been asked.

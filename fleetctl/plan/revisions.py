@@ -56,7 +56,9 @@ def sound_workers(snapshot: Snapshot, pool: str) -> list[ObservedWorker]:
     history = history_of(snapshot, pool)
 
     def has_recovered(worker: ObservedWorker) -> bool:
-        return worker.state == "running" and not history.good and history.installed in (None, worker.revision)
+        # `installed` stays as it is when a later revision has the same files.
+        earlier = history.stored[: history.stored.index(worker.revision)] if worker.revision in history.stored else ()
+        return worker.state == "running" and not history.good and history.installed in (None, worker.revision, *earlier)
 
     workers = (w for w in snapshot.workers if w.pool == pool and w.revision and (not w.failures or has_recovered(w)))
     return sorted(workers, key=lambda worker: (worker.failures > 0, not worker.running, worker.launched_at or 0))

@@ -52,9 +52,14 @@ FOUND_IN_THE_MIX = {
     2221: "a job lost its place in the queue while its command waited for a dead host",
     3823: "a retry that came just before a setup left the earlier revision's files in place",
     5261: "a silent host was not notified while the journal was locked",
-    9809: "a restart undid a person's stop whose keeper had been killed",
+    9809: "a stop succeeded, although its keeper was killed and a restart had taken over",
     16607: "a run that waited for the job's lock undid the later cancel that freed it",
     17358: "a cancel counted as carried out, although a full disk had kept its result out of the store",
+    24158: "nobody was told that a job's last tasks were on a host that the listing lacked",
+    25062: "a run and a cancel both succeeded with tasks left, since lost_after ran out during the cancel",
+    26167: "a worker that had crashed once left nothing to put back, since its revision had changed no file",
+    27874: "a setup counted as done, although it had run on another rollout's files",
+    29325: "a stop succeeded, although its keeper was killed before it had recorded that",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,

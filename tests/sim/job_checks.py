@@ -185,8 +185,9 @@ class JobChecks:
 
 
 def _is_recorded(cancel):
-    """One that cannot use the job store stops the tasks all the same, and says that the store does not show it."""
-    return cancel.succeeded and not any("could not be recorded" in note for note in cancel.result.notes)
+    """One that cannot use the job store or reach the controller stops the tasks all the same, and says so."""
+    doubts = ("could not be recorded", "has not answered")
+    return cancel.succeeded and not any(doubt in note for note in cancel.result.notes for doubt in doubts)
 
 
 def _reads_until(order):

@@ -204,6 +204,9 @@ class Observer:
         if process.role == "agent":
             self.check("looking changes nothing", not process.order.only_looks, data)
 
+    def rebooted(self, machine):
+        self._rollouts.rebooted(machine)
+
     def replaced(self, process, path, old, new):
         if old and "/workers/" in path and process.role == "agent" and process.order.command == "top_up":
             self._rollouts.rewritten_by_top_up(process.machine, json.loads(old.data), json.loads(new.data))

@@ -198,6 +198,8 @@ class QueueWorld(World):
     async def settle(self):
         """With no more faults, the hosts work through what is handed off, and one `wait` ends every job."""
         observer = self.observer
+        for name in sorted(observer.queue.to_cancel_again):
+            await self.command("cancel", name)
         for name in sorted(observer.queue.given_up):
             await self.command("run", name, detach=True)
         if self.chance.random() < 0.3:

@@ -44,6 +44,7 @@ class QueueChecks:
         self.successes = collections.defaultdict(list)
         """By task: for each start that did its work, its hosts by rank."""
         self._orders = []
+        self.to_cancel_again = set()
         self.given_up = set()
         """The jobs of which a `run` or a `retry` has told its person that it could not go on."""
 
@@ -82,7 +83,9 @@ class QueueChecks:
             order.settled > cancel.began and run.program in (order.arguments[0], order.options.get("name"))
             for order in asking
         )
-        return cancel.succeeded and not cancel.options.get("requeue") and not again
+        requeues = (order for order in self._orders if order.options.get("requeue") and order.arguments[0] == run.name)
+        requeued = any(order.began >= cancel.began and order.began < cancel.ended for order in requeues)
+        return cancel.succeeded and not (cancel.options.get("requeue") or again or requeued)
 
     def succeeded(self, process):
         team = process.run.team
@@ -92,6 +95,8 @@ class QueueChecks:
             self.successes[process.run.name].append([part.machine.name for part in parts])
 
     def reported(self, order, result):
+        if order.command == "cancel" and any(error.code == "task_lost" for error in getattr(result, "errors", ())):
+            self.to_cancel_again.add(order.arguments[0])
         for job in () if isinstance(result, FleetError) else result.jobs:
             if order.command in ("run", "retry") and not result.ok and job.state in ("waiting", "running", "lost"):
                 self.given_up.add(job.name)

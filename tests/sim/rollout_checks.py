@@ -40,6 +40,11 @@ class RolloutChecks:
             self._found[order] = self._healthy()
             self._rejected.clear()
 
+    def rebooted(self, machine):
+        """A stop that a read-only disk has kept out of the record is lost with the keeper that holds it."""
+        if machine.read_only:
+            self._stopped = {key: stop for key, stop in self._stopped.items() if key[0] != machine.name}
+
     def rewritten_by_top_up(self, machine, before, after):
         """That ends a stop, even if the new worker is replaced while it waits for its turn to start."""
         if (before["state"], after["state"]) == ("stopped", "starting"):

@@ -184,6 +184,7 @@ class World:
             host.up = True
             self.bystanders(host)
 
+        self.observer.rebooted(host)
         host.halt()
         for controller in self.processes:
             for wire in controller.wires:
