@@ -71,13 +71,14 @@ def to_blame(rollout: Rollout, changes: Changes) -> Changes:
 
 
 def _pardon_last_resorts(rollout: Rollout, changes: Changes) -> set[str]:
-    """End the rejection of a revision that a replaced worker was running well, if its host has no other to go back to.
+    """End the rejection of a replaced worker's revision, if that ran well on its host and there is no other.
 
     That is the case on a host that a `rollback` had to leave as it was. Returns the pools of those revisions.
     """
     catalog, pools = rollout.catalog, set()
     for part in rollout.parts:
-        for worker in (w for w in part.tried if w.running and not w.failures):
+        sound = {(w.pool, w.revision) for w in part.before.workers if w.running and not w.failures}
+        for worker in (w for w in part.tried if (w.pool, w.revision) in sound):
             pool, revision = worker.pool or "", worker.revision or ""
             if pool not in changes:
                 continue

@@ -60,6 +60,7 @@ FOUND_IN_THE_MIX = {
     26167: "a worker that had crashed once left nothing to put back, since its revision had changed no file",
     27874: "a setup counted as done, although it had run on another rollout's files",
     29325: "a stop succeeded, although its keeper was killed before it had recorded that",
+    41480: "a canary that had crashed once was not put back on the rejected revision that its peers ran well",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,
