@@ -108,6 +108,9 @@ async def _cancel_without_the_store(controller: Controller, job: ActiveJob, erro
         message = f"the running tasks are stopped, but the job's controller could not be told: {error.message}"
         raise FleetError(error.code, message, error.fix)
     report = await _stop_directly(controller, job, lambda: True)
+    if not job.hosts:
+        message = f"no host of {job.label} is listed now, and its tasks cannot be looked up: {error.message}"
+        raise FleetError(error.code, message, f"{error.fix}; then run `fleetctl cancel {job.label}` again")
     note = f"The running tasks are stopped, but that could not be recorded: {error.message}."
     return replace(report, jobs=report.jobs if job.board.tasks else (), notes=(*report.notes, note))
 

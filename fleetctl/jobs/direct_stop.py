@@ -34,6 +34,10 @@ async def stop_directly(session: Session, job: ActiveJob, still_wanted: Callable
                 continue
             if not here.live_tasks():
                 await results.settle_ended(here, agent, snapshot)
+                for attempt in here.attempts():
+                    # Without the lock, a start that the host does not show may still be on its way.
+                    if not (attempt.confirmed or attempt.handed_off):
+                        job.board.silence(visit.host.name, clock.time(), attempt.key)
                 return
             if clock.monotonic() >= deadline:
                 fix = f"run `fleetctl cancel {job.label}` again; if it stays, the host may need a reboot"

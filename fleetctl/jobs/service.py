@@ -277,6 +277,7 @@ class _Service:
         if self._session.inventory.sources:
             # The command that queued the job had another listing, and ours may be the one that is wrong.
             job.lost_a_host = any(attempt.host not in job.hosts for _, attempt in job.board.open.values())
+            job.lost_a_host |= not job.hosts and any(task.attempts for task in job.board.touched())
         for here in job.hosts.values():
             here.keep_files_in_use()
         self._scheduler.serve(job)

@@ -95,9 +95,11 @@ async def secure_running(catalog: Catalog, visit: Visit, agent: AgentClient, pro
     for pool, shared in catalog.current.items():
         current = shared.on(visit.host)
         history, avoided = revisions.history_of(snapshot, pool), {current.name, *catalog.avoided(pool, visit)}
-        worker = next((w for w in revisions.sound_workers(snapshot, pool) if w.revision not in avoided), None)
-        if worker is None:
+        sound = [worker for worker in revisions.sound_workers(snapshot, pool) if worker.revision not in avoided]
+        # The last good revision stays that while the host has its files, and a worker runs well on them.
+        if not sound or any(w.running and history.good[-1:] == (w.revision,) == (history.installed,) for w in sound):
             continue
+        worker = sound[0]
         if worker.revision in history.stored:
             if promote and worker.running and history.good[-1:] != (worker.revision,):
                 notes.append(catalog.note(pool, good=True) | {"revision": worker.revision})

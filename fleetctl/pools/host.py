@@ -236,6 +236,10 @@ class HostPools:
         workers = self.visit.snapshot.workers if self.visit.snapshot else ()
         avoided = self.avoided(pool)
         in_need = any(w.pool == pool and w.revision not in avoided for w in workers)
+        if not (self.revision(pool) or self.catalog.is_rejected(pool, self.visit)) and any(
+            w.pool == pool and w.revision in avoided and w.running and not w.failures for w in workers
+        ):
+            return  # Nothing can replace those workers, and they need their files.
         if (in_need or self.revision(pool)) and not (self.revision(pool) and self.is_prepared(pool)):
             with contextlib.suppress(Refused):
                 await self._restore(agent, pool)

@@ -61,6 +61,11 @@ FOUND_IN_THE_MIX = {
     27874: "a setup counted as done, although it had run on another rollout's files",
     29325: "a stop succeeded, although its keeper was killed before it had recorded that",
     41480: "a canary that had crashed once was not put back on the rejected revision that its peers ran well",
+    43476: "a rollout with nothing to go back to removed the files of workers that ran well",
+    47201: "a cancel without the controller succeeded while a start was still on its way",
+    51906: "a rollout went back to the oldest worker's revision, and not to the last good one",
+    52027: "a cancel without the job store succeeded, although the listing had no host to ask",
+    52859: "nobody was told that a new scheduler's first listing had no host for a job that had begun",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,

@@ -81,15 +81,17 @@ class OutageChecks:
     async def outage_lasts(self, store_out_since):
         """The controller must have spoken if it cannot store a result, or has long had work left and run nothing."""
         now, hosts = self._moment(), self._world.hosts.values()
+        first_listing = self._first_listings.get(self._world.scheduler.order) if self._world.scheduler else None
         unstored = store_out_since and any(store_out_since < at < now - _TELLS_WITHIN_S for at in self._ends)
+        # A scheduler whose first listing hid a host may have seen no result to store.
+        unstored = unstored and not first_listing
         idle = not any(host.living("task") for host in hosts) and max(self._ends, default=now) < now - _IDLE_S
         if self._told(self._last_start, f"{SWEEP} has ended") or not (unstored or idle):
             return
         # Like any command, a scheduler begins only when its first listing has come or has timed out.
-        if self._world.scheduler and self._first_listings.get(self._world.scheduler.order) in ("slow", "hangs"):
+        if first_listing in ("slow", "hangs"):
             return
         # A scheduler whose first listing has an old address finds the host silent, and that has its own notification.
-        first_listing = self._first_listings.get(self._world.scheduler.order) if self._world.scheduler else None
         if (first_listing or "").startswith("old ") and self._told(self._last_start, "is unreachable"):
             return
         self._seen["pauses checked"] += 1

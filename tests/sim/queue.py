@@ -239,4 +239,5 @@ class QueueWorld(World):
         while self.loop.now < deadline and not all(map(self.observer.queue.has_started_all, rivals)):
             await asyncio.sleep(1)
         self.observer.queue.raced(given, endless="stream")
-        check("a cancel stands", (await self.command("cancel", "stream")).ok, "the stream could not be cancelled")
+        errors = [error for error in (await self.command("cancel", "stream")).errors if error.host not in self.absent]
+        check("a cancel stands", not errors, errors)
