@@ -46,8 +46,8 @@ class Observer:
         self.excused = collections.Counter()
         """By task: reasons for which it may run once more."""
         self.copies_allowed = False
-        self.has_run = set()
-        """Each the name of a host, and a pool of which a worker has started there."""
+        self._lasted = set()
+        """Each the name of a host, and a pool of which a worker has ended there after a fair run."""
         self._most = collections.Counter()
         """By host and pool: the highest limit for the whole host under which a worker has started there."""
         self._gave_way, self._standing = {}, {}
@@ -124,7 +124,6 @@ class Observer:
     def _worker_started(self, process):
         """The latest launch among the living counted all the others, so its inventory's targets hold."""
         host, run = process.machine, process.run
-        self.has_run.add((host.name, run.program))
         fellows = [other for other in host.living("worker", "adopted") if other.run.program == run.program]
 
         # One that replaces a resting worker adds none, so it stands where that one stood.
@@ -162,7 +161,14 @@ class Observer:
         for index in process.run.cards:
             self.check("memory is counted", host.used_mib(index) <= host.cards[index].total_mib, process)
 
+    def has_run(self, host, pool):
+        """Whether a worker of the pool runs on the host, or has run there for long enough to settle."""
+        living = self.world.hosts[host].living("worker") if host in self.world.hosts else ()
+        return (host, pool) in self._lasted or any(process.run.program == pool for process in living)
+
     def ended(self, process):
+        if process.role == "worker" and self.world.loop.now - process.run.began > 2:
+            self._lasted.add((process.machine.name, process.run.program))
         if process.role in ("worker", "task", "keeper", "adopted", "setup"):
             self.world.note(f"{process} ends, status {process.status}")
         if process.role == "task" and process.run.worked:

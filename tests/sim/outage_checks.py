@@ -100,12 +100,7 @@ class OutageChecks:
         shown = await self._world.command("jobs", SWEEP, person=0)
         # Where the store cannot even be read, `jobs` fails, and names it.
         said = [shown.message] if isinstance(shown, FleetError) else [*shown.notes, *shown.jobs[0].waiting_for]
-        # A scheduler whose first listing hid the hosts has seen no result to store.
-        causes = (
-            ["jobs.sqlite"]
-            if unstored and not first_listing
-            else ["jobs.sqlite", "listing", "Read-only", "no answer", "loading"]
-        )
+        causes = ["jobs.sqlite"] if unstored else ["jobs.sqlite", "listing", "Read-only", "no answer", "loading"]
         # If another outage has only just ended, the scheduler may not have met this one yet.
         is_new = not unstored and self._world.loop.now - self._world.outages.last_end < _RETRIES_WITHIN_S
         self._check("trouble shows in jobs", is_new or any(cause in text for text in said for cause in causes), shown)
