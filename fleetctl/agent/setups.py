@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .locks import Locks
     from .messages import FileFacts, LaunchSpec, SetupResult
 
+_MAX_LAUNCHES = 3
+"""A run's result is lost if a setup of another revision replaces its record first. That could go on for ever."""
+
 
 def is_done(link: Link, spec: LaunchSpec) -> bool:
     return SetupEdits(link, spec["name"], spec["revision"]).is_done()
@@ -43,6 +46,7 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float, left_runni
     """
     records, name, this_try = Records("setups"), spec["name"], spec["extra"].get("try")
     awaited = left_running.pop(this_try, None) if this_try else None
+    launches = 0
     for _ in link.polls(wait_s):
         record, keeper = record_and_keeper(records, name) or (None, None)
         same = record is not None and record["revision"] == spec["revision"]
@@ -61,6 +65,9 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float, left_runni
                 "failure": record.get("failure"),
             }
         else:
+            if launches >= _MAX_LAUNCHES:
+                message = f"another fleetctl keeps running a different setup of {spec['pool']} on this host"
+                raise RequestError("files", message, "give both the same files, or let the other one finish first")
             occupants = {name: occupant_from_record(record, None, ProcessTable())} if record else {}
             launcher = Launcher(link, records, locks, occupants)
             if record and occupants[name].pids:
@@ -69,6 +76,7 @@ def ensure(link: Link, locks: Locks, spec: LaunchSpec, wait_s: float, left_runni
                 continue
             try:
                 awaited = launcher.start(spec, unless=lambda: is_done(link, spec))["launch"]
+                launches += 1
             except RequestError as error:
                 if error.problem["code"] != "name_taken":
                     raise

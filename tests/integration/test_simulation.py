@@ -66,6 +66,7 @@ FOUND_IN_THE_MIX = {
     51906: "a rollout went back to the oldest worker's revision, and not to the last good one",
     52027: "a cancel without the job store succeeded, although the listing had no host to ask",
     52859: "nobody was told that a new scheduler's first listing had no host for a job that had begun",
+    56316: "rollouts of two revisions ran their setups in turn, without end",
 }
 FOUND_FAULTS = {
     "--outages=some": FOUND_IN_THE_MIX,

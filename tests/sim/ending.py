@@ -39,9 +39,10 @@ async def settle(world):
 
 
 async def _release_for_new_hosts(world, report):
-    """A host on which a pool has never settled has no earlier revision to start in place of a rejected one, and says so."""
+    """A host where a pool has never settled has no earlier revision to start in place of a rejected one."""
     held = {host.address for host in report.hosts for p in report.errors if (p.host, p.code) == (host.name, _NO_GOOD)}
-    if names := [name for name in world.pools if any(not world.observer.has_run(host, name) for host in held)]:
+    has_run = world.observer.has_run
+    if names := [name for name in world.pools if not all(has_run(host, name) for host in held)]:
         for name in names:
             world.project.write_variable(name)
         world.project.save()

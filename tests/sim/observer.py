@@ -196,7 +196,9 @@ class Observer:
             self.check("others are safe", order.command in ("stop", *ROLLOUTS) and meant, how)
         if sender.role == "agent":
             self.check("others are safe", target.role == "keeper", how)
-            self.check("top-up stops nothing", order.command != "top_up" or number == SIGURG, how)
+            # A keeper that `stop` has forked is only ending a worker, whatever it is told.
+            harmless = number == SIGURG or target.order.order.command == "stop"
+            self.check("top-up stops nothing", order.command != "top_up" or harmless, how)
             if number == SIGURG and target.run:
                 self._gave_way[target.machine, target.run.name] = order, target.order
             # A task that exits with 0 after it was told to stop may only have stopped.
