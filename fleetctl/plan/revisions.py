@@ -60,7 +60,9 @@ def sound_workers(snapshot: Snapshot, pool: str) -> list[ObservedWorker]:
         earlier = history.stored[: history.stored.index(worker.revision)] if worker.revision in history.stored else ()
         return worker.state == "running" and not history.good and history.installed in (None, worker.revision, *earlier)
 
-    workers = (w for w in snapshot.workers if w.pool == pool and w.revision and (not w.failures or has_recovered(w)))
+    # One that is still waiting for its turn to start says nothing about its revision.
+    begun = (w for w in snapshot.workers if w.pool == pool and w.revision and w.state != "starting")
+    workers = (worker for worker in begun if not worker.failures or has_recovered(worker))
     return sorted(workers, key=lambda worker: (worker.failures > 0, not worker.running, worker.launched_at or 0))
 
 

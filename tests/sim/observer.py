@@ -35,6 +35,12 @@ def _are_a_team(run, other):
     return run.team is not None and run.team is other.team
 
 
+def _is_stopping_a_worker(keeper):
+    files = (file for path, file in keeper.machine.files.items() if "/workers/" in path and path.endswith(".json"))
+    records = (json.loads(file.data) for file in files)
+    return any(record["state"] == "stopping" and record["keeper"][0] == keeper.pid for record in records)
+
+
 class Observer:
     def __init__(self, world):
         self.world = world
@@ -196,9 +202,8 @@ class Observer:
             self.check("others are safe", order.command in ("stop", *ROLLOUTS) and meant, how)
         if sender.role == "agent":
             self.check("others are safe", target.role == "keeper", how)
-            # A keeper that `stop` has forked is only ending a worker, whatever it is told.
-            harmless = number == SIGURG or target.order.order.command == "stop"
-            self.check("top-up stops nothing", order.command != "top_up" or harmless, how)
+            harmless = order.command != "top_up" or number == SIGURG or _is_stopping_a_worker(target)
+            self.check("top-up stops nothing", harmless, how)
             if number == SIGURG and target.run:
                 self._gave_way[target.machine, target.run.name] = order, target.order
             # A task that exits with 0 after it was told to stop may only have stopped.
