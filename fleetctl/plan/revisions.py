@@ -11,6 +11,7 @@ from fleetctl.plan import subjects
 Verdicts = Mapping[str, Verdict]
 """By subject, which is a revision unless overrides have changed a host's variables."""
 _KEPT_VERDICTS = 50
+_JUST_LAUNCHED_S = 10.0
 
 
 def merged(first: Verdicts, second: Verdicts) -> dict[str, Verdict]:
@@ -60,9 +61,15 @@ def sound_workers(snapshot: Snapshot, pool: str) -> list[ObservedWorker]:
         earlier = history.stored[: history.stored.index(worker.revision)] if worker.revision in history.stored else ()
         return worker.state == "running" and not history.good and history.installed in (None, worker.revision, *earlier)
 
-    # One that is still waiting for its turn to start says nothing about its revision.
-    begun = (w for w in snapshot.workers if w.pool == pool and w.revision and w.state != "starting")
-    workers = (worker for worker in begun if not worker.failures or has_recovered(worker))
+    of_pool = [worker for worker in snapshot.workers if worker.pool == pool and worker.revision]
+    failing = {worker.revision for worker in of_pool if worker.failures and not worker.running}
+
+    def is_too_new(worker: ObservedWorker) -> bool:
+        """It has yet to start, or it has only just been launched, and other workers of its revision are down."""
+        is_young = worker.launched_at is not None and snapshot.clock_s - worker.launched_at < _JUST_LAUNCHED_S
+        return worker.state == "starting" or (is_young and worker.revision in failing.difference(history.good))
+
+    workers = (w for w in of_pool if not is_too_new(w) and (not w.failures or has_recovered(w)))
     return sorted(workers, key=lambda worker: (worker.failures > 0, not worker.running, worker.launched_at or 0))
 
 

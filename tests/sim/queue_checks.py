@@ -95,7 +95,10 @@ class QueueChecks:
             self.successes[process.run.name].append([part.machine.name for part in parts])
 
     def reported(self, order, result):
-        if order.command == "cancel" and any(error.code == "task_lost" for error in getattr(result, "errors", ())):
+        codes = {error.code for error in getattr(result, "errors", ())}
+        # A share that a `cancel` has missed keeps its part of `max_gpus`, as a task on a silent host does.
+        was_handed_off = any(other.command == "handoff" for other in self._orders)
+        if order.command == "cancel" and ("task_lost" in codes or ("unreachable" in codes and was_handed_off)):
             self.to_cancel_again.add(order.arguments[0])
         for job in () if isinstance(result, FleetError) else result.jobs:
             if order.command in ("run", "retry") and not result.ok and job.state in ("waiting", "running", "lost"):

@@ -55,6 +55,15 @@ FALLBACKS = {
     ),
     "but not if it has loaded other files": ((host(on("old", failures=1), installed="later"), ()), []),
     "nor if a good revision is known": ((host(on("old", failures=1), good=("g",)), ()), ["g"]),
+    "a worker that has just been launched shows nothing while its peer is down": (
+        (host(on("old", launched_at=99), on("old", "b", "backoff", failures=1), clock_s=100), ()),
+        [],
+    ),
+    "but one that has lasted does": (
+        (host(on("old", launched_at=50), on("old", "b", "backoff", failures=1), clock_s=100), ()),
+        ["old"],
+    ),
+    "and so does a new one with no such peer": ((host(on("old", launched_at=99), clock_s=100), ()), ["old"]),
     "a new host has only the controller's": ((host(), ("g0", "g1", "bad")), ["g1", "g0"]),
 }
 
