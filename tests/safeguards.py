@@ -19,7 +19,13 @@ _NO_HOPE = Patch("jobs/waiting.py", "may_mend = job.is_unattended and", "may_men
 SAFEGUARDS = {
     "host-lock": [Patch("agent/locks.py", "fcntl.flock(", 'name == "host" or fcntl.flock(')],
     "start-time": [Patch("agent/procs.py", "return [self.pid, self.ticks]", "return [self.pid, 0]")],
-    "setup-again": [Patch("remote/launch_spec.py", "[(file.name, file.digest) for file in files]", "[]")],
+    "setup-again": [
+        Patch(
+            "agent/setup_edits.py",
+            'self.has_succeeded and not self._note.get("void") and intact',
+            'self._record.get("state") == "finished"',
+        )
+    ],
     # Jobs.
     "expected-outputs": [Patch("jobs/results.py", "if outputs.found != outputs.expected:", "if False:")],
     "frozen-files": [Patch("commands/run.py", "refreeze=bool(cancelled) and", "refreeze=True or")],

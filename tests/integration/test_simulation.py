@@ -83,7 +83,7 @@ FOUND_FAULTS = {
 NOTICED = [
     ("host-lock", "never too many", 15),
     ("start-time", "others are safe", 0),
-    ("setup-again", "the setup comes first", 22),
+    ("setup-again", "the setup comes first", 18),
     ("expected-outputs", "done means done", 100),
     ("frozen-files", "an edit changes no task", 43),
     ("changed-job", "old results are not passed off", 43),

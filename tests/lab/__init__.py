@@ -49,7 +49,6 @@ cd /
 for d in root home srv tmp; do mount --bind /run/host/$d /$d; done
 . /run/host/late.sh
 /usr/sbin/sshd -f /run/host/sshd_config -E /run/host/sshd.log
-touch /run/host/booted
 exec sleep infinity
 """
 
@@ -197,7 +196,6 @@ class Host:
         return " ".join((self.folder / "host_key.pub").read_text().split()[:2])
 
     def boot(self, wait=True):
-        (self.folder / "booted").unlink(missing_ok=True)
         namespaces = ["unshare", "--pid", "--mount", "--uts", "--fork", "--kill-child", "--mount-proc"]
         arguments = [self.name, self.folder, self.lab.tools, "lib" if self.nvml else "no-lib"]
         with (self.folder / "boot.log").open("a") as log:
@@ -214,12 +212,14 @@ class Host:
             self.wait()
 
     def wait(self):
-        def listening():
+        def booted():
+            """The host's first process has reached the last line of BOOT, so tests see it unchanged from now on."""
             assert self._outer.poll() is None, (self.folder / "boot.log").read_text()
-            return (self.folder / "booted").exists() and "listening" in self.sshd_log()
+            with contextlib.suppress(OSError, ValueError):
+                self.init = int(Path(f"/proc/{self._outer.pid}/task/{self._outer.pid}/children").read_text())
+                return Path(f"/proc/{self.init}/cmdline").read_text() == "sleep\0infinity\0"
 
-        until(listening, 60)
-        self.init = int(Path(f"/proc/{self._outer.pid}/task/{self._outer.pid}/children").read_text())
+        until(lambda: booted() and "listening" in self.sshd_log(), 60)
 
     def sshd_log(self):
         return (self.folder / "sshd.log").read_text()
