@@ -185,7 +185,10 @@ class HostPools:
         revision = self.revision(pool)
         if revision and not self.is_prepared(pool):
             if revision.files and self.visit.snapshot and not self.session.dry_run:
-                self._installed[pool] = {revision.name, history_of(self.visit.snapshot, pool).installed}
+                self._installed[pool] = {revision.name}
+                # After an overwrite, files that still match prove nothing: the other pass's may be on their way.
+                if not self._overwritten[pool]:
+                    self._installed[pool].add(history_of(self.visit.snapshot, pool).installed)
             try:
                 if revision.earlier:
                     await self._restore(agent, pool)

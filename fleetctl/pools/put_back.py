@@ -202,6 +202,8 @@ async def _put_workers_back(part: HostRollout, pools: Changes, sent_files: bool)
         workers = to_put_back(part.before, visit.snapshot, pool, brought, part.replacer.begun, sent_files)
         down = [worker.name for worker in workers if not worker.running or worker.failures]
         groups = [*([down] if down else []), *([worker.name] for worker in workers if worker.name not in down)]
+        # Workers that a timer started on the failed revision were not in the rollout's own budget.
+        await part.replacer.budget(visit.snapshot, {worker.name for worker in workers}.difference(down))
         for names in groups:
             await part.replacer.replace(names)
             if not all(name in host.started and host.started[name][1].ok for name in names):

@@ -41,6 +41,14 @@ class Replacer:
         stops, starts, holds = plan_restart(host.pools(), host.visit.host, snapshot, goal, free)
         return stops, starts, [*held, *holds]
 
+    async def budget(self, snapshot: Snapshot, names: Collection[str]) -> tuple[set[str], list[Move]]:
+        """Find room for these replacements all together. Returns the workers that can be replaced, and the holds."""
+        _, starts, holds = await self.plan(snapshot, names)
+        replaceable = {move.replaces or "" for move in starts}
+        running = replaceable.intersection(worker.name for worker in snapshot.workers if worker.running)
+        self.goal = replace(self.goal, budgeted=self.goal.budgeted | running)
+        return replaceable, holds
+
     def _goal_for(self, snapshot: Snapshot, names: set[str]) -> Goal:
         # A worker that is not running has no memory to hand over, so its replacement needs room like any new worker.
         # One that this rollout has stopped still has the room that was found for it, so that it can be put back.

@@ -140,12 +140,9 @@ class Rollout:
 
     async def _leave_out_held(self, part: HostRollout) -> None:
         """Find room for all of a host's replacements together, and report the workers that cannot be replaced."""
-        _, starts, holds = await part.replacer.plan(part.before, {worker.name for worker in part.queue})
+        replaceable, holds = await part.replacer.budget(part.before, {worker.name for worker in part.queue})
         report_moves(self.session, part.visit, holds)
-        replaceable = {move.replaces for move in starts}
         part.queue = rollout.in_order((w for w in part.queue if w.name in replaceable), part.wanted)
-        budgeted = frozenset(worker.name for worker in part.queue if worker.running)
-        part.replacer.goal = replace(part.replacer.goal, budgeted=budgeted)
 
     def _canaries(self, pool: str) -> list[tuple[HostRollout, ObservedWorker]]:
         """The pool's workers, in the order in which they get the canary's turn until one really is replaced."""

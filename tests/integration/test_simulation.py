@@ -68,6 +68,8 @@ FOUND_IN_THE_MIX = {
     52859: "nobody was told that a new scheduler's first listing had no host for a job that had begun",
     56316: "rollouts of two revisions ran their setups in turn, without end",
     71167: "a worker that had yet to start made its crashing revision the one to go back to",
+    91867: "a rollout vouched for its revision, although another rollout's files had arrived just before its start",
+    95802: "a worker that a timer had started was stopped to be put back, and then found no room",
     99348: "a worker that had run for a moment made its crashing revision the one to go back to",
 }
 FOUND_FAULTS = {

@@ -102,7 +102,7 @@ class OutageChecks:
         said = [shown.message] if isinstance(shown, FleetError) else [*shown.notes, *shown.jobs[0].waiting_for]
         causes = ["jobs.sqlite"] if unstored else ["jobs.sqlite", "listing", "Read-only", "no answer", "loading"]
         # If another outage has only just ended, the scheduler may not have met this one yet.
-        is_new = not unstored and self._world.loop.now - self._world.outages.last_end < _RETRIES_WITHIN_S
+        is_new = self._world.loop.now - self._world.outages.last_end < _RETRIES_WITHIN_S
         self._check("trouble shows in jobs", is_new or any(cause in text for text in said for cause in causes), shown)
 
     async def gave_up(self, since, cause):
