@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from .messages import Apply, Outcome, PoolNote, Problem
 
 _KILL_WAIT_S = 10
+_NOT_STOPPED = ("lost", "finished", "failed")
+"""The states from which some command starts a worker again."""
 _NOT_RECORDED: Problem = {
     "code": "stop_failed",
-    "message": "a worker's keeper ended before it had recorded the stop, so the worker may be started again",
-    "fix": "stop it again",
+    "message": "a worker has ended, but its stop was not recorded, so it may be started again",
+    "fix": "check that the host's disk can be written, and stop the worker again",
 }
 
 
@@ -110,6 +112,8 @@ class Changes:
                 continue
             if now.pids and not now.keeper:
                 self._outcomes[name] = {"ok": False}
-            elif spec["intent"] == "stop" and (now.observed["state"] == "lost" or now.record.get("intent") == "vacate"):
+            elif spec["intent"] == "stop" and (
+                now.observed["state"] in _NOT_STOPPED or now.record.get("intent") == "vacate"
+            ):
                 self._outcomes[name] = {"ok": False, "problem": _NOT_RECORDED}
         return self._outcomes

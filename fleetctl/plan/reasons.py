@@ -213,6 +213,7 @@ class SimpleReason(_Sentence):
     RESTART_ASKED_FOR = "restart: asked for"
     RESTART_OUTDATED = "restart: it is outdated"
     RESTART_PUT_BACK = "restart: back to the last good revision"
+    OTHER_FILES = "it may have loaded the files of another rollout"
     HAS_LEFTOVERS = "it is dead, and its children must end before it is replaced"
     RELEASING = "the host is being released"
     CRASHED_IN_TRIAL = "it crashed while `tune` tried a count"

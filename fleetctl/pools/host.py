@@ -175,6 +175,16 @@ class HostPools:
                 message = f"another fleetctl keeps putting other files of the pool {pool} on this host"
                 self._prepared[pool] = revision, Problem("files", message, fix="give both the same files")
 
+    async def has_other_files(self, agent: AgentClient, pool: str) -> bool:
+        """Whether another pass has put its files over this revision's. Usually the last count shows that none has."""
+        revision, snapshot = self.revision(pool), self.visit.snapshot
+        if not (revision and revision.files and snapshot) or history_of(snapshot, pool).installed in (
+            None,
+            revision.name,
+        ):
+            return False
+        return bool(await agent.stage(self._describe(revision.pool, revision.name, revision.files) | {"dry_run": True}))
+
     async def secure(self, agent: AgentClient, promote: bool) -> None:
         if not self._secured and not self.session.dry_run:
             await secure_running(self.catalog, self.visit, agent, promote)

@@ -84,7 +84,8 @@ class Looker:
                 return {
                     entry.label: ResolvedJob.of_entry(inventory, entry).job
                     for entry in store.jobs()
-                    if Board(store.tasks(entry)).state() in UNDER_WAY
+                    # A cancelled job may still have lost tasks, but it starts nothing more.
+                    if not entry.cancelled and Board(store.tasks(entry)).state() in UNDER_WAY
                 }
         except FleetError as error:
             return error

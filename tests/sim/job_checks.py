@@ -121,8 +121,8 @@ class JobChecks:
                 if task.state == "done":
                     self._done(job.name, task)
                 self._retried(job.name, order, task)
-                # What `jobs` finds on the hosts is not stored.
-                if order.command != "jobs":
+                # What `jobs` finds on the hosts is not stored, and a command says so if it could not store something.
+                if order.command != "jobs" and all(problem.code != "journal" for problem in result.errors):
                     self._shown[task.name] = order, task
             for cancel in self._given(job.name, "cancel"):
                 undone = cancel.ended < order.began and self._stands(job.name, cancel) and job.state == "waiting"

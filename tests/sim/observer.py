@@ -52,7 +52,7 @@ class Observer:
         self.excused = collections.Counter()
         """By task: reasons for which it may run once more."""
         self.copies_allowed = False
-        self._lasted = set()
+        self._lasted = collections.defaultdict(set)
         """Each the name of a host, and a pool of which a worker has ended there after a fair run."""
         self._most = collections.Counter()
         """By host and pool: the highest limit for the whole host under which a worker has started there."""
@@ -168,13 +168,14 @@ class Observer:
             self.check("memory is counted", host.used_mib(index) <= host.cards[index].total_mib, process)
 
     def has_run(self, host, pool):
-        """Whether a worker of the pool runs on the host, or has run there for long enough to settle."""
+        """Whether a worker of an earlier version runs on the host, or has run there for long enough to settle."""
         living = self.world.hosts[host].living("worker") if host in self.world.hosts else ()
-        return (host, pool) in self._lasted or any(process.run.program == pool for process in living)
+        versions = self._lasted[host, pool] | {process.run.version for process in living if process.run.program == pool}
+        return bool(versions - {self.world.project.version(pool)})
 
     def ended(self, process):
         if process.role == "worker" and self.world.loop.now - process.run.began > 2:
-            self._lasted.add((process.machine.name, process.run.program))
+            self._lasted[process.machine.name, process.run.program].add(process.run.version)
         if process.role in ("worker", "task", "keeper", "adopted", "setup"):
             self.world.note(f"{process} ends, status {process.status}")
         if process.role == "task" and process.run.worked:
