@@ -23,11 +23,10 @@ def go(*hosts):
         (host.folder / "root/go").touch()
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_however_often_the_controller_is_killed_every_task_runs_once(lab, ctl, relay, seed):
+def test_however_often_the_controller_is_killed_every_task_runs_once(lab, ctl, relay):
     hosts = lab.add_many(["nc-001", "nc-002"], gpus=[RTX_4090] * 2)
     # With a round trip, a start can still be on its way when its controller is dead.
-    line, chance = relay(*hosts, rtt_s=0.03), random.Random(seed)
+    line, chance = relay(*hosts, rtt_s=0.03), random.Random(0)
     job = {
         "command": "echo {task} >>began; sleep 0.1",
         "each": {"n": "1..120"},

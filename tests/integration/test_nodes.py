@@ -142,9 +142,13 @@ def test_neither_small_tasks_nor_another_process_starve_it(lab, ctl):
     runs.append(ctl.start("run", "other"))
     until(lambda: "taken by old.0" in ctl("jobs", "wide").stdout)
     until(lambda: "Waiting:" in ctl("jobs", "other", status=None).stdout)
-    a.run("echo 0 >/tmp/go")
+    a.run("echo 0 >/tmp/go-small.0")
     until(lambda: "room only on a" in ctl("jobs", "wide").stdout)
-    b.run("echo 0 >/tmp/go")
+    b.run("echo 0 >/tmp/go-old.0")
+    # GPUs are held for `other` once its own process has counted both hosts again.
+    until(lambda: ctl("jobs", "other", status=None).stdout.count("taken by wide.0") == 2)
+    for host in (a, b):
+        host.run("echo 0 >/tmp/go")
     assert [run.wait() for run in runs] == [0, 0]
     assert starts(a) == ["small.0", "wide.0.rank0", "other.0.rank0", "small.1", "small.2"]
     assert task_states(ctl.json("wait", "wide")) == ["done"]

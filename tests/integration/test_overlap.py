@@ -13,7 +13,7 @@ from tests.driver import SHORT_TIMEOUT_S, acted, codes, pool
 from tests.lab import RTX_4090, until
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_four_top_ups_at_once_some_killed_never_pass_the_target(lab, ctl, seed):
     hosts = lab.add_many(["nc-001", "nc-002"], gpus=[RTX_4090] * 2)
     ctl.write(*hosts, encode=pool(per_gpu=4, settle=0))

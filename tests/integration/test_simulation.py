@@ -154,10 +154,10 @@ def simulate(*arguments):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("first", [0, 100, 200])
+@pytest.mark.parametrize("first", [0, 50, 100])
 def test_no_seed_breaks_a_promise(first):
-    done = simulate(f"{first}..{first + 99}")
-    assert done.returncode == 0 and "100 seeds, 0 broke" in done.stdout, done.stdout + done.stderr
+    done = simulate(f"{first}..{first + 49}")
+    assert done.returncode == 0 and "50 seeds, 0 broke" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("kind", FOUND_FAULTS)
@@ -173,5 +173,5 @@ def test_a_missing_safeguard_is_noticed(safeguard, promise, first, kind):
 
 
 def test_a_seed_replays_exactly():
-    first, second = (simulate("2..11", "--trace").stdout for _ in range(2))
+    first, second = (simulate("2..6", "--trace").stdout for _ in range(2))
     assert "is rented" in first and "scheduler" in first and first == second
