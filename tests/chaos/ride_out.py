@@ -48,6 +48,9 @@ def ride_out(site, env):
     site.callback(driver, "cancel", "j", status=None)
     driver("run", "j", "--detach")
     until(lambda: len(sweep.starts()) == 4, 60)
+    # The command itself starts the first tasks. The next one shows that the scheduler has listed and reached the hosts.
+    sweep.open_gates(1)
+    until(lambda: len(sweep.starts()) == 5, 60)
     unlisted = _minute(site, "of empty listings", listing(site, []))
     with locked(driver, "journal.sqlite", wait_s=30):
         no_journal = _minute(site, "with the journal locked", contextlib.nullcontext())
