@@ -178,10 +178,9 @@ class HostPools:
     async def has_other_files(self, agent: AgentClient, pool: str) -> bool:
         """Whether another pass has put its files over this revision's. Usually the last count shows that none has."""
         revision, snapshot = self.revision(pool), self.visit.snapshot
-        if not (revision and revision.files and snapshot) or history_of(snapshot, pool).installed in (
-            None,
-            revision.name,
-        ):
+        if not (revision and revision.files and snapshot):
+            return False
+        if history_of(snapshot, pool).installed in (None, revision.name):
             return False
         return bool(await agent.stage(self._describe(revision.pool, revision.name, revision.files) | {"dry_run": True}))
 

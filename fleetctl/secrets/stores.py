@@ -1,5 +1,6 @@
 """The four kinds of secret store. Their errors never include a secret's value, or text that could contain one."""
 
+import abc
 import asyncio
 import concurrent.futures
 import io
@@ -28,7 +29,7 @@ _INDEX = ("fleetctl-index", "names")
 _KEYRING_FIX = "unlock the keyring, or use `--store file`"
 
 
-class Backend:
+class Backend(abc.ABC):
     kind: str
     label: str
 
@@ -36,9 +37,9 @@ class Backend:
     def place(self) -> str:
         return f"the {self.label}"
 
+    @abc.abstractmethod
     async def get(self, name: str) -> str | None:
         """The value, or None if it is not set. Raises FleetError if the store cannot answer."""
-        raise NotImplementedError
 
     def caveat(self, name: str) -> str:
         """Words to follow the label or the place, if they alone would mislead about a secret that was just read."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fleetctl import inventory
-from tests.driver import FLEETCTL, require_programs
+from tests.driver import FLEETCTL, require, require_programs
 
 
 def test_help_imports_none_of_the_slow_libraries():
@@ -58,8 +58,8 @@ def test_a_host_is_not_called_local_when_sshs_config_cannot_be_read(ctl):
     assert logins == ["gpu1", "me@gpu2:23"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and `local`")
 def test_what_this_machine_refuses_is_told_without_a_traceback(ctl):
+    require(sys.platform == "linux", "this test needs /dev/full and `local`")
     ctl.write("local", jobs={"j": {"command": "true"}})
     Path("a-file").touch()
     detached = ctl.json("run", "j", "--detach", env={"XDG_STATE_HOME": str(Path("a-file").absolute())}, status=1)

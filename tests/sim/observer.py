@@ -53,7 +53,7 @@ class Observer:
         """By task: reasons for which it may run once more."""
         self.copies_allowed = False
         self._lasted = collections.defaultdict(set)
-        """Each the name of a host, and a pool of which a worker has ended there after a fair run."""
+        """By host and pool: the versions of which a worker has ended there after a fair run."""
         self._most = collections.Counter()
         """By host and pool: the highest limit for the whole host under which a worker has started there."""
         self._gave_way, self._standing = {}, {}
