@@ -35,6 +35,7 @@ SIGNALS = {*INTENTS.values(), GIVE_WAY, signal.SIGCHLD, signal.SIGINT, signal.SI
 FIRST_DELAY_S, LONGEST_DELAY_S, GOOD_RUN_S = 1.0, 300.0, 600.0
 _LEFTOVER_GRACE_S = 5.0
 _WRITE_RETRY_S = 1.0  # A replacement waits 2 s for the name's lock, so this must be shorter.
+_UNRECORDED = "not started, because the disk is full or read-only"
 _NO_BASH = "this host has no bash, so a failing line, a failing stage of a pipeline or a stray `&` goes unnoticed"
 
 
@@ -197,6 +198,8 @@ class Keeper(TreeStopper):
         self.exit_code: int | None = None
         self.last_output_at = 0.0
         self.interrupted = False
+        self.unrecorded = False
+        """A worker's last run did not begin, because the disk would not take its pid."""
         self.cause = ""
         """Why the last run failed, if it did."""
         self.report = ShellReport([], [])
@@ -205,9 +208,14 @@ class Keeper(TreeStopper):
         self.wait_between_runs(self.record["turn"] - time.time())
         failures = 0
         while self.intent is None:
-            began = time.monotonic()
+            began, before = time.monotonic(), dict(self.record)
             succeeded = self.run_once()
             self.sleep(0)
+            if self.unrecorded:
+                # That is no crash: it must not use up a restart, or get the worker's revision rejected.
+                self.record, self.unrecorded = before, False
+                self.wait_between_runs(_WRITE_RETRY_S)
+                continue
             # A task that ended by itself just before it was told to stop keeps its real result.
             ended_first = "owner" in self.record and self.intent == "stop" and not self.interrupted
             if (self.intent is not None and not ended_first) or not self.owns_record():
@@ -274,7 +282,7 @@ class Keeper(TreeStopper):
                 break
         self.close_output()
         path = f"; PATH was {self.command.env.get('PATH')}" if self.exit_code == 127 else ""
-        self.log.note(f"exited with status {self.exit_code}{path}")
+        self.log.note(_UNRECORDED if self.unrecorded else f"exited with status {self.exit_code}{path}")
         self.record["exit_code"] = self.exit_code
         if "owner" in self.record:
             self.keep_result()
@@ -338,6 +346,8 @@ class Keeper(TreeStopper):
                 # The task has neither begun nor failed. It ends as lost, so that its controller starts it again.
                 self.intent = self.intent or "vacate"
                 del self.record["ran_at"]
+            else:
+                self.unrecorded = self.write_failed
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             for descriptor in theirs if self.output == output else [*theirs, output]:

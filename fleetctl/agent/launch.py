@@ -30,6 +30,11 @@ if TYPE_CHECKING:
     from .records import Records
 
 _PR_SET_CHILD_SUBREAPER = 36
+_NOT_BEGUN: Problem = {
+    "code": "start_failed",
+    "message": "a worker's command has not begun to run",
+    "fix": "check that the host's disk has room and can be written; the worker then starts by itself",
+}
 
 
 class Launcher:
@@ -240,6 +245,7 @@ class StartupCheck:
         self.follower = Follower(launched["log"], launched["log_start"], obey_moves=False) if spec["ready"] else None
         self.ready = Pattern(link, "ready", spec["ready"] or "")
         self.ready_at: float | None = None
+        self.is_starting = False
 
     def outcome(self) -> Outcome | None:
         """Return the result of the start, or None if it is too early to tell."""
@@ -249,6 +255,7 @@ class StartupCheck:
         if record.get("intent") and "failures" not in record:
             # It was told to stop before any run of it had ended by itself.
             return self.close({"ok": True, "interrupted": True})
+        self.is_starting = record["state"] == "starting"
         if keeper and not record["restarts"] and record["state"] in ("starting", "running", "stopping"):
             try:
                 return self.close({"ok": True}) if record["state"] == "running" and self._has_settled(record) else None
@@ -268,6 +275,8 @@ class StartupCheck:
         return self.ready_at is not None and time.monotonic() - self.ready_at >= self.settle_s
 
     def give_up(self) -> Outcome:
+        if self.is_starting:
+            return self.close({"ok": False, "problem": _NOT_BEGUN})
         return self.close({"ok": False, "not_ready": True} if self.follower and self.ready_at is None else {"ok": True})
 
     def close(self, result: Outcome) -> Outcome:

@@ -73,3 +73,19 @@ def test_workers_that_end_on_a_read_only_disk_stay_as_they_ended(lab, ctl):
     until(lambda: host.path("/srv/app/runs").read_text() == "run\nrun\n")
     assert acted(ctl.json("rebalance"), "start") == []
     assert list(host.keepers()) == ["nc-048c"]
+
+
+def test_a_worker_whose_turn_comes_on_a_read_only_disk_starts_later_and_has_not_crashed(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool(command="echo run >>runs; sleep 1000", per_gpu=2, stagger=3, restart="never"))
+    topping_up = ctl.start("top-up")
+    keeper = until(lambda: host.keepers().get("nc-048b"))
+    host.kill(keeper, signal_name="STOP")
+    until(lambda: stored_states(host, "workers") == ["running", "starting"])
+    make_read_only(host)
+    host.kill(keeper, signal_name="CONT")
+    until(lambda: "not started, because the disk" in ctl("logs", "nc-048b").stdout)
+    make_writable(host)
+    assert topping_up.wait(60) == 0
+    assert ctl.states() == {"nc-048a": "running", "nc-048b": "running"}
+    assert host.path("/srv/app/runs").read_text() == "run\nrun\n"
