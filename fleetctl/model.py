@@ -351,6 +351,11 @@ class PoolHistory(Struct, frozen=True, kw_only=True):
     verdicts: Annotated[dict[Name, Verdict], Meta(max_length=100)] = {}
     installed: Name | None = None
     """The revision that last wrote files there."""
+    doubted: Annotated[tuple[Name, ...], Meta(max_length=100)] = ()
+    """The revisions whose files were overwritten while their first workers were starting."""
+
+    def doubts(self, revision: str | None) -> bool:
+        return revision in self.doubted and revision not in self.good
 
 
 class Usage(Struct, frozen=True, kw_only=True):

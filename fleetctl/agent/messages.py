@@ -6,7 +6,7 @@ file is not sent to hosts. The controller does not trust a reply: it validates e
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Intent = Literal["stop", "retire", "vacate"]
 CpuSample = Literal["none", "brief", "full"]
@@ -177,6 +177,8 @@ class PoolNote(TypedDict):
     revision: str | None
     definition: str | None
     good: bool
+    while_installed: NotRequired[list[str | None]]
+    """The revision becomes a good one only if the history names one of these as installed. Otherwise it is doubted."""
 
 
 class Apply(TypedDict):

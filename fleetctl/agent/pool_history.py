@@ -73,10 +73,15 @@ def _take_note(note: PoolNote) -> None:
     if revision and note["definition"]:
         definitions.save(definitions.path(f"{pool}+{revision}"), {"data": note["definition"]})
         stored = _with_last(stored, revision)
+    doubts = {}
     if revision and note["good"]:
-        good = _with_last(good, revision)[-_KEPT_GOOD:]
+        if before["installed"] in note.get("while_installed", [before["installed"]]):
+            good = _with_last(good, revision)[-_KEPT_GOOD:]
+        else:
+            doubts["doubted"] = _with_last(before.get("doubted", []), revision)[-_KEPT_OTHERS:]
     dropped = [name for name in stored if name not in good][:-_KEPT_OTHERS]
-    after = {**before, "good": good, "stored": [name for name in stored if name not in dropped], "verdicts": verdicts}
+    stored = [name for name in stored if name not in dropped]
+    after = {**before, **doubts, "good": good, "stored": stored, "verdicts": verdicts}
     if after != before:
         write(pool, after)
     for name in dropped:

@@ -52,7 +52,8 @@ def sound_workers(snapshot: Snapshot, pool: str) -> list[ObservedWorker]:
     """The pool's workers that have not been failing: the running ones first, and among those the oldest.
 
     On a host that knows no good revision, a worker that has crashed and runs again counts too, after the others. The
-    host must still have its revision's files, since those are what its keeper started it with.
+    host must still have its revision's files, since those are what its keeper started it with. Workers that may have
+    loaded another revision's files come last.
     """
     history = history_of(snapshot, pool)
 
@@ -70,7 +71,9 @@ def sound_workers(snapshot: Snapshot, pool: str) -> list[ObservedWorker]:
         return worker.state == "starting" or (is_young and worker.revision in failing.difference(history.good))
 
     workers = (w for w in of_pool if not is_too_new(w) and (not w.failures or has_recovered(w)))
-    return sorted(workers, key=lambda worker: (worker.failures > 0, not worker.running, worker.launched_at or 0))
+    return sorted(
+        workers, key=lambda w: (history.doubts(w.revision), w.failures > 0, not w.running, w.launched_at or 0)
+    )
 
 
 def fallbacks(snapshot: Snapshot, pool: str, remembered: Sequence[str], avoided: Collection[str]) -> list[str]:

@@ -93,7 +93,7 @@ async def _apply(
     notes = (catalog.note_for_start(lock.snapshot, revision, not goal.rollout) for revision in revisions.values())
     request = _request(session, moves)
     request.update({"starts": starts, "resumed": resumed, "awaited": list(awaited), "must_stay": goal.trial})
-    request["notes"] = list(filter(None, notes))
+    request["notes"] = [host.unless_overwritten(note) for note in notes if note]
     if any(spec["ready"] for spec in (*starts, *resumed)):
         request["wait_s"] += READY_TIMEOUT_S - _SPARE_WAIT_S
     remarks = {
@@ -119,6 +119,8 @@ async def _apply(
         outcome = outcomes.get(move.worker or "", Outcome(False))
         if move.action == "start" and move.worker and not (outcome.problem and outcome.problem.code == "name_taken"):
             host.started[move.replaces or move.worker] = move.worker, outcome
+            if outcome == Outcome(True):
+                host.unchecked.setdefault(move.pool or "", (revisions[move.pool], []))[1].append(move)
 
 
 def _request(session: Session, moves: Sequence[Move]) -> Apply:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from fleetctl.plan.pools import Goal
 from fleetctl.pools.apply import resume_moves
 from fleetctl.pools.host import HostPools
+from fleetctl.pools.overlap import check_loaded_files
 from fleetctl.remote.client import AgentClient
 from fleetctl.session import fanout
 from fleetctl.session.visit import Visit
@@ -17,6 +18,7 @@ async def confirm(host: HostPools, goal: Goal, then: Callable[[AgentClient], Awa
     async def work(_: Visit, agent: AgentClient) -> None:
         async with agent.lock() as lock:
             await resume_moves(host, lock, goal)
+        await check_loaded_files(host, agent, goal)
         await then(agent)
 
     if host.unconfirmed and visit.state == "unreachable":

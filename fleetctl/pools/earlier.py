@@ -101,7 +101,8 @@ async def secure_running(catalog: Catalog, visit: Visit, agent: AgentClient, pro
             continue
         worker = sound[0]
         if worker.revision in history.stored:
-            if promote and worker.running and history.good[-1:] != (worker.revision,):
+            is_proof = worker.running and not history.doubts(worker.revision)
+            if promote and is_proof and history.good[-1:] != (worker.revision,):
                 notes.append(catalog.note(pool, good=True) | {"revision": worker.revision})
         elif not history.good:
             revision = _load(catalog, current.pool, visit.host, worker.revision or "")

@@ -55,6 +55,8 @@ class HostPools:
         self.wrote_files = False
         self.started: dict[str, tuple[str, Outcome]] = {}
         """By the name of the worker that it replaces, or else by its own, each new worker's name and outcome."""
+        self.unchecked: dict[str, tuple[Revision, list[Move]]] = {}
+        """By pool, the starts that have settled, until it is known that no other pass overwrote their files."""
         self.planned: dict[str, Revision] = {}
         """The revisions that the latest plan was made with."""
         self.unconfirmed: Unconfirmed | None = None
@@ -175,12 +177,24 @@ class HostPools:
                 message = f"another fleetctl keeps putting other files of the pool {pool} on this host"
                 self._prepared[pool] = revision, Problem("files", message, fix="give both the same files")
 
-    async def has_other_files(self, agent: AgentClient, pool: str) -> bool:
-        """Whether another pass has put its files over this revision's. Usually the last count shows that none has."""
-        revision, snapshot = self.revision(pool), self.visit.snapshot
-        if not (revision and revision.files and snapshot):
+    def unless_overwritten(self, note: messages.PoolNote) -> messages.PoolNote:
+        """Let a note make its revision a good one only if the host still has the files that were prepared."""
+        installed = self._installed.get(note["pool"])
+        return {**note, "while_installed": sorted(installed, key=str)} if installed and note["good"] else note
+
+    async def has_other_files(self, agent: AgentClient, revision: Revision, thorough: bool) -> bool:
+        """Whether another pass has put its files over this revision's. Usually the last count shows that none has.
+
+        With `thorough`, the files are also compared if another revision's were announced before this pass prepared
+        the host, since those may have arrived later.
+        """
+        pool, snapshot = revision.pool.name, self.visit.snapshot
+        if not (revision.files and snapshot):
             return False
-        if history_of(snapshot, pool).installed in (None, revision.name):
+        expected = self._installed.get(pool, {None})
+        if thorough:
+            expected = expected & {None}
+        if history_of(snapshot, pool).installed in {revision.name, *expected}:
             return False
         return bool(await agent.stage(self._describe(revision.pool, revision.name, revision.files) | {"dry_run": True}))
 

@@ -7,6 +7,7 @@ from fleetctl.plan.pools import Goal, Plan, plan
 from fleetctl.plan.revisions import history_of
 from fleetctl.pools.apply import apply_moves, report_moves
 from fleetctl.pools.host import HostPools
+from fleetctl.pools.overlap import check_loaded_files
 from fleetctl.pools.waking import note_woken
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import WHOLE_SETUP_S
@@ -29,6 +30,7 @@ async def reconcile(host: HostPools, agent: AgentClient, goal: Goal) -> None:
         assert visit.snapshot
         applied = [move for move in planned.moves if move.action != "hold"]
         states = {worker.name: worker.state for worker in visit.snapshot.workers}
+        await check_loaded_files(host, agent, goal)
         ended = [name for name in planned.awaited if states.get(name) != "stopping"]
         if not ended and not any(move.action == "stop" for move in applied):
             break

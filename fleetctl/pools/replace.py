@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from fleetctl.model import Snapshot
 from fleetctl.plan.pools import Goal, Move
-from fleetctl.plan.reasons import SimpleReason
 from fleetctl.plan.stops import plan_restart, protected
 from fleetctl.pools.apply import apply_moves, report_moves
 from fleetctl.pools.confirm import confirm
@@ -18,8 +17,6 @@ from fleetctl.pools.host import HostPools
 from fleetctl.pools.reconcile import reconcile
 from fleetctl.remote.client import AgentClient
 from fleetctl.remote.prepare import WHOLE_SETUP_S
-from fleetctl.remote.replies import Outcome
-from fleetctl.report import Problem
 from fleetctl.session import fanout
 
 
@@ -94,24 +91,3 @@ class Replacer:
         report_moves(session, visit, holds)
         if starts:
             await reconcile(host, agent, goal)
-            await self._check_files(agent, starts)
-
-    async def _check_files(self, agent: AgentClient, starts: list[Move]) -> None:
-        """A new worker that may have loaded another pass's files has failed.
-
-        It is stopped, since it would otherwise vouch for a revision that it may not be running.
-        """
-        host, unsure = self.host, set()
-        for move in starts:
-            name, outcome = host.started.get(move.replaces or "", ("", None))
-            if outcome == Outcome(True) and await host.has_other_files(agent, move.pool or ""):
-                message = f"another fleetctl put other files of the pool {move.pool} here while a worker was starting"
-                problem = Problem("files", message, fix="run one rollout at a time", worker=name)
-                host.started[move.replaces or ""] = name, Outcome(False, problem=problem)
-                host.visit.add_problem(problem)
-                unsure.add((name, host.planned[move.pool or ""].name))
-        if unsure:
-            async with agent.lock() as lock:
-                workers = (w for w in lock.snapshot.workers if w.running and (w.name, w.revision) in unsure)
-                moves = (Move.hold(worker, SimpleReason.OTHER_FILES) for worker in workers)
-                await apply_moves(host, lock, [replace(move, action="stop", intent="vacate") for move in moves])

@@ -391,3 +391,26 @@ def test_bad_files_that_a_timer_brought_to_another_host_are_put_back_there_too(l
     ctl("top-up")
     ctl("restart", "--outdated", status=1)
     assert versions(*hosts) == {"good": 4} and "'good'" in other.path("/srv/app/app.py").read_text()
+
+
+def test_a_top_up_whose_files_were_overwritten_while_it_started_workers_vouches_for_nothing(lab, ctl):
+    host = lab.add()
+    release(ctl, "mine")
+    ctl.write(host, encode=app(per_gpu=2, stagger=3, settle=0.2))
+    first = ctl.start("top-up")
+    keeper = until(lambda: host.keepers().get("nc-048b"))
+    host.kill(keeper, signal_name="STOP")
+    release(ctl, "theirs")
+    ctl.write(host, encode=app(per_gpu=3, settle=0.2))
+    workers = ctl.json("top-up", env=other_controller(ctl))["hosts"][0]["workers"]
+    host.kill(keeper, signal_name="CONT")
+
+    assert first.wait(60) == 1 and "put other files of the pool encode here" in first.output()
+    assert list(ctl.states().values()) == ["running"] * 3
+    ctl("stop", "nc-048c")
+    release(ctl, "bad", CRASH)
+    ctl.write(host, encode=app(per_gpu=3))
+    report = ctl.json("restart", "--outdated", status=1)
+    assert report["hosts"][0]["workers"][0]["revision"] == workers[2]["revision"]
+    (history,) = host.state("pools/encode.json")
+    assert json.loads(history.read_text())["good"] == [workers[2]["revision"]]

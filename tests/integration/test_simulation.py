@@ -55,6 +55,8 @@ FOUND_IN_THE_MIX = {
     9809: "a stop succeeded, although its keeper was killed and a restart had taken over",
     16607: "a run that waited for the job's lock undid the later cancel that freed it",
     17358: "a cancel counted as carried out, although a full disk had kept its result out of the store",
+    23091: "a revision was rejected because a read-only disk had kept its canary from starting",
+    23987: "a timer vouched for its revision, although a rollout had put earlier files back while its worker started",
     24158: "nobody was told that a job's last tasks were on a host that the listing lacked",
     25062: "a run and a cancel both succeeded with tasks left, since lost_after ran out during the cancel",
     26167: "a worker that had crashed once left nothing to put back, since its revision had changed no file",
