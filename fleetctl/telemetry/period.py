@@ -198,7 +198,7 @@ def _notes(period: Period, unpriced: Sequence[str], patchy: Sequence[str], unrea
     apart = duration(LONGEST_INTERVAL_S)
     if not period.observed_s:
         notes.append(
-            f"Nothing was observed. That takes passes of `rebalance` at most {apart} apart: see `cron install`."
+            f"Nothing was observed. That takes two passes of `rebalance` at most {apart} apart: see `cron install`."
         )
     # The time since the latest pass is a gap too, but no news while the next pass is still due.
     elif gaps := [(a, b) for a, b in period.gaps if b < period.until or b - a > LONGEST_INTERVAL_S]:
