@@ -1,11 +1,13 @@
 """`rollback`: rolling out the previous good revision, and rejecting the present one."""
 
 import asyncio
+import collections
 
 from fleetctl.commands.fleet_report import report_of
 from fleetctl.errors import UsageError
 from fleetctl.events import recording
 from fleetctl.plan.revisions import to_leave
+from fleetctl.plan.subjects import shared_part
 from fleetctl.pools.announce import announce
 from fleetctl.pools.catalog import Catalog
 from fleetctl.pools.put_back import Changes, changes_of, halt
@@ -48,6 +50,7 @@ async def _roll_back(session: Session, catalog: Catalog, batch: int | None) -> N
     await rollout.run(batch)
     if not rollout.failures:
         session.notes += [_describe(rollout, pool, chosen) for pool, chosen in sorted(leaving.items())]
+        session.notes += filter(None, (_warn_of_split(rollout, pool) for pool in sorted(leaving)))
         await rollout.record_success()
         return
     # The earlier revision does not work any more, so the one that was running until now is the better of the two.
@@ -65,6 +68,21 @@ def _describe(rollout: Rollout, pool: str, left: set[str]) -> str:
     goes, rejects = ("would go", "would reject") if rollout.session.dry_run else ("goes", "rejects")
     target = f"revision {targets}" if targets else "an earlier revision"
     return f"The pool {pool} {goes} back to {target}, and this {rejects} {names}."
+
+
+def _warn_of_split(rollout: Rollout, pool: str) -> str | None:
+    """Hosts differ in their last good revision if one was tried on only some of them."""
+    hosts = collections.defaultdict[str, list[str]](list)
+    for part in rollout.parts:
+        if part.host.goes_back(pool) and (revision := part.host.revision(pool)):
+            hosts[shared_part(revision.name)].append(part.visit.host.name)
+    if len(hosts) < 2:
+        return None
+    where = "; ".join(f"{revision} on {some(names)}" for revision, names in sorted(hosts.items()))
+    return (
+        f"Each host goes back to its own last good revision, and those of the pool {pool} differ: {where}. To run one"
+        " version everywhere, put that version in your project and run `fleetctl restart --outdated`."
+    )
 
 
 async def _revisions_to_leave(session: Session, catalog: Catalog, rollout: Rollout) -> Changes:
