@@ -563,6 +563,8 @@ class PoolFiles(TypedDict):
     project: Project
     setup_revision: str | None
     dry_run: bool
+    only_overwritten: NotRequired[bool]
+    """In a dry run, leave out the files that something other than fleetctl has edited, such as a worker."""
 
 
 class Restore(PoolFiles):

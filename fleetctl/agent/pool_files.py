@@ -88,6 +88,14 @@ class Workdir:
         present = found_at(self._link, path)
         return present is not None and present["digest"] in entries.get(path, {}).get("written", ())
 
+    def _is_overwritten(self, position: int) -> bool:
+        """Whether a file is missing, or holds other content that fleetctl wrote."""
+        file = self._request["files"][position]
+        path = self._path(file["name"])
+        present = found_at(self._link, path)
+        written = self._read_entries().get(path, {}).get("written", ())
+        return present is None or (present["digest"] != file["digest"] and present["digest"] in written)
+
     def _read_entries(self) -> Json:
         record = self._records.load(self._records.path("files"), "paths")
         return dict(record["paths"]) if record else {}
@@ -96,7 +104,7 @@ class Workdir:
         """Keep the files that differ from the revision's, and return their positions, so that they can be sent."""
         positions = self._differing()
         if self._request["dry_run"]:
-            return positions
+            return list(filter(self._is_overwritten, positions)) if self._request.get("only_overwritten") else positions
         wanted = {self._request["files"][i]["name"]: self._request["files"][i]["digest"] for i in positions}
         for name in filter(self._is_source, wanted):
             raise RequestError("files", f"{name} has changed since the command began", "run the command again")

@@ -94,6 +94,10 @@ async def _apply(
     request = _request(session, moves)
     request.update({"starts": starts, "resumed": resumed, "awaited": list(awaited), "must_stay": goal.trial})
     request["notes"] = [host.unless_overwritten(note) for note in notes if note]
+    if starts or resumed:
+        # With `stagger`, their turns come after those of the workers that are already waiting to start.
+        turns = (w.launched_at - lock.snapshot.clock_s for w in lock.snapshot.workers if w.present and w.launched_at)
+        request["wait_s"] += max([0, *turns])
     if any(spec["ready"] for spec in (*starts, *resumed)):
         request["wait_s"] += READY_TIMEOUT_S - _SPARE_WAIT_S
     remarks = {
@@ -119,7 +123,7 @@ async def _apply(
         outcome = outcomes.get(move.worker or "", Outcome(False))
         if move.action == "start" and move.worker and not (outcome.problem and outcome.problem.code == "name_taken"):
             host.started[move.replaces or move.worker] = move.worker, outcome
-            if outcome == Outcome(True):
+            if not outcome.problem and not outcome.interrupted:
                 host.unchecked.setdefault(move.pool or "", (revisions[move.pool], []))[1].append(move)
 
 

@@ -56,7 +56,7 @@ class HostPools:
         self.started: dict[str, tuple[str, Outcome]] = {}
         """By the name of the worker that it replaces, or else by its own, each new worker's name and outcome."""
         self.unchecked: dict[str, tuple[Revision, list[Move]]] = {}
-        """By pool, the starts that have settled, until it is known that no other pass overwrote their files."""
+        """By pool, the starts whose workers have run, until it is known that no other pass overwrote their files."""
         self.planned: dict[str, Revision] = {}
         """The revisions that the latest plan was made with."""
         self.unconfirmed: Unconfirmed | None = None
@@ -196,7 +196,8 @@ class HostPools:
             expected = expected & {None}
         if history_of(snapshot, pool).installed in {revision.name, *expected}:
             return False
-        return bool(await agent.stage(self._describe(revision.pool, revision.name, revision.files) | {"dry_run": True}))
+        request = self._describe(revision.pool, revision.name, revision.files)
+        return bool(await agent.stage(request | {"dry_run": True, "only_overwritten": True}))
 
     async def secure(self, agent: AgentClient, promote: bool) -> None:
         if not self._secured and not self.session.dry_run:
@@ -207,6 +208,7 @@ class HostPools:
         """Copy a revision's files and run its setup, once in a pass. Returns what went wrong, if anything did."""
         revision = self.revision(pool)
         if revision and not self.is_prepared(pool):
+            self._installed.pop(pool, None)
             if revision.files and self.visit.snapshot and not self.session.dry_run:
                 self._installed[pool] = {revision.name}
                 # After an overwrite, files that still match prove nothing: the other pass's may be on their way.

@@ -10,16 +10,23 @@ from fleetctl.remote.client import AgentClient
 from fleetctl.remote.replies import Outcome
 from fleetctl.report import Problem
 
+_RESTART_THEM = (
+    "they may have loaded those files; unless the other command replaces them, give their names to `fleetctl restart`"
+)
+
 
 async def check_loaded_files(host: HostPools, agent: AgentClient, goal: Goal) -> None:
-    """Such a worker has failed. A rollout stops it, so that it is put back. `top-up` never stops a worker."""
+    """Such a start has failed, and says nothing about its revision, whether the worker has settled or crashed.
+
+    A rollout stops the worker, so that it is put back. `top-up` and `rebalance` leave it running.
+    """
     unsure = set[tuple[str, str]]()
     for pool, (revision, moves) in list(host.unchecked.items()):
         if await host.has_other_files(agent, revision, thorough=goal.rollout):
             for move in moves:
                 name = move.worker or ""
                 message = f"another fleetctl put other files of the pool {pool} here while a worker was starting"
-                fix = "run one rollout at a time" if goal.rollout else "it may be running those, so `restart` it"
+                fix = "run one rollout at a time" if goal.rollout else _RESTART_THEM
                 problem = Problem("files", message, fix=fix, worker=name)
                 host.started[move.replaces or name] = name, Outcome(False, problem=problem)
                 host.visit.add_problem(problem)

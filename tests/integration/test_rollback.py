@@ -414,3 +414,38 @@ def test_a_top_up_whose_files_were_overwritten_while_it_started_workers_vouches_
     assert report["hosts"][0]["workers"][0]["revision"] == workers[2]["revision"]
     (history,) = host.state("pools/encode.json")
     assert json.loads(history.read_text())["good"] == [workers[2]["revision"]]
+
+
+def test_a_pool_that_had_no_files_is_put_back_when_its_first_files_crash(lab, ctl):
+    host = lab.add()
+    ctl.write(host, encode=pool(per_gpu=1))
+    before = ctl.json("top-up")["hosts"][0]["workers"][0]["revision"]
+    release(ctl, "bad", CRASH)
+    ctl.write(host, encode=app(per_gpu=1))
+    report = ctl.json("restart", "--outdated", status=1)
+    assert codes(report) == [(None, "halted"), ("nc-048", "start_failed")]
+    assert [(worker["state"], worker["revision"]) for worker in report["hosts"][0]["workers"]] == [("running", before)]
+
+
+def test_a_new_worker_that_edits_a_shipped_file_is_not_taken_for_another_rollout(lab, ctl):
+    host = lab.add()
+    (ctl.folder / "deps.lock").write_text("shipped")
+    release(ctl, "1", "'MODE' in os.environ and open('deps.lock', 'w').write('edited')")
+    ctl.write(host, encode=app(per_gpu=1, files=["app.py", "deps.lock"]))
+    ctl("top-up")
+    ctl.write(host, encode=app(per_gpu=1, files=["app.py", "deps.lock"], env={"MODE": "-edits"}))
+    ctl("restart", "--outdated")
+    assert versions(host) == {"1-edits": 1}
+    until(lambda: host.path("/srv/app/deps.lock").read_text() == "edited")
+
+
+def test_rollback_says_so_when_the_hosts_go_back_to_different_revisions(lab, ctl):
+    tried, other = hosts = lab.add_many(["nc-001", "nc-002"])
+    ctl.write(*hosts, encode=app(per_gpu=1, settle=0.2))
+    for version, command in (("1", ["top-up"]), ("trial", ["restart", "nc-001a"]), ("2", ["restart", "--outdated"])):
+        release(ctl, version)
+        ctl(*command)
+    report = ctl.json("rollback")
+    assert (versions(tried), versions(other)) == ({"trial": 1}, {"1": 1})
+    for host in report["hosts"]:
+        assert f"{host['workers'][0]['revision']} on {host['name']}" in report["notes"][-1]
