@@ -1,11 +1,12 @@
 """Each failure names its cause and its fix, exits 1, and costs only its own host."""
 
+import asyncio
 import socket
 
 import pytest
 
 from fleetctl import Fleet
-from fleetctl.pools import reconcile
+from fleetctl.pools import apply, reconcile
 from tests.driver import SHORT_TIMEOUT_S, acted, codes, pool, states, steps
 from tests.lab import RTX_4090, until
 from tests.lab.provider import KEY, vast_row
@@ -198,3 +199,23 @@ async def test_a_bug_that_one_host_brings_out_costs_only_that_host(lab, ctl, mon
     assert codes(report) == [("nc-001", "internal")] and "FAKE-SECRET" not in str(report)
     assert "KeyError at test_failures.py" in report["errors"][0]["message"]
     assert acted(report, "start") == ["nc-002a", "nc-002b"]
+
+
+async def test_a_start_is_awaited_behind_other_staggered_starts_and_fails_if_it_never_begins(lab, ctl, monkeypatch):
+    host = lab.add()
+    keys = {"per_gpu": 1, "stop_timeout": 1}
+    ctl.write(host, pools={"slow": pool(stagger=10, **keys | {"per_gpu": 2}), "next": pool("--x", stagger=0.1, **keys)})
+    monkeypatch.setattr(apply, "_SPARE_WAIT_S", 5)
+    ctl.start("top-up", "--pool", "slow")
+    until(lambda: len(host.keepers()) == 2)
+    async with Fleet() as fleet:
+        report = (await fleet.top_up(pool="next")).to_dict()
+        assert (codes(report), states(report)["nc-048c"]) == ([], "running")
+
+    ctl.write(host, pools={"next": pool("--x", stagger=2, **keys | {"per_gpu": 3})})
+    async with Fleet() as fleet:
+        topping_up = asyncio.create_task(fleet.top_up())
+        keeper = await asyncio.to_thread(until, lambda: host.keepers().get("nc-048e"))
+        host.kill(keeper, signal_name="STOP")
+        (error,) = [error for error in (await topping_up).to_dict()["errors"] if error["code"] == "start_failed"]
+    assert (error["worker"], error["message"]) == ("nc-048e", "a worker's command has not begun to run")
