@@ -59,7 +59,10 @@ SAFEGUARDS = {
         Patch("jobs/roster.py", "if not answers:", "if True:"),
     ],
     "held-result": [Patch("agent/keeper.py", "unsaved.publish(self.record)", "return")],
-    "unbegun-task": [Patch("agent/keeper.py", 'elif self.write_failed and "owner" in self.record:', "elif False:")],
+    "unbegun-task": [
+        Patch("agent/keeper.py", 'elif self.write_failed and "owner" in self.record:', "elif False:"),
+        Patch("agent/keeper.py", "self.unrecorded = self.write_failed", "pass"),
+    ],
     "leaving-host": [
         Patch("jobs/waiting.py", "or job.misses_a_host:", "or job.lost_a_host:"),
         _NO_HOPE,
