@@ -85,7 +85,8 @@ def test_the_demo_works_once_installed_and_leaves_nothing_behind(tmp_path, home,
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # The first command compiles what is used, for the others.
     demo = [venv / "bin/fleetctl", "demo"]
     if origin == "wheel":
-        check_tour(subprocess.run(demo, env=env, capture_output=True, text=True))
+        # Its workers use CPU for as long as it lasts. Linux shares the CPU by session, so in its own it ends sooner.
+        check_tour(subprocess.run(demo, env=env, capture_output=True, text=True, start_new_session=True))
     else:
         check_shell(demo, env=env)
     assert (mentioning(scratch), list(scratch.iterdir()), list(home.iterdir())) == ([], [], [])

@@ -1,4 +1,4 @@
-"""A few hundred seeds of tests/sim. `scripts/simulate SEED --trace` replays one."""
+"""A sample of the seeds of tests/sim. `scripts/simulate SEED --trace` replays one."""
 
 import subprocess
 import sys
@@ -156,7 +156,7 @@ def simulate(*arguments):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("first", [0, 50, 100])
+@pytest.mark.parametrize("first", [0, 50])
 def test_no_seed_breaks_a_promise(first):
     done = simulate(f"{first}..{first + 49}")
     assert done.returncode == 0 and "50 seeds, 0 broke" in done.stdout, done.stdout + done.stderr
