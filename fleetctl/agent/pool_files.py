@@ -2,6 +2,9 @@
 
 One record lists every path that a pool has written, with the contents that fleetctl wrote there. Putting back changes
 a file only while it holds one of those or what the setup made of it, so it never overwrites a person's edit.
+
+A path's entry names the revision that last wrote it, and what it held `before`. Its `earlier` list has the same two
+facts for the revisions that wrote it before that one, so that several of them can be undone.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from .transfer import CHUNK_BYTES, Receiver, differs, file_digest, read_chunks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
 
     from . import Json
     from .link import Link
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 _KEPT_CONTENTS = 4
 """How many overwritten contents are kept for one path."""
 _KEPT_DIGESTS = 12
+_REMOVED = ""
+"""Stands for a removal among the digests that were written."""
 
 
 def found_at(link: Link, path: str) -> FoundVersion | None:
@@ -36,6 +41,14 @@ def found_at(link: Link, path: str) -> FoundVersion | None:
     info = os.stat(path)
     digest = file_digest(path, lambda: link.pause(0))
     return {"digest": digest, "size": info.st_size, "mode": stat.S_IMODE(info.st_mode) & 0o777}
+
+
+def _merged(entry: Json, revisions: Collection[str | None]) -> Json:
+    """The entry as if its last write had taken the place of the writes that these revisions made just before it."""
+    earlier, before = list(entry.get("earlier", ())), entry["before"]
+    while earlier and earlier[-1]["revision"] in revisions:
+        before = earlier.pop()["before"]
+    return {**entry, "earlier": earlier, "before": before}
 
 
 class Workdir:
@@ -89,12 +102,14 @@ class Workdir:
         return present is not None and present["digest"] in entries.get(path, {}).get("written", ())
 
     def _is_overwritten(self, position: int) -> bool:
-        """Whether a file is missing, or holds other content that fleetctl wrote."""
+        """Whether fleetctl has removed this file or written other content there, even if that was edited since."""
         file = self._request["files"][position]
         path = self._path(file["name"])
         present = found_at(self._link, path)
         written = self._read_entries().get(path, {}).get("written", ())
-        return present is None or (present["digest"] != file["digest"] and present["digest"] in written)
+        if written and written[-1] != file["digest"]:
+            return True
+        return present is not None and present["digest"] != file["digest"] and present["digest"] in written
 
     def _read_entries(self) -> Json:
         record = self._records.load(self._records.path("files"), "paths")
@@ -123,18 +138,26 @@ class Workdir:
                     if present and not os.path.isfile(self._kept_path(present["digest"])):
                         present = self._keep(path)  # `clean` has removed the copy, which no entry listed yet.
                     entry = entries.get(path, {"written": [], "kept": [], "revision": None})
-                    ours = present is None or present["digest"] in entry["written"]
-                    # After two bad revisions in a row, what is put back is what the first of them found.
-                    untried = entry["revision"] is not None and entry["revision"] not in history["good"]
-                    before = entry["before"] if ours and untried else present
+                    ours = present is None or present["digest"] in entry["written"] or self._setup_edits.include(path)
+                    before, earlier = present, []
+                    if ours and entry["revision"] is not None:
+                        last = {"revision": entry["revision"], "before": entry["before"]}
+                        earlier = entry.get("earlier", [])
+                        if last["revision"] != revision and last["revision"] in history["good"]:
+                            earlier = [*earlier, last][-_KEPT_CONTENTS:]
+                        else:
+                            # After two bad revisions in a row, what is put back is what the first of them found.
+                            before = last["before"]
                     kept = [*entry["kept"], *(version["digest"] for version in (present, before) if version)]
                     kept = list(dict.fromkeys(reversed(kept)))[::-1]
                     dropped.update(kept[:-_KEPT_CONTENTS])
+                    needed = {write["before"]["digest"] for write in earlier if write["before"]}
                     entries[path] = {
                         "pool": pool,
                         "revision": revision,
                         "before": before,
-                        "kept": kept[-_KEPT_CONTENTS:],
+                        "earlier": earlier,
+                        "kept": [*sorted(needed.difference(kept[-_KEPT_CONTENTS:])), *kept[-_KEPT_CONTENTS:]],
                         "written": [*entry["written"], digests[path]][-_KEPT_DIGESTS:],
                     }
                 self._records.save(self._records.path("files"), {"paths": entries})
@@ -189,19 +212,19 @@ class Workdir:
         good = {request["revision"], *pool_history.read(request["pool"])["good"]}.difference(request["undone"])
         for path, entry in entries.items():
             if entry["pool"] == request["pool"] and entry["revision"] not in good and path not in listed:
-                present, before = found_at(self._link, path), entry["before"]
+                present, before = found_at(self._link, path), _merged(entry, request["undone"])["before"]
                 ours = present is not None and present["digest"] in entry["written"]
                 ours = present != before and (ours or self._setup_edits.include(path))
                 if ours and (before is None or self._has_kept(before["digest"])):
                     writes[path] = before
-                    announced.update({path: before["digest"]} if before else {})
+                    announced[path] = before["digest"] if before else _REMOVED
         result["restored"] = sorted(path.replace(f"{self._folder}/", "", 1) for path in writes)
         if not request["dry_run"]:
-            self._write(writes, announced)
+            self._write(writes, announced, request["undone"])
         return result
 
-    def _write(self, writes: dict[str, FoundVersion | None], announced: dict[str, str]) -> None:
-        pool = self._request["pool"]
+    def _write(self, writes: dict[str, FoundVersion | None], announced: dict[str, str], undone: list[str]) -> None:
+        pool, revision = self._request["pool"], self._request["revision"]
         for path, version in writes.items():
             if version is None:
                 remove(path)
@@ -211,9 +234,10 @@ class Workdir:
         with pool_history.HistoryLock(self._link, self._locks):
             entries, history = self._read_entries(), pool_history.read(pool)
             for path, digest in announced.items():
-                entry = entries.setdefault(path, {"pool": pool, "before": None, "kept": [], "written": []})
-                entry.update(revision=self._request["revision"], written=[*entry["written"], digest][-_KEPT_DIGESTS:])
+                entry = entries.get(path, {"pool": pool, "before": None, "kept": [], "written": []})
+                written = [*entry["written"], digest][-_KEPT_DIGESTS:]
+                entries[path] = {**_merged(entry, [*undone, revision]), "revision": revision, "written": written}
             if announced:
                 self._records.save(self._records.path("files"), {"paths": entries})
-            if history["installed"] not in (None, self._request["revision"]):
-                pool_history.write(pool, {**history, "installed": self._request["revision"]})
+            if history["installed"] not in (None, revision):
+                pool_history.write(pool, {**history, "installed": revision})

@@ -439,6 +439,39 @@ def test_a_new_worker_that_edits_a_shipped_file_is_not_taken_for_another_rollout
     until(lambda: host.path("/srv/app/deps.lock").read_text() == "edited")
 
 
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_new_worker_that_removes_a_shipped_file_is_not_taken_for_another_rollout(lab, ctl, crashes):
+    host = lab.add()
+    (ctl.folder / "seed").write_text("shipped")
+    release(ctl, "1", f"'MODE' in os.environ and (os.remove('seed'), {crashes} and sys.exit(1))")
+    ctl.write(host, encode=app(per_gpu=1, files=["app.py", "seed"]))
+    ctl("top-up")
+    ctl.write(host, encode=app(per_gpu=1, files=["app.py", "seed"], env={"MODE": "-removes"}))
+    report = ctl.json("restart", "--outdated", status=int(crashes))
+    assert codes(report) == ([(None, "halted"), ("nc-048", "start_failed")] if crashes else [])
+    assert any("is rejected" in note for note in ctl.json("rebalance")["notes"]) == crashes
+    assert versions(host) == {"1" if crashes else "1-removes": 1}
+
+
+def test_another_commands_file_is_noticed_although_its_setup_has_edited_it(lab, ctl):
+    host = lab.add()
+    keys = {"files": ["app.py", "deps.lock"], "setup": "echo ' resolved' >>deps.lock", "settle": 0.2}
+    keys["ready"] = "loaded"
+    release(ctl, "same", "while os.path.exists('hold'): time.sleep(0.05)\nprint('loaded', flush=True)")
+    (ctl.folder / "deps.lock").write_text("first")
+    ctl.write(host, encode=app(per_gpu=1, **keys))
+    old = ctl.json("top-up")["hosts"][0]["workers"][0]["pid"]
+    host.path("/srv/app/hold").touch()
+    (ctl.folder / "deps.lock").write_text("mine")
+    rollout = ctl.start("restart", "--outdated")
+    until(lambda: ctl.json("ps")["hosts"][0]["workers"][0]["pid"] not in (old, None))
+    (ctl.folder / "deps.lock").write_text("theirs")
+    ctl.write(host, encode=app(per_gpu=2, **keys))
+    ctl("top-up", env=other_controller(ctl))
+    host.path("/srv/app/hold").unlink()
+    assert rollout.wait(60) == 1 and "put other files of the pool encode here" in rollout.output()
+
+
 def test_rollback_says_so_when_the_hosts_go_back_to_different_revisions(lab, ctl):
     tried, other = hosts = lab.add_many(["nc-001", "nc-002"])
     ctl.write(*hosts, encode=app(per_gpu=1, settle=0.2))
