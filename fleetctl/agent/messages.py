@@ -179,6 +179,8 @@ class PoolNote(TypedDict):
     good: bool
     while_installed: NotRequired[list[str | None]]
     """The revision becomes a good one only if the history names one of these as installed. Otherwise it is doubted."""
+    started_earlier: NotRequired[bool]
+    """The revision's worker may have loaded other files than the host has now."""
 
 
 class Apply(TypedDict):

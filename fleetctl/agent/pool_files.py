@@ -2,9 +2,6 @@
 
 One record lists every path that a pool has written, with the contents that fleetctl wrote there. Putting back changes
 a file only while it holds one of those or what the setup made of it, so it never overwrites a person's edit.
-
-A path's entry names the revision that last wrote it, and what it held `before`. Its `earlier` list has the same two
-facts for the revisions that wrote it before that one, so that several of them can be undone.
 """
 
 from __future__ import annotations
@@ -12,7 +9,7 @@ from __future__ import annotations
 import os
 import stat
 
-from . import RequestError, pool_history
+from . import RequestError, pool_history, pool_writes
 from .environment import host_path
 from .records import Records, remove, write_failure
 from .setup_edits import SetupEdits
@@ -20,7 +17,7 @@ from .transfer import CHUNK_BYTES, Receiver, differs, file_digest, read_chunks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
+    from collections.abc import Callable
 
     from . import Json
     from .link import Link
@@ -41,14 +38,6 @@ def found_at(link: Link, path: str) -> FoundVersion | None:
     info = os.stat(path)
     digest = file_digest(path, lambda: link.pause(0))
     return {"digest": digest, "size": info.st_size, "mode": stat.S_IMODE(info.st_mode) & 0o777}
-
-
-def _merged(entry: Json, revisions: Collection[str | None]) -> Json:
-    """The entry as if its last write had taken the place of the writes that these revisions made just before it."""
-    earlier, before = list(entry.get("earlier", ())), entry["before"]
-    while earlier and earlier[-1]["revision"] in revisions:
-        before = earlier.pop()["before"]
-    return {**entry, "earlier": earlier, "before": before}
 
 
 class Workdir:
@@ -86,7 +75,7 @@ class Workdir:
         paths = {index: self._path(file["name"]) for index, file in enumerate(files)}
         differing = [index for index, file in enumerate(files) if differs(self._link, paths[index], file)]
         edited = [index for index in differing if self._setup_edits.include(paths[index])]
-        entries = self._read_entries() if edited or (differing and self._setup_edits.has_succeeded) else {}
+        entries = pool_writes.read() if edited or (differing and self._setup_edits.has_succeeded) else {}
         # Another pass may have sent its own files while the setup ran.
         by_setup = {index for index in edited if not self._was_written(paths[index], entries)}
         others = [index for index in differing if index not in by_setup]
@@ -106,14 +95,10 @@ class Workdir:
         file = self._request["files"][position]
         path = self._path(file["name"])
         present = found_at(self._link, path)
-        written = self._read_entries().get(path, {}).get("written", ())
+        written = pool_writes.read().get(path, {}).get("written", ())
         if written and written[-1] != file["digest"]:
             return True
         return present is not None and present["digest"] != file["digest"] and present["digest"] in written
-
-    def _read_entries(self) -> Json:
-        record = self._records.load(self._records.path("files"), "paths")
-        return dict(record["paths"]) if record else {}
 
     def stage(self) -> list[int]:
         """Keep the files that differ from the revision's, and return their positions, so that they can be sent."""
@@ -133,34 +118,27 @@ class Workdir:
         try:
             found = {path: self._keep(path) for path in digests}
             with pool_history.HistoryLock(self._link, self._locks):
-                entries, history, dropped = self._read_entries(), pool_history.read(pool), set()
+                entries, history, dropped = pool_writes.read(), pool_history.read(pool), set()
                 for path, present in found.items():
                     if present and not os.path.isfile(self._kept_path(present["digest"])):
                         present = self._keep(path)  # `clean` has removed the copy, which no entry listed yet.
                     entry = entries.get(path, {"written": [], "kept": [], "revision": None})
-                    ours = present is None or present["digest"] in entry["written"] or self._setup_edits.include(path)
-                    before, earlier = present, []
+                    ours = present is None or present["digest"] in entry["written"] or self._setup_edits.shipped(path)
+                    write: Json = {"before": present, "earlier": []}
                     if ours and entry["revision"] is not None:
-                        last = {"revision": entry["revision"], "before": entry["before"]}
-                        earlier = entry.get("earlier", [])
-                        if last["revision"] != revision and last["revision"] in history["good"]:
-                            earlier = [*earlier, last][-_KEPT_CONTENTS:]
-                        else:
-                            # After two bad revisions in a row, what is put back is what the first of them found.
-                            before = last["before"]
-                    kept = [*entry["kept"], *(version["digest"] for version in (present, before) if version)]
+                        write = pool_writes.followed_by(entry, revision, present, history["good"])
+                    kept = [*entry["kept"], *(version["digest"] for version in (present, write["before"]) if version)]
                     kept = list(dict.fromkeys(reversed(kept)))[::-1]
                     dropped.update(kept[:-_KEPT_CONTENTS])
-                    needed = {write["before"]["digest"] for write in earlier if write["before"]}
+                    needed = {earlier["before"]["digest"] for earlier in write["earlier"] if earlier["before"]}
                     entries[path] = {
                         "pool": pool,
                         "revision": revision,
-                        "before": before,
-                        "earlier": earlier,
+                        **write,
                         "kept": [*sorted(needed.difference(kept[-_KEPT_CONTENTS:])), *kept[-_KEPT_CONTENTS:]],
                         "written": [*entry["written"], digests[path]][-_KEPT_DIGESTS:],
                     }
-                self._records.save(self._records.path("files"), {"paths": entries})
+                pool_writes.save(entries)
                 pool_history.write(pool, {**history, "installed": revision})
                 for digest in dropped.difference(*(entry["kept"] for entry in entries.values())):
                     remove(self._kept_path(digest))
@@ -192,7 +170,7 @@ class Workdir:
 
         With no revision, only undo the later ones.
         """
-        entries, files = self._read_entries(), request["files"]
+        entries, files = pool_writes.read(), request["files"]
         result: Restored = {"restored": [], "missing": [], "edited": []}
         writes: dict[str, FoundVersion | None] = {}
         announced = {}
@@ -211,8 +189,8 @@ class Workdir:
         listed = {self._path(file["name"]) for file in files}
         good = {request["revision"], *pool_history.read(request["pool"])["good"]}.difference(request["undone"])
         for path, entry in entries.items():
-            if entry["pool"] == request["pool"] and entry["revision"] not in good and path not in listed:
-                present, before = found_at(self._link, path), _merged(entry, request["undone"])["before"]
+            if entry["pool"] == request["pool"] and path not in listed and not pool_writes.stands(entry, good):
+                present, before = found_at(self._link, path), pool_writes.undo(entry, good)[0]
                 ours = present is not None and present["digest"] in entry["written"]
                 ours = present != before and (ours or self._setup_edits.include(path))
                 if ours and (before is None or self._has_kept(before["digest"])):
@@ -220,10 +198,10 @@ class Workdir:
                     announced[path] = before["digest"] if before else _REMOVED
         result["restored"] = sorted(path.replace(f"{self._folder}/", "", 1) for path in writes)
         if not request["dry_run"]:
-            self._write(writes, announced, request["undone"])
+            self._write(writes, announced, good)
         return result
 
-    def _write(self, writes: dict[str, FoundVersion | None], announced: dict[str, str], undone: list[str]) -> None:
+    def _write(self, writes: dict[str, FoundVersion | None], announced: dict[str, str], good: set[str | None]) -> None:
         pool, revision = self._request["pool"], self._request["revision"]
         for path, version in writes.items():
             if version is None:
@@ -232,12 +210,12 @@ class Workdir:
             else:
                 self._copy(self._kept_path(version["digest"]), path, version)
         with pool_history.HistoryLock(self._link, self._locks):
-            entries, history = self._read_entries(), pool_history.read(pool)
+            entries, history = pool_writes.read(), pool_history.read(pool)
             for path, digest in announced.items():
-                entry = entries.get(path, {"pool": pool, "before": None, "kept": [], "written": []})
+                entry = entries.get(path, {"pool": pool, "revision": None, "before": None, "kept": [], "written": []})
                 written = [*entry["written"], digest][-_KEPT_DIGESTS:]
-                entries[path] = {**_merged(entry, [*undone, revision]), "revision": revision, "written": written}
+                entries[path] = {**pool_writes.put_back(entry, revision, good), "written": written}
             if announced:
-                self._records.save(self._records.path("files"), {"paths": entries})
+                pool_writes.save(entries)
             if history["installed"] not in (None, revision):
                 pool_history.write(pool, {**history, "installed": revision})

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from . import RequestError
+from . import RequestError, pool_writes
 from .records import Records, remove, write_failure
 
 TYPE_CHECKING = False
@@ -77,6 +77,8 @@ def _take_note(note: PoolNote) -> None:
     if revision and note["good"]:
         if before["installed"] in note.get("while_installed", [before["installed"]]):
             good = _with_last(good, revision)[-_KEPT_GOOD:]
+            if revision not in before["good"] and not note.get("started_earlier"):
+                pool_writes.note_good(pool, good)
         else:
             doubts["doubted"] = _with_last(before.get("doubted", []), revision)[-_KEPT_OTHERS:]
     dropped = [name for name in stored if name not in good][:-_KEPT_OTHERS]

@@ -43,6 +43,11 @@ class SetupEdits:
         ended_at = time.time() if self._keeper else self._record.get("since", 0)
         return changed_at is not None and self._record["turn"] - _COARSE_CLOCK_S <= changed_at <= ended_at
 
+    def shipped(self, path: str) -> bool:
+        """Whether the file holds what the setup made of a file that was shipped for it."""
+        note = self._notes.read(self._record["name"]) if self.include(path) else None
+        return note is not None and note["launch"] == self._record["launch"] and path in note.get("files", ())
+
     def stand(self, replaced: list[str]) -> bool:
         """Whether the wanted setup is running, or need not run again once these other files have been replaced."""
         lost = self._note.get("void") or any(path in self._note.get("files", ()) for path in replaced)

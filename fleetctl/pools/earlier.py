@@ -103,7 +103,7 @@ async def secure_running(catalog: Catalog, visit: Visit, agent: AgentClient, pro
         if worker.revision in history.stored:
             is_proof = worker.running and not history.doubts(worker.revision)
             if promote and is_proof and history.good[-1:] != (worker.revision,):
-                notes.append(catalog.note(pool, good=True) | {"revision": worker.revision})
+                notes.append(catalog.note(pool, good=True) | {"revision": worker.revision, "started_earlier": True})
         elif not history.good:
             revision = _load(catalog, current.pool, visit.host, worker.revision or "")
             revision = revision or await _reconstruct(catalog, visit, agent, worker)

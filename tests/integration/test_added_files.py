@@ -1,4 +1,4 @@
-"""Going back to a revision that lacked a file, after several later revisions have written it."""
+"""Going back to a revision that does not ship a file which other revisions have written."""
 
 import pytest
 
@@ -58,3 +58,61 @@ def test_a_file_that_a_revision_only_inherited_goes_back_to_what_that_revision_f
     ctl("rollback")
     ctl("rollback")
     assert host.path("/srv/app/plugin").read_text() == "1"
+
+
+def roll_out(ctl, host, version, *files, command=("restart", "--outdated"), crashes=False, **keys):
+    release(ctl, version, CRASH if crashes else "")
+    ctl.write(host, encode=app(per_gpu=1, settle=0.8 if crashes else 0.2, files=["app.py", *files], **keys))
+    ctl(*command, status=int(crashes))
+
+
+def test_a_failed_rollout_leaves_a_file_that_was_sent_many_revisions_ago(lab, ctl):
+    host = lab.add()
+    (ctl.folder / "weights").write_text("sent once")
+    roll_out(ctl, host, "1", "weights", command=["top-up"])
+    for version in "2345":
+        roll_out(ctl, host, version)
+    roll_out(ctl, host, "bad", crashes=True)
+    assert host.path("/srv/app/weights").read_text() == "sent once"
+    (ctl.folder / "weights").write_text("changed")
+    roll_out(ctl, host, "also bad", "weights", crashes=True)
+    ctl("rollback")
+    assert versions(host) == {"4": 1} and host.path("/srv/app/weights").read_text() == "sent once"
+
+
+def test_a_failed_rollout_leaves_a_file_that_came_with_a_bad_revision_and_served_a_good_one(lab, ctl):
+    host = lab.add()
+    (ctl.folder / "weights").write_text("sent once")
+    roll_out(ctl, host, "1", command=["top-up"])
+    roll_out(ctl, host, "bad", "weights", command=["restart", "--outdated", "--no-rollback"], crashes=True)
+    roll_out(ctl, host, "2", "weights")
+    roll_out(ctl, host, "3")
+    roll_out(ctl, host, "also bad", crashes=True)
+    assert versions(host) == {"3": 1} and host.path("/srv/app/weights").read_text() == "sent once"
+
+
+def test_a_persons_file_is_not_taken_for_fleetctls_because_a_setup_changed_its_mode(lab, ctl):
+    host = lab.add()
+    config, setup = host.path("/srv/app/config"), "chmod -R go-w ."
+    (ctl.folder / "config").write_text("shipped")
+    roll_out(ctl, host, "0", command=["top-up"])
+    roll_out(ctl, host, "1")
+    roll_out(ctl, host, "bad", "config", crashes=True)
+    assert not config.exists()
+    config.write_text("by hand")
+    roll_out(ctl, host, "1", command=["restart", "--all"], setup=setup)
+    roll_out(ctl, host, "also bad", "config", crashes=True, setup=setup)
+    assert config.read_text() == "by hand"
+    ctl("rollback")
+    assert versions(host) == {"0": 1} and config.read_text() == "by hand"
+
+
+def test_failed_rollouts_do_not_make_the_host_forget_that_a_file_was_added(lab, ctl):
+    host = lab.add()
+    roll_out(ctl, host, "0", command=["top-up"])
+    for content in range(6):
+        (ctl.folder / "plugin").write_text(str(content))
+        roll_out(ctl, host, str(content + 1), "plugin", crashes=content > 0)
+    assert host.path("/srv/app/plugin").read_text() == "0"
+    ctl("rollback")
+    assert versions(host) == {"0": 1} and not host.path("/srv/app/plugin").exists()
