@@ -573,6 +573,8 @@ class Restore(PoolFiles):
     modes: list[int]
     undone: list[str]
     """Revisions whose files must go, even if they were good once."""
+    others: list[DescribeFiles]
+    """The files of the other pools' good revisions, which are not removed."""
 
 
 class Restored(TypedDict):

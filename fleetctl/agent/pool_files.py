@@ -123,9 +123,8 @@ class Workdir:
                     if present and not os.path.isfile(self._kept_path(present["digest"])):
                         present = self._keep(path)  # `clean` has removed the copy, which no entry listed yet.
                     entry = entries.get(path, {"written": [], "kept": [], "revision": None})
-                    ours = present is None or present["digest"] in entry["written"] or self._setup_edits.shipped(path)
                     write: Json = {"before": present, "earlier": []}
-                    if ours and entry["revision"] is not None:
+                    if entry["revision"] is not None and self._is_as_left(path, present, entry, history["good"]):
                         write = pool_writes.followed_by(entry, revision, present, history["good"])
                     kept = [*entry["kept"], *(version["digest"] for version in (present, write["before"]) if version)]
                     kept = list(dict.fromkeys(reversed(kept)))[::-1]
@@ -144,6 +143,13 @@ class Workdir:
                     remove(self._kept_path(digest))
         except OSError as error:
             raise write_failure(self._records.path("files"), error) from None
+
+    def _is_as_left(self, path: str, present: FoundVersion | None, entry: Json, good: list[str]) -> bool:
+        """Whether a path holds nothing of a person's: only what fleetctl wrote, or what a setup made of that."""
+        if present is None or present["digest"] in entry["written"] or self._setup_edits.shipped(path):
+            return True
+        # A setup that failed has no note of its edits, but then its revision is not a good one.
+        return self._setup_edits.include(path) and not pool_writes.stands(entry, good)
 
     def _keep(self, path: str) -> FoundVersion | None:
         found = found_at(self._link, path)
@@ -188,12 +194,13 @@ class Workdir:
                 result["missing"].append(index)
         listed = {self._path(file["name"]) for file in files}
         good = {request["revision"], *pool_history.read(request["pool"])["good"]}.difference(request["undone"])
+        shared = {f"{host_path(other['folder'])}/{name}" for other in request["others"] for name in other["names"]}
         for path, entry in entries.items():
             if entry["pool"] == request["pool"] and path not in listed and not pool_writes.stands(entry, good):
                 present, before = found_at(self._link, path), pool_writes.undo(entry, good)[0]
                 ours = present is not None and present["digest"] in entry["written"]
                 ours = present != before and (ours or self._setup_edits.include(path))
-                if ours and (before is None or self._has_kept(before["digest"])):
+                if ours and (self._has_kept(before["digest"]) if before else path not in shared):
                     writes[path] = before
                     announced[path] = before["digest"] if before else _REMOVED
         result["restored"] = sorted(path.replace(f"{self._folder}/", "", 1) for path in writes)

@@ -77,7 +77,7 @@ def _take_note(note: PoolNote) -> None:
     if revision and note["good"]:
         if before["installed"] in note.get("while_installed", [before["installed"]]):
             good = _with_last(good, revision)[-_KEPT_GOOD:]
-            if revision not in before["good"] and not note.get("started_earlier"):
+            if not note.get("started_earlier"):
                 pool_writes.note_good(pool, good)
         else:
             doubts["doubted"] = _with_last(before.get("doubted", []), revision)[-_KEPT_OTHERS:]

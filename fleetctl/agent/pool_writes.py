@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from . import Json
     from .messages import FoundVersion
 
-_KEPT_WRITES = 4
-
 
 def read() -> Json:
     records = Records("overwritten")
@@ -45,15 +43,21 @@ def stands(write: Json, good: Collection[str | None]) -> bool:
 
 
 def followed_by(entry: Json, revision: str | None, present: FoundVersion | None, good: Collection[str]) -> Json:
-    """What to record of a write that replaces what this entry's write left at the path."""
-    earlier, good_with = entry.get("earlier", []), entry.get("good_with", [])
-    if entry["revision"] == revision:
-        return {"before": entry["before"], "earlier": earlier, "good_with": good_with}
-    if not stands(entry, good):
-        # After two bad revisions in a row, what is put back is what the first of them found.
-        return {"before": entry["before"], "earlier": earlier}
-    last = {"revision": entry["revision"], "before": entry["before"], "good_with": good_with}
-    return {"before": present, "earlier": [*earlier, last][-_KEPT_WRITES:]}
+    """The `before` and `earlier` of a write that replaces what this entry's write left at the path.
+
+    An earlier write is kept only if it is the last one of some good revision. Any other is merged with the next, so
+    after two bad revisions in a row, what is put back is what the first of them found.
+    """
+    last = {"revision": entry["revision"], "before": entry["before"], "good_with": entry.get("good_with", [])}
+    writes: list[Json] = [{"before": present}]
+    unserved = set(good) - {revision}
+    for write in [last, *reversed(entry.get("earlier", ()))]:
+        if stands(write, unserved):
+            writes.append(write)
+            unserved -= {write["revision"], *write["good_with"]}
+        else:
+            writes[-1] = {**writes[-1], "before": write["before"]}
+    return {**writes[0], "earlier": writes[:0:-1]}
 
 
 def undo(entry: Json, good: Collection[str | None]) -> tuple[FoundVersion | None, list[Json]]:

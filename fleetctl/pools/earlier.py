@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from fleetctl.agent.messages import DescribeFiles
 from fleetctl.inventory.pool import Pool
 from fleetctl.model import Host, LocalFile, ObservedWorker
 from fleetctl.plan import revisions
@@ -51,6 +52,23 @@ async def find_earlier(
     return Problem(
         "no_good_revision", message, fix="correct the inventory or the files, then run `fleetctl restart --outdated`"
     )
+
+
+def files_of_other_pools(catalog: Catalog, visit: Visit, pool: str) -> list[DescribeFiles]:
+    """What the last good revision of each other pool ships to this host.
+
+    If this controller has not stored that revision, the inventory's files stand in for it.
+    """
+    found: list[DescribeFiles] = []
+    for other, current in catalog.current.items():
+        if other == pool or visit.snapshot is None:
+            continue
+        avoided = catalog.avoided(other, visit)
+        if good := [name for name in revisions.history_of(visit.snapshot, other).good if name not in avoided]:
+            revision = catalog.load(other, shared_part(good[-1])) or current
+            folder = workdir_of(revision.pool.on(visit.host), visit.host)
+            found.append({"folder": folder, "names": [file.name for file in revision.files]})
+    return found
 
 
 def _load(catalog: Catalog, today: Pool, host: Host, name: str) -> Revision | None:

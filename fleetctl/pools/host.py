@@ -15,7 +15,7 @@ from fleetctl.model import LocalFile, Snapshot
 from fleetctl.plan.pools import Goal, Move
 from fleetctl.plan.revisions import history_of
 from fleetctl.pools.catalog import Catalog
-from fleetctl.pools.earlier import find_earlier, secure_running
+from fleetctl.pools.earlier import files_of_other_pools, find_earlier, secure_running
 from fleetctl.pools.revision import Revision
 from fleetctl.remote import copy
 from fleetctl.remote.client import AgentClient
@@ -297,7 +297,8 @@ class HostPools:
             revision.pool if revision else self.session.pools[pool], revision.name if revision else None, files
         )
         undone, modes = sorted(self.avoided(pool)), [file.mode for file in files]
-        result = await agent.restore({**request, "modes": modes, "undone": undone})
+        others = files_of_other_pools(self.catalog, self.visit, pool)
+        result = await agent.restore({**request, "modes": modes, "undone": undone, "others": others})
         # The inventory's revision may have the same content.
         current = self.catalog.current.get(pool)
         at_hand = {file.digest: file.path for file in current.files} if current else {}

@@ -116,3 +116,57 @@ def test_failed_rollouts_do_not_make_the_host_forget_that_a_file_was_added(lab, 
     assert host.path("/srv/app/plugin").read_text() == "0"
     ctl("rollback")
     assert versions(host) == {"0": 1} and not host.path("/srv/app/plugin").exists()
+
+
+def test_a_file_stays_beside_a_revision_that_was_rolled_out_again_after_it_came(lab, ctl):
+    host = lab.add()
+    (ctl.folder / "weights").write_text("1")
+    roll_out(ctl, host, "old", command=["top-up"])
+    roll_out(ctl, host, "new", "weights")
+    roll_out(ctl, host, "old")
+    (ctl.folder / "weights").write_text("2")
+    for version, files in (("3", []), ("4", []), ("5", ["weights"])):
+        roll_out(ctl, host, version, *files)
+        ctl("rollback")
+    assert versions(host) == {"old": 1} and host.path("/srv/app/weights").read_text() == "1"
+
+
+def test_a_file_that_a_failing_setup_edited_does_not_come_back(lab, ctl):
+    host = lab.add()
+    roll_out(ctl, host, "0", command=["top-up"])
+    (ctl.folder / "plugin").write_text("bad")
+    debugging = ["restart", "--outdated", "--no-rollback"]
+    roll_out(ctl, host, "1", "plugin", command=debugging, crashes=True, setup="echo built >>plugin; false")
+    (ctl.folder / "plugin").write_text("corrected")
+    roll_out(ctl, host, "2", "plugin")
+    ctl("rollback")
+    assert versions(host) == {"0": 1} and not host.path("/srv/app/plugin").exists()
+
+
+def test_switching_between_two_revisions_does_not_make_the_host_forget_that_a_file_was_added(lab, ctl):
+    host = lab.add()
+    roll_out(ctl, host, "0", command=["top-up"])
+    for version in "ababab":
+        (ctl.folder / "plugin").write_text(version)
+        roll_out(ctl, host, version, "plugin")
+    ctl("rollback")
+    assert host.path("/srv/app/plugin").read_text() == "a"
+    ctl("rollback")
+    assert versions(host) == {"0": 1} and not host.path("/srv/app/plugin").exists()
+
+
+def test_an_added_file_stays_while_another_pools_good_revision_ships_it(lab, ctl):
+    host = lab.add()
+    release(ctl, "1")
+    release(ctl, "1", name="other.py")
+    for name in ("shared", "own"):
+        (ctl.folder / name).write_text(name)
+    keys = {"per_gpu": 1, "settle": 0.2}
+    ctl.write(host, pools={"encode": app(**keys), "other": app("other.py", **keys)})
+    ctl("top-up")
+    encode = app(files=["app.py", "shared", "own"], **keys)
+    for files in (["other.py"], ["other.py", "shared"]):
+        ctl.write(host, pools={"encode": encode, "other": app("other.py", files=files, **keys)})
+        ctl("restart", "--outdated")
+    ctl("rollback", "--pool", "encode")
+    assert host.path("/srv/app/shared").exists() and not host.path("/srv/app/own").exists()
